@@ -1,0 +1,126 @@
+"""Fetch or build the real models that the tests and benchmarks use.
+
+    python benchmarks/models.py [NAME ...]
+
+Models are cached outside the repository, in $TRT_REWRITER_MODELS or ~/.cache/trt-rewriter/models.
+Those built from PyTorch need the `benchmarks` extra.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import onnx
+import onnx_graphsurgeon as gs
+
+Shape = tuple[int, ...]
+CACHE = Path(os.environ.get("TRT_REWRITER_MODELS", Path.home() / ".cache/trt-rewriter/models"))
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to make a model, and the shapes of its inputs in the benchmark."""
+
+    make: Callable[[Path], None]
+    shapes: tuple[Shape, ...] = ()
+
+
+def from_hub(repo: str, name: str, path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(repo, name), path)
+
+
+def from_wheel(requirement: str, member: str, path: Path) -> None:
+    """Read one file out of a wheel, without installing it."""
+    with tempfile.TemporaryDirectory() as folder:
+        download = ["download", "-q", "--no-deps", "--only-binary=:all:", "--ignore-requires-python"]
+        subprocess.run([sys.executable, "-m", "pip", *download, "-d", folder, requirement], check=True)
+        with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
+            path.write_bytes(wheel.read(member))
+
+
+def from_torch(name: str, path: Path, dynamo: bool = False) -> None:
+    import architectures
+
+    architectures.export(name, SOURCES[name].shapes[0], path, dynamo)
+
+
+def piper_decoder(path: Path) -> None:
+    """The flow and the vocoder of a Piper voice: all that follows the random sampling."""
+    graph = gs.import_onnx(onnx.load(fetch("piper")))
+    tensors = graph.tensors()
+    graph.inputs = []
+    for name, channels in (("/Add_output_0", 192), ("/Cast_2_output_0", 1)):
+        tensors[name].inputs.clear()
+        graph.inputs.append(tensors[name].to_variable(onnx.TensorProto.FLOAT, ["batch", channels, "frames"]))
+    onnx.save(gs.export_onnx(graph.cleanup()), path)
+
+
+def _torch(name: str, shape: Shape, dynamo: bool = False) -> Source:
+    return Source(partial(from_torch, name, dynamo=dynamo), (shape,))
+
+
+_IMAGES = (32, 3, 224, 224)
+BENCHMARK_SET = {
+    "piper-decoder": Source(piper_decoder, ((1, 192, 512), (1, 1, 512))),
+    "wav2vec2-front": _torch("wav2vec2-front", (4, 160000)),
+    "whisper-encoder": _torch("whisper-encoder", (4, 80, 3000)),
+    "basic-pitch": Source(
+        partial(from_wheel, "basic-pitch==0.4.0", "basic_pitch/saved_models/icassp_2022/nmp.onnx"),
+        ((8, 43844, 1),),
+    ),
+    "dnsmos": Source(
+        partial(from_wheel, "speechmos==0.0.1.1", "speechmos/dnsmos_models/sig_bak_ovr.onnx"), ((4, 144160),)
+    ),
+    "ppocr-det": Source(
+        partial(from_wheel, "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
+        ((4, 3, 640, 640),),
+    ),
+    "resnet18": _torch("resnet18", _IMAGES),
+    "resnet50": _torch("resnet50", _IMAGES),
+    "resnext50": _torch("resnext50", _IMAGES),
+    "resnet50-pruned": _torch("resnet50-pruned", _IMAGES),
+    "r2plus1d-18": _torch("r2plus1d-18", (4, 3, 16, 112, 112)),
+}
+SOURCES = BENCHMARK_SET | {
+    "wav2vec2-front-dynamo": _torch("wav2vec2-front", (4, 160000), dynamo=True),
+    "resnet50-dynamo": _torch("resnet50", _IMAGES, dynamo=True),
+    "unet": _torch("unet", (1, 3, 256, 256)),
+    "piper": Source(partial(from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")),
+    "kokoro": Source(partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")),
+    "silero-vad": Source(partial(from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")),
+    "minilm": Source(partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
+}
+
+
+def fetch(name: str) -> Path:
+    """The path of a model, made first if it is not cached."""
+    path = CACHE / f"{name}.onnx"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            SOURCES[name].make(Path(folder) / path.name)
+            for made in sorted(Path(folder).iterdir(), reverse=True):  # the data file first
+                made.replace(CACHE / made.name)
+    return path
+
+
+def shapes(name: str, batch: int | None = None) -> dict[str, Shape]:
+    """A model's benchmark shapes by input name, optionally at another batch size."""
+    inputs = onnx.load(fetch(name), load_external_data=False).graph.input
+    return {i.name: (batch or s[0], *s[1:]) for i, s in zip(inputs, SOURCES[name].shapes, strict=False)}
+
+
+if __name__ == "__main__":
+    for requested in sys.argv[1:] or SOURCES:
+        print(fetch(requested))

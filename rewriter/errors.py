@@ -1,0 +1,52 @@
+"""The errors that the library raises, each with the exit status that the command gives for it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class RewriterError(Exception):
+    """Base of every error that the library raises on purpose."""
+
+    status = 2
+
+
+class InputError(RewriterError):
+    """A model, file or option cannot be used."""
+
+
+class PassError(RewriterError):
+    """A pass raised an exception or broke the graph."""
+
+
+class NotEquivalentError(RewriterError):
+    """The rewritten model computes something else than the original."""
+
+    status = 1
+
+
+class UnverifiedError(RewriterError):
+    """Equivalence could be neither shown nor disproved."""
+
+    status = 3
+
+
+class MeasureError(RewriterError):
+    """No timing could be taken."""
+
+    status = 3
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name outside a known set, suggesting the nearest one."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    hint = f"did you mean '{nearest[0]}'? " if nearest else ""
+    return InputError(f"unknown {kind} '{name}'; {hint}known: {', '.join(names) or 'none'}")
+
+
+def brief(error: BaseException) -> str:
+    """Another library's exception as one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

@@ -1,0 +1,1 @@
+"""The model as the engine holds it: loading, shapes, editing and saving."""

@@ -1,0 +1,120 @@
+"""The editor that passes write with: operators in the form that the model's opset defines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from rewriter.graph import quantized
+from rewriter.graph.dims import symbol
+from rewriter.graph.draft import Draft, Refused
+from rewriter.graph.extent import Extent, Size, dim_of
+from rewriter.graph.tensors import Array, numpy_type
+
+
+class Edit(Draft):
+    """Every method takes and returns tensor names. Nothing reaches the graph unless the candidate is chosen."""
+
+    def weight(self, name: str, rearrange: Callable[[Array], Array]) -> str:
+        """A new constant whose elements `rearrange` takes from the constant `name`, with zeros anywhere between.
+
+        Quantized weights stay quantized, and their scales and zero points follow.
+        """
+        array = self.constant(name)
+        if array is None:
+            return quantized.rearranged(self, name, rearrange)
+        result = rearrange(array)
+        unchanged = result.shape == array.shape and result.tobytes() == array.tobytes()
+        return name if unchanged else self.store(result, name)
+
+    def beneath_quantizers(self, name: str, move: Callable[[str], str]) -> str:
+        """Apply `move`, which only moves or zero-pads data, ahead of the Q/DQ pair that makes `name`, if one does."""
+        return quantized.moved(self, name, move)
+
+    def literal(self, value: float | Sequence[float] | Array, like: str) -> str:
+        """A constant of the same type as the tensor `like`."""
+        if not self.info(like).dtype:
+            raise Refused("unknown-shape", f"the type of '{like}' is not known")
+        return self.store(np.asarray(value).astype(numpy_type(self.info(like).dtype)))
+
+    def sizes(self, name: str, rank: int | None = None) -> list[Size]:
+        """A tensor's dimensions. `rank` stands in where inference found none."""
+        shape = self.info(name).shape
+        if shape is None:
+            if rank is None:
+                raise Refused("unknown-shape", f"the rank of '{name}' is not known")
+            shape = tuple(symbol(f"{name}[{axis}]") for axis in range(rank))
+
+        def reader(axis: int) -> Callable[[], str]:
+            return lambda: self.op("Gather", self.op("Shape", name), self.ints([axis]))
+
+        return [d if isinstance(d, int) else Extent(self, d, reader(axis)) for axis, d in enumerate(shape)]
+
+    def ints(self, sizes: Sequence[Size]) -> str:
+        """A vector of int64."""
+        if all(isinstance(size, int) for size in sizes):
+            return self.store(np.array(sizes, np.int64))
+        parts = [self.ints([size]) if isinstance(size, int) else size._tensor() for size in sizes]
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
+
+    def reshape(self, name: str, sizes: Sequence[Size]) -> str:
+        """Reshape, by a constant shape wherever 0 and -1 can express it."""
+        current = self.info(name).shape or ()
+        if current and list(current) == [dim_of(size) for size in sizes]:
+            return name
+        spelled = [
+            0 if not isinstance(size, int) and current[axis : axis + 1] == (size._dim,) else size
+            for axis, size in enumerate(sizes)
+        ]
+        if sum(not isinstance(size, int) for size in spelled) == 1 and -1 not in spelled:
+            spelled = [size if isinstance(size, int) else -1 for size in spelled]
+        result = self.op("Reshape", name, self.ints(spelled))
+        if -1 not in sizes:
+            self._infos[result] = type(self.info(name))(self.info(name).dtype, tuple(map(dim_of, sizes)))
+        return result
+
+    def transpose(self, name: str, order: Sequence[int]) -> str:
+        return name if list(order) == sorted(order) else self.op("Transpose", name, perm=list(order))
+
+    def with_axes(self, op: str, name: str, axes: Sequence[int], **attributes: int) -> str:
+        """Squeeze, Unsqueeze or a reduction, whose axes are an attribute or an input by opset."""
+        if self.opset < (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+            return self.op(op, name, axes=list(axes), **attributes)
+        return self.op(op, name, self.ints(axes), **attributes)
+
+    def slice(self, name: str, cuts: Mapping[int, tuple[Size, Size]], step: int = 1) -> str:
+        """Keep `start <= index < end` along each axis of `cuts`. The bounds must lie within the tensor."""
+        before = self.info(name)
+        shape = list(before.shape or ())
+        cuts = {a: (s, e) for a, (s, e) in cuts.items() if step > 1 or s != 0 or shape[a : a + 1] != [dim_of(e)]}
+        if not cuts:
+            return name
+        axes, starts, ends = list(cuts), [s for s, _ in cuts.values()], [e for _, e in cuts.values()]
+        for i, axis in enumerate(axes):  # count from the far end where that makes a bound constant
+            gap = dim_of(ends[i]) - shape[axis] if shape and not isinstance(ends[i], int) else None
+            ends[i] = (gap or np.iinfo(np.int64).max) if isinstance(gap, int) else ends[i]
+        if self.opset >= 10:
+            steps = [self.ints([step] * len(axes))] if step > 1 else []
+            result = self.op("Slice", name, self.ints(starts), self.ints(ends), self.ints(axes), *steps)
+        elif step == 1 and all(isinstance(bound, int) for bound in (*starts, *ends)):
+            result = self.op("Slice", name, starts=starts, ends=ends, axes=axes)
+        else:
+            raise Refused("opset-too-old", "a Slice with a step or a dynamic bound needs opset 10")
+        if shape:
+            for axis, (start, end) in cuts.items():
+                shape[axis] = (dim_of(end) - dim_of(start) + step - 1) // step
+            self._infos[result] = type(before)(before.dtype, tuple(shape))
+        return result
+
+    def pad(self, name: str, amounts: Mapping[int, tuple[Size, Size]], rank: int | None = None) -> str:
+        """Add zeros before and after along each axis of `amounts`."""
+        rank = len(self.sizes(name, rank))
+        pads = [amounts.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(rank)]
+        if all(amount == 0 for amount in pads):
+            return name
+        if self.opset >= 11:
+            return self.op("Pad", name, self.ints(pads))
+        if not all(isinstance(amount, int) for amount in pads):
+            raise Refused("opset-too-old", "padding by a dynamic amount needs opset 11")
+        return self.op("Pad", name, pads=pads)

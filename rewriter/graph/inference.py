@@ -1,0 +1,133 @@
+"""Inference over a whole model: through subgraphs, and into functions from their call sites."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onnx import GraphProto
+
+from rewriter.errors import InputError
+from rewriter.graph import limits
+from rewriter.graph.dims import symbol
+from rewriter.graph.model import Graph, Infos, Model, literal
+from rewriter.graph.node import Node
+from rewriter.graph.shapes import infer, schema
+from rewriter.graph.tensors import Array, Info, Shape, info_of_array, info_of_type
+
+ASSUMED_SIZE = 256  # for a dimension that depends on the data
+
+
+def concrete(info: Info) -> Info:
+    """The info with a number for every dimension."""
+    if info.shape is None or info.static is not None:
+        return info if info.value is None or info.known is not None else replace(info, value=None)
+    sizes = (d if isinstance(d, int) else ASSUMED_SIZE if axis else 1 for axis, d in enumerate(info.shape))
+    return Info(info.dtype, tuple(sizes))
+
+
+def _common(infos: Sequence[Info], name: str) -> Info:
+    """What holds whichever of several tensors arrives."""
+    first = infos[0]
+    dtype = first.dtype if all(info.dtype == first.dtype for info in infos) else 0
+    if first.shape is None or any(info.rank != first.rank for info in infos):
+        return Info(dtype)
+    columns = zip(*(info.shape or () for info in infos), strict=True)
+    return Info(dtype, tuple(c[0] if len(set(c)) == 1 else symbol(f"{name}[{i}]") for i, c in enumerate(columns)))
+
+
+class _Inference:
+    def __init__(self, model: Model, sampling: bool) -> None:
+        self.model, self.sampling = model, sampling
+        self.results: dict[Graph, Infos] = {}
+        self.calls: dict[Graph, dict[tuple[object, ...], tuple[list[Info], list[Info]]]] = {}
+
+    def run(self, inputs: Infos) -> dict[Graph, Infos]:
+        self.scope(self.model.graph, inputs, {})
+        for body in self.model.functions:
+            calls = [arguments for arguments, _ in self.calls.get(body, {}).values()]
+            merged = [_common(column, name) for name, *column in zip(body.inputs, *calls, strict=False) if column]
+            self.scope(body, dict(zip(body.inputs, merged, strict=False)), {})
+        return self.results
+
+    def scope(self, graph: Graph, inputs: Infos, outer: Mapping[str, Info]) -> list[Info]:
+        proto, storage = graph._proto, self.model.storage
+        declared = {value.name: value.type for value in proto.value_info}
+        if isinstance(proto, GraphProto):
+            declared |= {value.name: value.type for value in (*proto.output, *proto.input)}
+        infos = {name: storage.info(tensor) for name, tensor in graph._initializers.items()}
+        for name in graph.inputs:
+            if name in infos:
+                infos[name] = infos[name] if graph._stored(name) is not None else replace(infos[name], value=None)
+            else:
+                infos[name] = inputs.get(name) or (info_of_type(declared[name], name) if name in declared else Info())
+                infos[name] = concrete(infos[name]) if self.sampling else infos[name]
+        visible = ChainMap(infos, outer) if outer else infos  # type: ignore[arg-type]
+        for node in graph.nodes:
+            for name, info in zip(node.outputs, self.node(graph, node, visible), strict=True):
+                if name in declared and (info.shape is None or not info.dtype):
+                    info = self.hinted(info, info_of_type(declared[name], name), name, schema(node.op, graph.opset))
+                if (info.size or 0) > limits.MAX_ELEMENTS and not self.sampling:
+                    raise InputError(f"tensor '{name}' has {info.size} elements; the limit is {limits.MAX_ELEMENTS}")
+                if name:
+                    infos[name] = concrete(info) if self.sampling else info
+        self.results[graph] = infos
+        return [visible.get(name, Info()) for name in graph.outputs]
+
+    @staticmethod
+    def hinted(info: Info, hint: Info, name: str, standard: object) -> Info:
+        """Fill gaps from a declared type. Those go stale, so for a standard operator only the rank is taken."""
+        shape = hint.shape
+        if standard and shape is not None:
+            shape = tuple(symbol(f"{name}[{axis}]") for axis in range(len(shape)))
+        return Info(info.dtype or hint.dtype, shape if info.shape is None else info.shape)
+
+    def node(self, graph: Graph, node: Node, visible: Mapping[str, Info]) -> list[Info]:
+        inputs = [visible.get(name, Info()) for name in node.inputs]
+        body = self.model.callee(node)
+        if body is not None:
+            key = tuple((info.dtype, info.shape) for info in inputs)
+            calls = self.calls.setdefault(body, {})
+            if key not in calls:
+                arguments = [Info(info.dtype, info.shape) for info in inputs]
+                calls[key] = arguments, self.scope(body, dict(zip(body.inputs, arguments, strict=False)), {})
+            return self.outside(node, calls[key][1])
+        if node._subgraphs:
+            carried = {}
+            if node.op == "Loop" and self.sampling:
+                names = node._subgraphs[0].inputs[2:]
+                carried = {n: Info(i.dtype, i.shape) for n, i in zip(names, inputs[2:], strict=False) if i.static}
+            results = [self.scope(subgraph, carried, visible) for subgraph in node._subgraphs]
+            if node.op == "If":
+                return self.outside(node, [_common(column, "") for column in zip(*results, strict=False)])
+            return self.outside(node, [Info(info.dtype) for info in results[0][1:]] if node.op == "Loop" else [])
+        stored = literal(node) if node.op == "Constant" and len(node.outputs) == 1 else None
+        return infer(node, inputs, graph.opset) if stored is None else [self.model.storage.info(stored)]
+
+    @staticmethod
+    def outside(node: Node, results: list[Info]) -> list[Info]:
+        """A body's results as the node's outputs; its symbols mean nothing beyond one execution."""
+        outputs = []
+        for name, info in zip(node.outputs, results + [Info()] * len(node.outputs), strict=False):
+            dims = (d if isinstance(d, int) else symbol(f"{name}[{i}]") for i, d in enumerate(info.shape or ()))
+            outputs.append(Info(info.dtype, None if info.shape is None else tuple(dims)))
+        return outputs
+
+
+def _with_shapes(model: Model, shapes: Mapping[str, Shape]) -> Infos:
+    return {name: Info(model.graph.info(name).dtype, shape) for name, shape in shapes.items()}
+
+
+def infer_declared(model: Model) -> None:
+    """Record in each scope what holds for every input."""
+    for graph, infos in _Inference(model, sampling=False).run(_with_shapes(model, model.frozen)).items():
+        graph._infos, graph._samples, graph._constness = infos, dict(infos), {}
+
+
+def infer_samples(
+    model: Model, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None
+) -> dict[Graph, Infos]:
+    """Each scope's tensors at the given input shapes."""
+    inputs = _with_shapes(model, shapes) | {name: info_of_array(value) for name, value in (values or {}).items()}
+    return _Inference(model, sampling=True).run(inputs)

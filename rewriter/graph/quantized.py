@@ -1,0 +1,89 @@
+"""Carries Q/DQ nodes through an edit, so that the numbers stay the same and TensorRT still fuses them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rewriter.graph.draft import Draft, Refused
+from rewriter.graph.model import Graph
+from rewriter.graph.node import Node
+from rewriter.graph.operators import QUANTIZERS
+from rewriter.graph.tensors import Array
+
+
+def is_per_tensor(view: Graph | Draft, node: Node) -> bool:
+    return node.op in QUANTIZERS and view.info(node.input(1)).size == 1
+
+
+def _chain(view: Graph | Draft, name: str) -> list[Node]:
+    """The DequantizeLinear that makes a tensor, after its QuantizeLinear if it has one."""
+    scope = (view.graph if isinstance(view, Draft) else view)._owner(name)
+    chain: list[Node] = []
+    for op in ("DequantizeLinear", "QuantizeLinear"):
+        node = view.producer(name) or scope.producer(name)
+        if node is None or node.op != op:
+            break
+        chain.insert(0, node)
+        name = node.input(0)
+    return chain
+
+
+def is_weight(view: Graph | Draft, name: str) -> bool:
+    """Whether a tensor is a constant, or a constant behind Q/DQ nodes."""
+    chain = _chain(view, name)
+    if not chain:
+        return view.is_constant(name)
+    return all(view.is_constant(n) for n in (chain[0].input(0), *(n for node in chain for n in node.inputs[1:])) if n)
+
+
+def moved(edit: Draft, name: str, move: Callable[[str], str]) -> str:
+    chain = _chain(edit, name)
+    if not chain:
+        return move(name)
+    source = chain[0].input(0)
+    result = move(source)
+    if result == source:
+        return name
+    if not all(is_per_tensor(edit, node) for node in chain) or len(chain) == 1:
+        raise Refused("quantization-would-change", f"'{name}' is not quantized by a per-tensor Q/DQ pair")
+    for node in chain:
+        result = edit.clone(node, [result, *node.inputs[1:]])[0]
+    return result
+
+
+def _channel_map(shape: tuple[int, ...], axis: int, rearrange: Callable[[Array], Array]) -> tuple[int, Array]:
+    """The axis of the new weights along which per-channel scales run, and the old channel of each position on it."""
+    labels = np.arange(1, shape[axis] + 1, dtype=np.int32).reshape([-1 if i == axis else 1 for i in range(len(shape))])
+    placed = rearrange(np.broadcast_to(labels, shape))
+    for new_axis in sorted(range(placed.ndim), key=lambda i: i != axis):
+        highest = placed.max(axis=tuple(i for i in range(placed.ndim) if i != new_axis), keepdims=True)
+        if np.all((placed == 0) | (placed == highest)):
+            return new_axis, np.maximum(highest.reshape(-1) - 1, 0)
+    raise Refused("quantization-would-change", "the new weights would mix channels that have different scales")
+
+
+def rearranged(edit: Draft, name: str, rearrange: Callable[[Array], Array]) -> str:
+    chain = _chain(edit, name)
+    data = edit.constant(chain[0].input(0)) if chain and is_weight(edit, name) else None
+    if data is None:
+        raise Refused("weights-not-constant", f"'{name}' is computed at run time, or is an input that can be overridden")
+    if any(node.attribute("block_size") for node in chain):
+        raise Refused("quantization-would-change", f"'{name}' is quantized in blocks")
+    values, result = rearrange(data), ""
+    for node in chain:
+        parameters, axis = [edit.constant(n) if n else None for n in node.inputs[1:]], None
+        names = list(node.inputs[1:])
+        if not is_per_tensor(edit, node):
+            axis, channels = _channel_map(data.shape, node.attribute("axis", 1) % data.ndim, rearrange)
+            parameters = [None if p is None else p[channels] for p in parameters]
+            names = [n if p is None else edit.store(p, n) for n, p in zip(names, parameters, strict=True)]
+        if not result:
+            zero = parameters[1] if node.op == "DequantizeLinear" and len(parameters) > 1 else None
+            if zero is not None:  # an added zero is the zero point
+                zero = zero.reshape([-1 if i == axis else 1 for i in range(values.ndim)])
+                values = np.where(rearrange(np.ones(data.shape, np.int8)) == 1, values, zero).astype(data.dtype)
+            result = edit.store(values, chain[0].input(0))
+        result = edit.clone(node, [result, *names], **({} if axis is None else {"axis": axis}))[0]
+    return result

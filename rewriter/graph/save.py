@@ -1,0 +1,115 @@
+"""Writes a model so that at every moment the file on disk is whole and matches its data file.
+
+Two files cannot be replaced in one step. So external data goes to a file named after its content, which no older
+model can be using for other bytes, and replacing the model file is the one step that counts.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from rewriter.files import PathLike, replacing
+from rewriter.graph import limits
+from rewriter.graph.load import tensors_in
+from rewriter.graph.model import Model
+from rewriter.graph.serialize import Serializer, header, weight_bytes
+from rewriter.graph.tensors import Stored, byte_size, is_external
+
+_ALIGNMENT = 64
+
+
+def to_proto(model: Model) -> ModelProto:
+    """A new ModelProto with all weights inside it."""
+    if weight_bytes(model) < limits.MAX_PROTOBUF_BYTES // 2:
+        return ModelProto.FromString(b"".join(Serializer(model).encode()))
+    aside: list[Stored] = []
+
+    def place(name: str, tensor: Stored) -> TensorProto:
+        aside.append(tensor)
+        return _reference(name, tensor, "", len(aside) - 1)
+
+    proto = ModelProto.FromString(b"".join(Serializer(model, place).encode()))
+    for tensor in filter(is_external, tensors_in(proto)):
+        tensor.raw_data = b"".join(model.storage.chunks(aside[int(tensor.external_data[1].value)]))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return proto
+
+
+def _reference(name: str, tensor: Stored, location: str, offset: int) -> TensorProto:
+    proto = header(name, tensor)
+    proto.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", byte_size(tensor))):
+        proto.external_data.add(key=key, value=str(value))
+    return proto
+
+
+def _save_with_data(model: Model, path: Path) -> None:
+    tensors: list[Stored] = []
+    Serializer(model, lambda name, tensor: tensors.append(tensor) or TensorProto()).encode()  # type: ignore[func-returns-value]
+    digest, offsets = hashlib.sha256(), [0]
+    for tensor in tensors:
+        for chunk in model.storage.chunks(tensor):
+            digest.update(chunk)
+        offsets.append(offsets[-1] + byte_size(tensor) + -byte_size(tensor) % _ALIGNMENT)
+    digest.update(repr(offsets).encode())
+    data, places = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data"), iter(offsets)
+    encoded = Serializer(model, lambda name, tensor: _reference(name, tensor, data.name, next(places))).encode()
+    existed = data.exists()
+    try:
+        if tensors:
+            with replacing(data) as stream:
+                for tensor in tensors:
+                    stream.writelines(model.storage.chunks(tensor))
+                    stream.write(bytes(-byte_size(tensor) % _ALIGNMENT))
+        with replacing(path) as stream:
+            stream.writelines(encoded)
+    except BaseException:
+        if not existed and not _mentions(path, data.name):
+            data.unlink(missing_ok=True)
+        raise
+
+
+def _mentions(path: Path, name: str) -> bool:
+    with suppress(OSError, ValueError), path.open("rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ).find(name.encode(errors="replace")) >= 0
+    return False
+
+
+def _remove_superseded_data(model: Model, path: Path) -> None:
+    """Delete data files that we once wrote for this path, if no model beside them refers to them any more."""
+    ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{12}\.data")
+    with suppress(OSError):
+        files = list(path.parent.iterdir())
+        for data in (file for file in files if ours.fullmatch(file.name)):
+            in_use = {model.storage.locate(t)[0] for t in tensors_in(model.proto) if is_external(t)}
+            others = (file for file in files if file.suffix != ".data" and (file == path or ".onnx" in file.name.lower()))
+            if data not in in_use and not any(_mentions(file, data.name) for file in others):
+                data.unlink()
+
+
+def save(model: Model, path: PathLike) -> None:
+    """Write the model; one that no pass changed is copied byte for byte."""
+    target = Path(path).resolve()
+    if model.path and not model.changed and (not model.external or model.path.parent.resolve() == target.parent):
+        if model.path.resolve() == target and model.is_on_disk():
+            return
+        if model.is_on_disk():
+            with model.path.open("rb") as source, replacing(path) as stream:
+                shutil.copyfileobj(source, stream)
+            return
+    inline = not model.external and weight_bytes(model) < limits.MAX_PROTOBUF_BYTES
+    encoded = Serializer(model).encode() if inline else None
+    if encoded is not None and encoded.size <= limits.MAX_PROTOBUF_BYTES:
+        with replacing(path) as stream:
+            stream.writelines(encoded)
+    else:
+        _save_with_data(model, target)
+    _remove_superseded_data(model, target)

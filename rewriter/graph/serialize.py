@@ -1,0 +1,145 @@
+"""Turns an edited model into protobuf bytes, a tensor at a time, by patching the original messages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from onnx import FunctionProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+from rewriter.graph.model import Graph, Model, as_proto
+from rewriter.graph.node import Node
+from rewriter.graph.tensors import Stored, byte_size, is_external
+
+M = TypeVar("M")
+# Gives the message to write for a tensor of at least `_LARGE` bytes or an external one: with data, or a reference.
+Placement = Callable[[str, Stored], TensorProto]
+_LARGE = 1024
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A run of bytes whose large parts are produced only while it is written."""
+
+    size: int
+    parts: tuple[bytes | Callable[[], bytes] | Encoded, ...]
+
+    @staticmethod
+    def of(parts: Iterable[bytes | Encoded]) -> Encoded:
+        listed = tuple(parts)
+        return Encoded(sum(len(part) if isinstance(part, bytes) else part.size for part in listed), listed)
+
+    def __iter__(self) -> Iterator[bytes]:
+        for part in self.parts:
+            if isinstance(part, Encoded):
+                yield from part
+            else:
+                yield part if isinstance(part, bytes) else part()
+
+
+def copy_of(message: M) -> M:
+    copy: Any = type(message)()
+    copy.CopyFrom(message)
+    return copy  # type: ignore[no-any-return]
+
+
+def _varint(number: int) -> bytes:
+    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
+    return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
+
+
+def _patched(message: Any, **replaced: Iterable[bytes | Encoded]) -> Encoded:
+    """A message with some of its submessage fields replaced, in the order that protobuf itself writes."""
+    present = {field.name: value for field, value in message.ListFields()}
+    parts: list[bytes | Encoded] = []
+    for field in sorted(message.DESCRIPTOR.fields, key=lambda field: field.number):
+        if field.name in replaced:
+            tag = _varint(field.number << 3 | 2)
+            for item in replaced[field.name]:
+                parts += [tag + _varint(len(item) if isinstance(item, bytes) else item.size), item]
+        elif field.name in present:
+            parts.append(type(message)(**{field.name: present[field.name]}).SerializeToString())
+    return Encoded.of(parts)
+
+
+class Serializer:
+    def __init__(self, model: Model, place: Placement | None = None) -> None:
+        self.model, self.place = model, place
+
+    def encode(self) -> Encoded:
+        graph, functions = self.model.graph, self.model.functions
+        return _patched(self.model.proto, graph=[self.graph(graph)], functions=map(self.graph, functions))
+
+    def graph(self, graph: Graph) -> Encoded:
+        proto = graph._proto
+        nodes = graph.nodes if graph._changed else graph._members
+        fields: dict[str, Iterable[bytes | Encoded]] = {"node": map(self.node, nodes)}
+        before = {name for node in proto.node for name in node.output}
+        before |= {tensor.name for tensor in getattr(proto, "initializer", ())}
+        kept = [value for value in proto.value_info if value.name not in before or graph._defines(value.name)]
+        fields["value_info"] = [self.value(graph, value) for value in kept]
+        if not isinstance(proto, FunctionProto):
+            fields["initializer"] = [self.tensor(name, tensor) for name, tensor in graph._initializers.items()]
+            fields["input"] = [self.value(graph, value) for value in proto.input]
+            fields["output"] = [self.value(graph, value) for value in proto.output]
+            fields["sparse_initializer"] = [
+                _patched(s, values=[self.tensor("", s.values)], indices=[self.tensor("", s.indices)])
+                for s in proto.sparse_initializer
+            ]
+        return _patched(proto, **fields)
+
+    def value(self, graph: Graph, value: ValueInfoProto) -> bytes:
+        shape = graph.info(value.name).static if self.model.frozen and graph is self.model.graph else None
+        if shape is not None and value.type.HasField("tensor_type"):
+            value = copy_of(value)
+            value.type.tensor_type.shape.CopyFrom(helper.make_tensor_type_proto(0, shape).tensor_type.shape)
+        return bytes(value.SerializeToString())
+
+    def node(self, node: Node) -> bytes | Encoded:
+        proto: NodeProto = node._proto
+        if not node._subgraphs and not any(a.HasField("t") or a.tensors for a in node._attributes.values()):
+            return bytes(proto.SerializeToString())
+        bodies = iter(node._subgraphs)
+        attributes = [
+            _patched(
+                a,
+                t=[self.tensor("", a.t)] if a.HasField("t") else [],
+                tensors=[self.tensor("", tensor) for tensor in a.tensors],
+                g=[self.graph(next(bodies))] if a.HasField("g") else [],
+                graphs=[self.graph(next(bodies)) for _ in a.graphs],
+            )
+            for a in proto.attribute
+        ]
+        return _patched(proto, attribute=attributes)
+
+    def tensor(self, name: str, tensor: Stored) -> bytes | Encoded:
+        text = isinstance(tensor, TensorProto) and tensor.data_type == TensorProto.STRING
+        if text or (byte_size(tensor) < _LARGE and not is_external(tensor)):
+            return bytes(as_proto(name, tensor).SerializeToString())
+        if self.place is not None and byte_size(tensor) >= _LARGE:
+            return bytes(self.place(name, tensor).SerializeToString())
+
+        def produce() -> bytes:
+            return bytes(self.model.storage.loaded(as_proto(name, tensor)).SerializeToString())
+
+        return Encoded(len(produce()), (produce,))
+
+
+def header(name: str, tensor: Stored) -> TensorProto:
+    """A tensor's message without its data."""
+    if not isinstance(tensor, TensorProto):
+        return TensorProto(name=name, data_type=helper.np_dtype_to_tensor_dtype(tensor.dtype), dims=tensor.shape)
+    kept = ("dims", "data_type", "name", "doc_string", "metadata_props")
+    fields = {field: getattr(tensor, field) for field in kept}
+    return TensorProto(**{field: value for field, value in fields.items() if value or field == "data_type"})
+
+
+def weight_bytes(model: Model) -> int:
+    """The size of all stored tensors."""
+    total = 0
+    for graph in model.scopes():
+        stored = list(graph._initializers.values())
+        stored += [a.t for node in graph._members for a in node._attributes.values() if a.HasField("t")]
+        total += sum(byte_size(tensor) for tensor in stored)
+    return total

@@ -1,0 +1,252 @@
+"""Type, shape and value inference for one node.
+
+ONNX's own inference forgets how a dynamic dimension relates to the input's, and loses the rank after a Reshape by a
+computed shape. The operators around convolutions therefore have rules here; all others go to ONNX.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from rewriter.graph import operators
+from rewriter.graph.dims import Dim, product, quotient, symbol
+from rewriter.graph.evaluate import argument, clamped, evaluate, slices
+from rewriter.graph.geometry import Convolution, window
+from rewriter.graph.node import Node
+from rewriter.graph.tensors import SMALL, Info, info_of_type, type_of_info
+
+_Inputs = Sequence[Info]
+_TO_THE_END = 2**31 - 1
+
+
+def _info(node: Node, dtype: int, dims: Sequence[Dim | None]) -> Info:
+    """An output whose unknown dimensions each get a symbol of their own."""
+    return Info(dtype, tuple(symbol(f"{node.outputs[0]}[{i}]") if d is None else d for i, d in enumerate(dims)))
+
+
+def _dims(info: Info) -> list[Any]:
+    if info.shape is None:
+        raise ValueError("unknown rank")
+    return list(info.shape)
+
+
+def _values(inputs: _Inputs) -> list[Any]:
+    return [info.value for info in inputs]
+
+
+def _vector(info: Info) -> list[Any]:
+    """The entries of a shape tensor, None where unknown."""
+    return [None] * _dims(info)[0] if info.value is None else list(info.value.tolist())
+
+
+def _broadcast(shapes: Sequence[Sequence[Dim | None]]) -> list[Dim | None]:
+    result: list[Dim | None] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1} or {1}
+        numbers = [d for d in sizes if isinstance(d, int)]
+        result.append(max(numbers) if numbers else sizes.pop() if len(sizes) == 1 else None)
+    return result
+
+
+def _unary(node: Node, inputs: _Inputs) -> Info:
+    dtype = TensorProto.BOOL if node.op in ("IsInf", "IsNaN") else node.attribute("to", inputs[0].dtype)
+    return Info(int(dtype), inputs[0].shape)
+
+
+def _elementwise(node: Node, inputs: _Inputs) -> Info:
+    dtype = TensorProto.BOOL if node.op in operators.COMPARISONS else inputs[node.op == "Where"].dtype
+    if any(info.shape is None for info in inputs):
+        return Info(dtype or (0 if node.op == "Pow" else inputs[-1].dtype))
+    return _info(node, dtype, _broadcast([_dims(info) for info in inputs]))
+
+
+def _convolution(node: Node, inputs: _Inputs) -> Info:
+    data, weights = inputs[:2]
+    conv = Convolution.of(node, data, weights)
+    dims: list[Any] = [None] * len(_dims(weights)) if data.shape is None else _dims(data)
+    if conv is None:
+        return _info(node, data.dtype or weights.dtype, [dims[0]] + [None] * (len(dims) - 1))
+    lengths = [None if d is None else a.output(d, conv.transposed) for a, d in zip(conv.axes, dims[2:], strict=True)]
+    return _info(node, data.dtype or weights.dtype, [dims[0], conv.outputs, *lengths])
+
+
+def _pool(node: Node, inputs: _Inputs) -> Info:
+    dims = _dims(inputs[0])
+    axes = window(node, node.attribute("kernel_shape"), dims[2:])
+    if axes is None or node.attribute("ceil_mode"):
+        raise ValueError("left to ONNX")
+    return _info(node, inputs[0].dtype, [*dims[:2], *(a.output(d) for a, d in zip(axes, dims[2:], strict=True))])
+
+
+def _reshape(node: Node, inputs: _Inputs) -> Info:
+    source, dims = inputs[0].shape, _vector(inputs[1])
+    if not node.attribute("allowzero"):
+        dims = [(None if source is None else source[i]) if d == 0 else d for i, d in enumerate(dims)]
+    if -1 in dims:
+        rest = [d for d in dims if d != -1]
+        dims[dims.index(-1)] = None if source is None or None in rest else quotient(product(source), product(rest))
+    return _info(node, inputs[0].dtype, dims)
+
+
+def _flatten(node: Node, inputs: _Inputs) -> Info:
+    dims, axis = _dims(inputs[0]), node.attribute("axis", 1)
+    return _info(node, inputs[0].dtype, [product(dims[:axis]), product(dims[axis:])])
+
+
+def _unsqueeze(node: Node, inputs: _Inputs) -> Info:
+    dims, axes = _dims(inputs[0]), argument(node, _values(inputs), 1, "axes") or []
+    for axis in sorted([a % (len(dims) + len(axes)) for a in axes]):
+        dims.insert(axis, 1)
+    return _info(node, inputs[0].dtype, dims)
+
+
+def _transpose(node: Node, inputs: _Inputs) -> Info:
+    order = node.attribute("perm") or range(len(_dims(inputs[0])))[::-1]
+    return _info(node, inputs[0].dtype, [None if inputs[0].shape is None else inputs[0].shape[i] for i in order])
+
+
+def _sliced(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        return len(range(size)[clamped(start, end, step, size)])
+    if step == 1 and start == 0 and (end == size or (isinstance(end, int) and end >= _TO_THE_END)):
+        return size
+    if step == -1 and start == -1 and isinstance(end, int) and end <= -_TO_THE_END:
+        return size
+    if step != 1 or not isinstance(start, int) or start < 0:
+        return None
+    if isinstance(end, int):
+        return size - start if end >= _TO_THE_END else size + end - start if end < 0 else None
+    return None
+
+
+def _slice(node: Node, inputs: _Inputs) -> Info:
+    dims, values = _dims(inputs[0]), _values(inputs)
+    for bound in (1, 2):
+        if node.input(bound) and values[bound] is None:
+            values[bound] = np.array([symbol("?")] * len(_vector(inputs[bound])), object)
+    for axis, start, end, step in slices(node, values):
+        dims[axis] = _sliced(dims[axis], start, end, step)
+    return _info(node, inputs[0].dtype, dims)
+
+
+def _concat(node: Node, inputs: _Inputs) -> Info:
+    shapes = [_dims(info) for info in inputs if info.shape is not None]
+    axis = node.attribute("axis")
+    dims: list[Any] = [next((d for d in column if isinstance(d, int)), column[0]) for column in zip(*shapes, strict=True)]
+    dims[axis] = sum(shape[axis] for shape in shapes) if len(shapes) == len(inputs) else None
+    return _info(node, inputs[0].dtype, dims)
+
+
+def _pad(node: Node, inputs: _Inputs) -> Info:
+    dims, values = _dims(inputs[0]), _values(inputs)
+    pads = argument(node, values, 1, "pads") or []
+    for i, axis in enumerate(argument(node, values, 3, "axes") or range(len(dims))):
+        dims[axis] = dims[axis] + pads[i] + pads[i + len(pads) // 2]
+    return _info(node, inputs[0].dtype, dims)
+
+
+def _resize(node: Node, inputs: _Inputs) -> Info:
+    if node.attribute("axes") or node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise ValueError("left to ONNX")
+    if node.input(3) and inputs[3].size:
+        return _info(node, inputs[0].dtype, _vector(inputs[3]))
+    scales = _vector(inputs[min(2, len(inputs) - 1)])
+    dims = [
+        None if s is None else d * int(s) if s == int(s) else int(np.float32(s) * d) if isinstance(d, int) else None
+        for d, s in zip(_dims(inputs[0]), scales, strict=True)
+    ]
+    return _info(node, inputs[0].dtype, dims)
+
+
+def _shape(node: Node, inputs: _Inputs) -> Info:
+    dims = _dims(inputs[0])[node.attribute("start", 0) : node.attribute("end")]
+    dtype = np.int64 if all(isinstance(d, int) for d in dims) else object
+    return Info(TensorProto.INT64, (len(dims),), np.array(dims, dtype))
+
+
+def _fill(node: Node, inputs: _Inputs) -> Info:
+    value = node.attribute("value")
+    return _info(node, TensorProto.FLOAT if value is None else value.data_type, _vector(inputs[0]))
+
+
+def _gather(node: Node, inputs: _Inputs) -> Info:
+    dims = _dims(inputs[0])
+    axis = node.attribute("axis", 0) % len(dims)
+    return _info(node, inputs[0].dtype, dims[:axis] + _dims(inputs[1]) + dims[axis + 1 :])
+
+
+_RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
+    **dict.fromkeys(operators.UNARY | operators.SHAPE_PRESERVING | {"LayerNormalization"}, _unary),
+    **dict.fromkeys(operators.BROADCASTING, _elementwise),
+    **dict.fromkeys(operators.CONVOLUTIONS, _convolution),
+    **dict.fromkeys(operators.POOLS, _pool),
+    "Concat": _concat,
+    "ConstantOfShape": _fill,
+    "Expand": lambda n, i: _info(n, i[0].dtype, _broadcast([_dims(i[0]), _vector(i[1])])),
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Shape": _shape,
+    "Slice": _slice,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+}
+
+
+@functools.cache
+def schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _ask_onnx(node: Node, inputs: _Inputs, opset: int) -> list[Info]:
+    unknown = [Info()] * len(node.outputs)
+    found = schema(node.op, opset)
+    given = {name: info for name, info in zip(node.inputs, inputs, strict=True) if name}
+    if found is None or not all(info.dtype for info in given.values()):
+        return unknown
+    types = {name: type_of_info(info) for name, info in given.items()}
+    data = {name: numpy_helper.from_array(info.known) for name, info in given.items() if info.known is not None}
+    imports = [onnx.helper.make_opsetid("", opset)]
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(found, node._proto, types, data, opset_imports=imports)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, TypeError):
+        return unknown
+    symbols = {str(d): d for info in inputs for d in info.shape or () if not isinstance(d, int)}
+    results = []
+    for name in node.outputs:
+        info = info_of_type(inferred[name], name) if name in inferred else Info()
+        if info.shape is not None:
+            pairs = zip(inferred[name].tensor_type.shape.dim, info.shape, strict=True)
+            info = replace(info, shape=tuple(symbols.get(dim.dim_param, own) for dim, own in pairs))
+        results.append(info)
+    return results
+
+
+def infer(node: Node, inputs: _Inputs, opset: int) -> list[Info]:
+    """What follows for a node's outputs from its inputs. A node that is malformed or unknown gives unknown outputs."""
+    rule = _RULES.get(node.op) if len(node.outputs) == 1 else None
+    try:
+        outputs = [rule(node, inputs)] if rule else _ask_onnx(node, inputs, opset)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
+        outputs = _ask_onnx(node, inputs, opset)
+    outputs = [
+        Info(o.dtype) if o.shape and any(isinstance(d, int) and d < 0 for d in o.shape) else o for o in outputs
+    ]
+    given = all(info.value is not None for name, info in zip(node.inputs, inputs, strict=True) if name)
+    if given and node.op != "Shape" and all(o.size is not None and o.size <= SMALL for o in outputs):
+        values = evaluate(node, _values(inputs), [o.dtype for o in outputs], opset)
+        if values is not None and all(v.shape == o.shape for v, o in zip(values, outputs, strict=True)):
+            return [Info(o.dtype, o.shape, value) for o, value in zip(outputs, values, strict=True)]
+    return outputs
