@@ -1,0 +1,1 @@
+"""Timing on the GPU. TensorRT is imported only in worker processes."""

@@ -1,0 +1,116 @@
+"""Parses and builds through Polygraphy. For worker processes only: it sets Polygraphy's global state."""
+
+from __future__ import annotations
+
+import ctypes
+import glob
+import importlib
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import EncodeError
+from polygraphy.backend import trt as polygraphy_trt
+from polygraphy.backend.trt import util as polygraphy_util
+from polygraphy.logger import G_LOGGER
+
+from rewriter.errors import MeasureError, brief
+from rewriter.graph.tensors import Array, Shape
+from rewriter.measure.jobs import Job
+from rewriter.measure.process import ENGINES
+
+
+class Builder:
+    """One installed TensorRT; `trt` is its module."""
+
+    def __init__(self, engine: str) -> None:
+        try:
+            self.trt: Any = importlib.import_module(ENGINES[engine])
+            self.version = str(self.trt.__version__)
+        except Exception as error:
+            raise MeasureError(f"{engine} is installed but does not load; reinstall it: {brief(error)}") from error
+        self.rtx = engine == "tensorrt-rtx"
+        major = int(self.version.split(".")[0])
+        if not self.rtx and major < 10:
+            raise MeasureError(f"TensorRT {self.version} is too old; install 10 or later, or use --trtexec")
+        self.strongly_typed = self.rtx or major >= 11
+        self._plugins: set[str] = set()
+        G_LOGGER.colors = False
+        # A logger written in Python takes the interpreter's lock inside TensorRT's, which can deadlock two builds.
+        self.logger = polygraphy_util.TRT_LOGGER = self.trt.Logger(self.trt.Logger.ERROR)
+        self._first = self.trt.Builder(self.logger)  # fails early, and keeps shared resources loaded between jobs
+        self.trt.init_libnvinfer_plugins(self.logger, "")
+
+    def load_plugins(self, libraries: Sequence[str]) -> None:
+        for library in libraries:
+            if library in self._plugins:
+                continue
+            try:
+                loaded = ctypes.CDLL(library)  # enough for a library that registers its own plugins
+            except OSError as error:
+                raise MeasureError(f"cannot load the plugin library: {brief(error)}") from error
+            if hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators"):
+                self.trt.get_plugin_registry().load_library(library)
+            self._plugins.add(library)
+
+    def parse(self, source: Path | bytes) -> tuple[Any, Any, Any]:
+        """A builder, a network, and the parser that owns the network's weights."""
+        G_LOGGER.module_severity = G_LOGGER.ERROR
+        if isinstance(source, bytes):
+            parsed = polygraphy_trt.network_from_onnx_bytes(source, strongly_typed=self.strongly_typed)
+        else:
+            parsed = polygraphy_trt.network_from_onnx_path(os.fspath(source), strongly_typed=self.strongly_typed)
+        builder, network, parser = parsed
+        return builder, network, parser
+
+    def build(self, path: Path, job: Job, feeds: Sequence[Mapping[str, Array]]) -> Any:
+        """A serialized engine. `feeds` has the user's data, if any, for each set of shapes."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            source = _in_fp16(path, Path(folder)) if self.strongly_typed and job.precision == "fp16" else path
+            builder, network, parser = self.parse(source)
+            flags = {}
+            if not self.strongly_typed:
+                quantized = any(layer.type == self.trt.LayerType.DEQUANTIZE for layer in network)
+                flags = {"fp16": job.precision == "fp16", "int8": quantized}
+            config = polygraphy_trt.CreateConfig(
+                tf32=True,  # TensorRT's default, which Polygraphy would turn off
+                profiles=[_profile(network, job.shapes, feeds)],
+                profiling_verbosity=self.trt.ProfilingVerbosity.DETAILED,
+                **flags,
+            )
+            return polygraphy_trt.engine_bytes_from_network((builder, network, parser), config)
+
+
+def _in_fp16(path: Path, folder: Path) -> Path | bytes:
+    from rewriter.graph.load import load
+    from rewriter.graph.save import save
+    from rewriter.verify.precision import to_fp16
+
+    proto = to_fp16(onnx.load(path, format="protobuf"))
+    try:
+        return bytes(proto.SerializeToString())
+    except (ValueError, EncodeError):  # over 2 GB
+        save(load(proto), folder / "fp16.onnx")
+        return folder / "fp16.onnx"
+
+
+def _profile(network: Any, shapes: Sequence[Mapping[str, Shape]], feeds: Sequence[Mapping[str, Array]]) -> Any:
+    profile = polygraphy_trt.Profile()
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if tensor.is_shape_tensor:
+            if not all(tensor.name in feed for feed in feeds):
+                raise MeasureError(f"the values of input '{tensor.name}' decide shapes; give them with --inputs")
+            points = [tuple(int(value) for value in feed[tensor.name].flat) for feed in feeds]
+        elif all(size >= 0 for size in tensor.shape):
+            points = [tuple(tensor.shape)]
+        elif all(tensor.name in each for each in shapes):
+            points = [tuple(each[tensor.name]) for each in shapes]
+        else:
+            raise MeasureError(f"input '{tensor.name}' is dynamic; give its size with --shape")
+        axes = list(zip(*points, strict=True))
+        # Polygraphy reads the name as a pattern.
+        profile.add(glob.escape(tensor.name), tuple(map(min, axes)), points[0], tuple(map(max, axes)))
+    return profile

@@ -1,0 +1,43 @@
+"""The data that engines are timed on, and the comparison of what they return."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rewriter.graph.tensors import Array, Shape
+
+
+def matching(feeds: Sequence[Mapping[str, Array]], shapes: Mapping[str, Shape]) -> Mapping[str, Array]:
+    """The first of the user's feeds that has these shapes; empty if none has."""
+    fits = (feed for feed in feeds if all(tuple(shapes.get(name, a.shape)) == a.shape for name, a in feed.items()))
+    return next(fits, {})
+
+
+def generated(name: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """The same data for every model with this input. Zeros would flatter a GPU, which clocks higher on them."""
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    if dtype.kind in "biu":
+        return np.asarray(random.integers(0, 2, shape, np.uint8)).astype(dtype)
+    return np.asarray(random.standard_normal(shape, np.float32)).astype(dtype, copy=False)
+
+
+def mismatch(reference: Mapping[str, Array], other: Mapping[str, Array]) -> float | None:
+    """The largest relative L2 error of any output, where the reference is finite; None if it is finite nowhere."""
+    if {name: a.shape for name, a in reference.items()} != {name: a.shape for name, a in other.items()}:
+        return math.inf
+    errors = []
+    for name, array in reference.items():
+        expected, actual = array.astype(np.float64).ravel(), other[name].astype(np.float64).ravel()
+        finite = np.isfinite(expected)
+        if not finite.all():
+            expected, actual = expected[finite], actual[finite]
+        if expected.size:
+            distance, scale = float(np.linalg.norm(actual - expected)), float(np.linalg.norm(expected))
+            scale = scale or math.sqrt(expected.size)  # against zeros, the root mean square
+            errors.append(distance / scale if math.isfinite(distance) else math.inf)
+    return max(errors, default=None)

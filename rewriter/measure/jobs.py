@@ -1,0 +1,82 @@
+"""What can be asked of a timing backend, and what it answers."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from rewriter.graph.tensors import Shape
+
+PRECISIONS = ("fp16", "tf32", "int8")
+
+
+@dataclass(frozen=True)
+class Job:
+    """Models to time against each other. With several sets of shapes, one engine for each model serves them all."""
+
+    models: tuple[Path, ...]
+    shapes: tuple[dict[str, Shape], ...]
+    precision: str = "fp16"
+    inputs: Path | None = None
+    profile: bool = False
+    rounds: int = 15
+    plugins: tuple[str, ...] = ()
+    round_us: float = 1500.0  # a round repeats a model for about this long
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """One layer of an engine; `info` is the engine inspector's record of it, and empty if there is none."""
+
+    name: str
+    microseconds: float
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU's limits: its memory bandwidth, and the most that it computes without Tensor Cores."""
+
+    bytes_per_s: float
+    fp32_flops_per_s: float
+    fp16_flops_per_s: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The result for one model of a job."""
+
+    samples_us: tuple[tuple[float, ...], ...] = ()  # for each set of shapes, one figure a round
+    error: str | None = None  # why there are no samples
+    mismatch: float | None = None  # relative L2 error against the job's first model; None if nothing was compared
+    layers: tuple[LayerTime, ...] = ()  # at the first set of shapes
+    card: Card | None = None
+    notes: tuple[str, ...] = ()
+
+    def median(self, shape_index: int = 0) -> float:
+        return statistics.median(self.samples_us[shape_index])
+
+
+class Backend(Protocol):
+    """Something that times jobs. `identity` has the keys gpu, engine, version and driver."""
+
+    identity: dict[str, str]
+    workers: int
+
+    def run(self, job: Job) -> list[Timing]:
+        """One timing for each model. Blocks; up to `workers` calls from different threads proceed at once."""
+
+    def __enter__(self) -> Backend: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
+def open_backend(trtexec: Sequence[str] | None = None) -> Backend:
+    """The installed TensorRT, or the given trtexec command. Use it in a `with` block."""
+    from rewriter.measure.local import LocalBackend
+
+    return LocalBackend()

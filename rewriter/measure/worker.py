@@ -1,0 +1,154 @@
+"""The process that builds and times; `local.py` is the other side of the conversation."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from rewriter.errors import MeasureError
+from rewriter.graph.tensors import Array
+from rewriter.measure.channel import Channel, explained, serve
+from rewriter.measure.cuda import Cuda
+from rewriter.measure.feeds import matching, mismatch
+from rewriter.measure.jobs import Job, Timing
+from rewriter.measure.rounds import interleaved
+
+if TYPE_CHECKING:
+    from rewriter.measure.builder import Builder
+    from rewriter.measure.engine import Engine
+
+_BUILD_THREADS = 4
+_PLAIN = "timed with plain launches, which include the CPU's overhead, because an engine cannot run as a CUDA graph"
+
+
+class Run:
+    """One job. A model that fails gets its error and drops out; the others go on."""
+
+    def __init__(self, channel: Channel, builder: Builder, cuda: Cuda, job: Job) -> None:
+        self._channel, self._builder, self._cuda, self._job = channel, builder, cuda, job
+        self._engines: dict[int, Engine] = {}
+        self.timings = [Timing() for _ in job.models]
+        feeds: Sequence[Mapping[str, Array]] = []
+        if job.inputs is not None:
+            from rewriter.verify.data import read_inputs
+
+            feeds = read_inputs(job.inputs)
+        self._feeds = [matching(feeds, shapes) for shapes in job.shapes]
+
+    @contextmanager
+    def _on(self, index: int, profiling: bool = False) -> Iterator[None]:
+        """Work on one model, which takes the blame for an error or a crash."""
+        self._channel.send("model", index)
+        try:
+            with explained():
+                yield
+        except MeasureError as error:
+            try:
+                self._cuda.synchronize()
+            except MeasureError:
+                raise error from None  # the context is lost, and the process with it
+            if profiling:
+                self._note(index, f"profiling failed: {error}")
+            else:
+                self.timings[index] = Timing(error=str(error))
+            if index in self._engines:
+                self._engines.pop(index).close()
+        self._channel.send("model", None)
+
+    def _note(self, index: int, note: str) -> None:
+        if note not in self.timings[index].notes:
+            self.timings[index] = replace(self.timings[index], notes=(*self.timings[index].notes, note))
+
+    def _create(self, index: int) -> None:
+        from rewriter.measure.engine import Engine
+
+        serialized = self._builder.build(self._job.models[index], self._job, self._feeds)
+        self._engines[index] = Engine(self._builder, self._cuda, serialized)
+
+    def build(self, parallel: bool) -> None:
+        indices = range(len(self._job.models))
+        if parallel:
+            with ThreadPoolExecutor(_BUILD_THREADS) as pool:
+                for future in [pool.submit(self._create, index) for index in indices]:
+                    with suppress(Exception):  # tried again below, alone, where the log tells whose error it is
+                        future.result()
+                    self._channel.send("model", None)
+        for index in indices:
+            if index not in self._engines:
+                with self._on(index):
+                    self._create(index)
+
+    def _feed(self, shape_index: int, profiling: bool = False) -> None:
+        made: dict[Any, Array] = {}
+        for index, engine in sorted(self._engines.items()):
+            with self._on(index, profiling):
+                engine.feed(self._job.shapes[shape_index], self._feeds[shape_index], made)
+
+    def time(self, shape_index: int) -> None:
+        self._feed(shape_index)
+        outputs: dict[int, dict[str, Array]] = {}
+        graphs = True
+        with self._channel.gpu(exclusive=False):
+            for index, engine in sorted(self._engines.items()):
+                with self._on(index):
+                    engine.bind()
+                    captured = engine.capture()
+                    outputs[index] = engine.results()
+                    graphs &= captured
+        if not outputs:
+            return
+        launches = [self._engines[index].replay if graphs else self._engines[index].enqueue for index in outputs]
+        with self._channel.gpu(exclusive=True), explained():
+            samples = interleaved(launches, self._cuda.time, self._job.rounds, self._job.round_us)
+        for index, figures in zip(outputs, samples, strict=True):
+            timing = self.timings[index]
+            error = None if 0 not in outputs else mismatch(outputs[0], outputs[index]) if index else 0.0
+            worst = max((e for e in (error, timing.mismatch) if e is not None), default=None)
+            self.timings[index] = replace(timing, samples_us=(*timing.samples_us, figures), mismatch=worst)
+            if not graphs:
+                self._note(index, _PLAIN)
+
+    def profile(self) -> None:
+        if len(self._job.shapes) > 1:
+            self._feed(0, profiling=True)
+        for index, engine in sorted(self._engines.items()):
+            with self._channel.gpu(exclusive=True), self._on(index, profiling=True):
+                if len(self._job.shapes) > 1:
+                    engine.bind()
+                self.timings[index] = replace(self.timings[index], layers=engine.profile(), card=self._cuda.card())
+            self._channel.send("timed", self.timings)
+
+    def close(self) -> None:
+        while self._engines:
+            self._engines.popitem()[1].close()
+
+
+def main(channel: Channel) -> None:
+    cuda = Cuda()
+    from rewriter.measure.builder import Builder  # slow, and pointless without a GPU
+
+    with explained():
+        builder = Builder(sys.argv[1])
+    channel.send(
+        "ready", {"gpu": cuda.name(), "engine": sys.argv[1], "version": builder.version, "driver": cuda.driver()}
+    )
+    while True:
+        job, parallel = channel.receive()[1]
+        builder.load_plugins(job.plugins)
+        run = Run(channel, builder, cuda, job)
+        run.build(parallel)
+        for shape_index in range(len(job.shapes)):
+            run.time(shape_index)
+        channel.send("timed", run.timings)  # safe from a crash in what follows
+        if job.profile:
+            run.profile()
+        run.close()
+        channel.send("done", run.timings)
+
+
+if __name__ == "__main__":
+    serve(main)
