@@ -1,0 +1,62 @@
+"""Exact, verified rewrites that make ONNX models faster under TensorRT.
+
+The names here and in `rewriter.pass_api` are the public interface; every other module may change.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from rewriter.errors import InputError, MeasureError, NotEquivalentError, PassError, RewriterError, UnverifiedError
+
+if TYPE_CHECKING:
+    from rewriter.findings import check
+    from rewriter.measure.bench import bench
+    from rewriter.pipeline import Result, optimize
+    from rewriter.plan import Plan
+    from rewriter.verify.models import verify
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+__all__ = [
+    "InputError",
+    "MeasureError",
+    "NotEquivalentError",
+    "PassError",
+    "Plan",
+    "Result",
+    "RewriterError",
+    "UnverifiedError",
+    "bench",
+    "check",
+    "optimize",
+    "verify",
+]
+# Imported on first use, so that `--help` and the hook load only what they need.
+_LAZY = {
+    "Plan": "plan",
+    "Result": "pipeline",
+    "bench": "measure.bench",
+    "check": "findings",
+    "optimize": "pipeline",
+    "verify": "verify.models",
+}
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'rewriter' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"rewriter.{_LAZY[name]}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing the subpackage `verify` must not hide the function of that name."""
+        if not (name in _LAZY and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

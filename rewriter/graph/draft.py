@@ -53,6 +53,7 @@ class Draft:
         self._made: dict[str, Node] = {}
         self._taken: dict[str, int] = {}
         self._cloned: set[Node] = set()
+        self._stores: dict[object, list[str]] = {}
 
     def info(self, name: str) -> Info:
         return self._infos.get(name) or self.graph.info(name)
@@ -77,8 +78,14 @@ class Draft:
         return Convolution.of(node, self.info(node.input(0)), self.info(node.input(1)))
 
     def store(self, array: Array, like: str = "") -> str:
-        """Add a constant, named after the tensor `like`."""
+        """Add a constant, named after the tensor `like`. Equal constants from one source are stored once."""
+        key = (like, array.dtype.name, array.shape, b"" if like else array.tobytes())
+        for name in (*self._stores.get(key, ()), *self.graph._stores.get(key, ())):
+            earlier = self.constant(name) if name in self._constants or self.graph._defines(name) else None
+            if earlier is not None and earlier.tobytes() == array.tobytes():
+                return name
         name = self._fresh(f"{like or self._anchor.name}/{self._tag}")
+        self._stores.setdefault(key, []).append(name)
         self._constants[name] = array
         self._infos[name] = self._samples[name] = info_of_array(array)
         return name
@@ -144,9 +151,10 @@ class Draft:
             if name and name not in self._infos and not self.graph._owner(name)._defines(name):
                 raise BrokenEditError(f"{node.op} reads '{name}', which does not exist")
         inputs = [self.info(name) for name in node.inputs]
+        sampled = [self._sample_info(name) for name in node.inputs]
         infos = samples = infer(node, inputs, self.opset)
-        if any(info.static is None or info.known is not info.value for info in (*inputs, *infos)) or node.op == "Shape":
-            samples = [concrete(i) for i in infer(node, [self._sample_info(n) for n in node.inputs], self.opset)]
+        if any(a is not b for a, b in zip(inputs, sampled, strict=True)):
+            samples = [concrete(info) for info in infer(node, sampled, self.opset)]
         for name, info, sample in zip(node.outputs, infos, samples, strict=True):
             if name:
                 self._infos[name], self._samples[name], self._made[name] = info, sample, node
@@ -219,6 +227,8 @@ class Draft:
                 holder = Node(helper.make_node("Constant", [], [name], name, value=as_proto("", array)), name)
                 holder._place = self._anchor._place
                 graph._add(holder)
+        for key, names in self._stores.items():
+            graph._stores[key] = [n for n in (*graph._stores.get(key, ()), *names) if graph._defines(n)]
         for node in self._added:
             graph._add(node)
         for name in (*self._constants, *self._made):

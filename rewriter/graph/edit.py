@@ -10,7 +10,7 @@ from rewriter.graph import quantized
 from rewriter.graph.dims import symbol
 from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.extent import Extent, Size, dim_of
-from rewriter.graph.tensors import Array, numpy_type
+from rewriter.graph.tensors import Array, Info, numpy_type
 
 
 class Edit(Draft):
@@ -51,6 +51,10 @@ class Edit(Draft):
 
         return [d if isinstance(d, int) else Extent(self, d, reader(axis)) for axis, d in enumerate(shape)]
 
+    def declare(self, name: str, sizes: Sequence[Size]) -> None:
+        """State the shape of a new tensor, where inference cannot follow the arithmetic."""
+        self._infos[name] = Info(self._infos[name].dtype, tuple(map(dim_of, sizes)))
+
     def ints(self, sizes: Sequence[Size]) -> str:
         """A vector of int64."""
         if all(isinstance(size, int) for size in sizes):
@@ -71,7 +75,7 @@ class Edit(Draft):
             spelled = [size if isinstance(size, int) else -1 for size in spelled]
         result = self.op("Reshape", name, self.ints(spelled))
         if -1 not in sizes:
-            self._infos[result] = type(self.info(name))(self.info(name).dtype, tuple(map(dim_of, sizes)))
+            self.declare(result, sizes)
         return result
 
     def transpose(self, name: str, order: Sequence[int]) -> str:
@@ -104,7 +108,7 @@ class Edit(Draft):
         if shape:
             for axis, (start, end) in cuts.items():
                 shape[axis] = (dim_of(end) - dim_of(start) + step - 1) // step
-            self._infos[result] = type(before)(before.dtype, tuple(shape))
+            self._infos[result] = Info(before.dtype, tuple(shape))
         return result
 
     def pad(self, name: str, amounts: Mapping[int, tuple[Size, Size]], rank: int | None = None) -> str:

@@ -57,7 +57,9 @@ def _completed(model: Model, given: Mapping[str, Sequence[int]]) -> tuple[dict[s
     shapes = {name: _checked(name, shape, inputs) for name, shape in given.items()}
     sizes = {d: n for name, shape in shapes.items() for d, n in zip(inputs[name].shape or (), shape, strict=False)}
     assumed = []
-    for name, info in sorted(inputs.items(), key=lambda item: -math.prod(d for d in item[1].shape or () if isinstance(d, int))):
+    for name, info in sorted(
+        inputs.items(), key=lambda item: -math.prod(d for d in item[1].shape or () if isinstance(d, int))
+    ):
         if name not in shapes and info.shape is not None:
             assumed += [name] if any(not isinstance(d, int) and d not in sizes for d in info.shape) else []
             dims = enumerate(info.shape)

@@ -31,7 +31,7 @@ class Graph:
     """One scope: the main graph, the body of an If, Loop or Scan, or a function. Tensors are referred to by name."""
 
     def __init__(self, model: Model, proto: GraphProto | FunctionProto, parent: Graph | None, path: str) -> None:
-        self._model, self._proto, self._parent, self._path = model, proto, parent, path
+        self._model, self._proto, self._parent = model, proto, parent
         self._depth: int = parent._depth + 1 if parent else 0
         if self._depth > limits.MAX_NESTING:
             raise InputError(f"subgraphs are nested more than {limits.MAX_NESTING} deep")
@@ -55,13 +55,17 @@ class Graph:
         self._constness: dict[str, bool] = {}
         self._infos: Infos = {}  # what holds for every input
         self._samples: Infos = {}  # what holds for the sample shapes
+        self._stores: dict[object, list[str]] = {}  # the constants that edits added, by source
         self._changed = False
+        number = 0  # ids skip constants and their aliases, which come and go with the weights' values
         for place, node_proto in enumerate(proto.node):
-            self._add(self._read(node_proto, place))
+            passive = node_proto.op_type in ("Constant", "Identity")
+            self._add(self._read(node_proto, f"{path}c{place}" if passive else f"{path}{number}", place))
+            number += not passive
         model.names.update(self.inputs, self._initializers, self._sparse, (v.name for v in proto.value_info))
 
-    def _read(self, proto: NodeProto, place: int) -> Node:
-        node = Node(proto, f"{self._path}{place}")
+    def _read(self, proto: NodeProto, identity: str, place: int) -> Node:
+        node = Node(proto, identity)
         node._place = place
         if not all(isinstance(name, str) for name in (node.op, node._proto.name, *node.inputs, *node.outputs)):
             raise InputError(f"node {node._id} has a name that is not UTF-8")

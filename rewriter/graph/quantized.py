@@ -68,7 +68,9 @@ def rearranged(edit: Draft, name: str, rearrange: Callable[[Array], Array]) -> s
     chain = _chain(edit, name)
     data = edit.constant(chain[0].input(0)) if chain and is_weight(edit, name) else None
     if data is None:
-        raise Refused("weights-not-constant", f"'{name}' is computed at run time, or is an input that can be overridden")
+        raise Refused(
+            "weights-not-constant", f"'{name}' is computed at run time, or is an input that can be overridden"
+        )
     if any(node.attribute("block_size") for node in chain):
         raise Refused("quantization-would-change", f"'{name}' is quantized in blocks")
     values, result = rearrange(data), ""

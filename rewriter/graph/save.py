@@ -90,7 +90,9 @@ def _remove_superseded_data(model: Model, path: Path) -> None:
         files = list(path.parent.iterdir())
         for data in (file for file in files if ours.fullmatch(file.name)):
             in_use = {model.storage.locate(t)[0] for t in tensors_in(model.proto) if is_external(t)}
-            others = (file for file in files if file.suffix != ".data" and (file == path or ".onnx" in file.name.lower()))
+            others = (
+                file for file in files if file.suffix != ".data" and (file == path or ".onnx" in file.name.lower())
+            )
             if data not in in_use and not any(_mentions(file, data.name) for file in others):
                 data.unlink()
 

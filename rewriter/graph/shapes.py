@@ -139,7 +139,9 @@ def _slice(node: Node, inputs: _Inputs) -> Info:
 def _concat(node: Node, inputs: _Inputs) -> Info:
     shapes = [_dims(info) for info in inputs if info.shape is not None]
     axis = node.attribute("axis")
-    dims: list[Any] = [next((d for d in column if isinstance(d, int)), column[0]) for column in zip(*shapes, strict=True)]
+    dims: list[Any] = [
+        next((d for d in column if isinstance(d, int)), column[0]) for column in zip(*shapes, strict=True)
+    ]
     dims[axis] = sum(shape[axis] for shape in shapes) if len(shapes) == len(inputs) else None
     return _info(node, inputs[0].dtype, dims)
 
@@ -241,9 +243,7 @@ def infer(node: Node, inputs: _Inputs, opset: int) -> list[Info]:
         outputs = [rule(node, inputs)] if rule else _ask_onnx(node, inputs, opset)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
         outputs = _ask_onnx(node, inputs, opset)
-    outputs = [
-        Info(o.dtype) if o.shape and any(isinstance(d, int) and d < 0 for d in o.shape) else o for o in outputs
-    ]
+    outputs = [Info(o.dtype) if o.shape and any(isinstance(d, int) and d < 0 for d in o.shape) else o for o in outputs]
     given = all(info.value is not None for name, info in zip(node.inputs, inputs, strict=True) if name)
     if given and node.op != "Shape" and all(o.size is not None and o.size <= SMALL for o in outputs):
         values = evaluate(node, _values(inputs), [o.dtype for o in outputs], opset)

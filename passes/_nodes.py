@@ -1,0 +1,53 @@
+"""Small readers and writers of nodes that several passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from rewriter.pass_api import Array, Convolution, Edit, Graph, Node, Refusal, is_weight, operators
+
+
+def integers(graph: Graph, node: Node, index: int, name: str) -> list[int] | None:
+    """A list held in an attribute or an input, by opset: empty if absent, None if computed at run time."""
+    if not node.input(index):
+        return list(node.attribute(name, ()))
+    value = graph.constant(node.input(index))
+    return None if value is None else list(value.reshape(-1).tolist())
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+def weights_refusal(graph: Graph, node: Node) -> Refusal | None:
+    for name in filter(None, node.inputs[1:]):
+        if not is_weight(graph, name):
+            why = f"'{name}' is computed at run time, or is an input that can be overridden"
+            return Refusal(node, "weights-not-constant", why)
+    return None
+
+
+def convolutions(graph: Graph, wanted: Callable[[Convolution], object]) -> Iterator[tuple[Node, Convolution] | Refusal]:
+    """The convolutions that a pass wants, or why their weights cannot be rewritten."""
+    for node in graph.nodes:
+        if node.op in operators.CONVOLUTIONS:
+            conv = graph.convolution(node)
+            if conv is None:
+                yield Refusal(node, "unknown-geometry", "its kernel or its padding cannot be worked out from the model")
+            elif wanted(conv):
+                yield weights_refusal(graph, node) or (node, conv)
+
+
+def emit_convolution(
+    edit: Edit,
+    node: Node,
+    conv: Convolution,
+    data: str,
+    weights: Callable[[Array], Array],
+    bias: Callable[[Array], Array] | None = lambda array: array,
+) -> str:
+    """A copy of `node` with another geometry and rearranged constants. With `bias` None it has no bias."""
+    inputs = [data, edit.weight(node.inputs[1], weights)]
+    if bias and node.input(2):
+        inputs.append(edit.weight(node.inputs[2], bias))
+    return edit.clone(node, inputs, "ConvTranspose" if conv.transposed else "Conv", **conv.attributes())[0]

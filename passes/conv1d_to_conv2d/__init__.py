@@ -1,0 +1,46 @@
+"""Lifts regions of 1D operators to 2D, with the length on H, so that reshapes remain only at their borders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from rewriter.pass_api import Candidate, Carrier, Context, Edit, Graph, Node, Pass, Refusal, grow_regions, operators
+
+from .handlers import Step, steps_of
+
+
+class Conv1dToConv2d(Pass):
+    summary = "Lift regions of 1D convolutions to 2D, so that TensorRT does not wrap each in reshapes"
+    order = 10
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        convs = [n for n in graph.nodes if n.op in operators.CONVOLUTIONS and _is_1d(graph, n)]
+        if not convs:
+            return
+        seeds = set(convs)
+        steps = steps_of(graph, seeds)
+        for region in grow_regions(graph, {node: step.ports for node, step in steps.items()}, seeds):
+            layers = [node for node in region if node in seeds]
+            summary = f"lift {len(layers)} 1D convolution{'s' * (len(layers) > 1)} to 2D, in a region of {len(region)}"
+            others = [node for node in region if node not in seeds]
+            yield Candidate(layers + others, partial(_build, region, steps), summary)
+
+
+def _is_1d(graph: Graph, node: Node) -> bool:
+    ranks = graph.info(node.input(0)).rank, graph.info(node.input(1)).rank
+    return 3 in ranks or len(node.attribute("kernel_shape", ())) == 1
+
+
+def _build(region: Sequence[Node], steps: Mapping[Node, Step], edit: Edit) -> None:
+    carrier = Carrier(
+        edit,
+        region,
+        enter=lambda name: edit.with_axes("Unsqueeze", name, [3]),
+        leave=lambda _, twin: edit.with_axes("Squeeze", twin, [3]),
+    )
+    for node in region:
+        step = steps[node]
+        for name, twin in zip(node.outputs, step.rewrite(carrier), strict=True):
+            carrier.made(name, twin, carried=name in step.ports)
+    carrier.close()

@@ -1,0 +1,50 @@
+"""Rewrites a 3D convolution as a 2D one, with the depth in the batch and the depth taps in the channels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Size
+
+from ._nodes import convolutions, emit_convolution
+from ._polyphase import output_length, with_explicit_pads
+
+_MOST_TAPS = 64
+
+
+class Conv3dToConv2d(Pass):
+    summary = "Rewrite Conv3d as Conv2d, for the DLA and for old TensorRT releases"
+    order = 35
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for found in convolutions(graph, lambda conv: len(conv.axes) == 3 and not conv.transposed):
+            if isinstance(found, Refusal):
+                yield found
+            elif found[1].kernel[0] > _MOST_TAPS:
+                yield Refusal(found[0], "too-large", f"{found[1]}: the input would be copied once for each depth tap")
+            else:
+                yield Candidate([found[0]], partial(_build, *found), f"{found[1]} as a 2D convolution")
+
+
+def _build(node: Node, conv: Convolution, edit: Edit) -> None:
+    depth, leading = conv.axes[0], list[Size]()
+
+    def stack(data: str) -> str:
+        data = edit.pad(with_explicit_pads(edit, data, conv)[0], {2: (depth.begin, depth.end)}, 5)
+        batch, _, length, height, width = edit.sizes(data, 5)
+        planes = output_length(replace(depth, begin=0, end=0), length)
+        leading.extend((batch, planes))
+        taps = []
+        for start in range(0, depth.span, depth.dilation):
+            tap = edit.slice(data, {2: (start, length - (depth.span - 1 - start))}, depth.stride)
+            taps.append(edit.with_axes("Unsqueeze", edit.transpose(tap, [0, 2, 1, 3, 4]), [3]))
+        stacked = taps[0] if len(taps) == 1 else edit.op("Concat", *taps, axis=3)
+        return edit.reshape(stacked, [batch * planes, conv.inputs * depth.kernel, height, width])
+
+    data = edit.beneath_quantizers(node.inputs[0], stack)
+    flat = replace(conv, inputs=conv.inputs * depth.kernel, axes=tuple(replace(a, same="") for a in conv.axes[1:]))
+    result = emit_convolution(edit, node, flat, data, lambda array: array.reshape(conv.outputs, -1, *flat.kernel))
+    result = edit.reshape(result, [*leading, *edit.sizes(result)[1:]])
+    edit.replace(node.outputs[0], edit.transpose(result, [0, 2, 1, 3, 4]))

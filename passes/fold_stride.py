@@ -1,0 +1,82 @@
+"""Moves a convolution's stride into its channels: filter banks, stems and patch embeddings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Size
+
+from ._nodes import convolutions, round_up
+from ._pointwise import unfold_after_activation
+from ._polyphase import Folded, output_length, resized, with_explicit_pads
+
+_THIN = 32  # input channels of a group, above which a strided convolution already has a fast kernel
+_WIDEST = 256  # output channels that folding neighbouring outputs may lead to
+
+
+class FoldStride(Pass):
+    summary = "Move a stride into the channels: STFTs and filter banks, waveform front ends, stems, patch embeddings"
+    order = 30
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for found in convolutions(graph, lambda c: not c.transposed and any(a.stride > 1 for a in c.axes)):
+            if isinstance(found, Refusal):
+                yield found
+                continue
+            node, conv = found
+            if any(axis.begin >= axis.span for axis in conv.axes):
+                yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
+                continue
+            folded = conv.inputs * math.prod(axis.stride for axis in conv.axes)
+            thin = conv.inputs // conv.groups <= _THIN and not conv.depthwise
+            widths = [1] + [
+                w for w in (2, 4, 8, 16, 32, 64) if thin and folded * w <= 128 and conv.outputs * w <= _WIDEST
+            ]
+            multiples = (context.multiple,) if context.multiple else context.target.multiples[:3]
+            for width in widths:
+                paddings = {round_up(folded * width, m): m for m in reversed(multiples)} if conv.groups == 1 else {0: 1}
+                for multiple in sorted(paddings.values()):
+                    summary = f"fold the stride of {conv} into channels" + f", {width} outputs at a time" * (width > 1)
+                    build = partial(_build, node, conv, width, multiple, multiples[0])
+                    yield Candidate([node], build, summary, {"width": width, "multiple": multiple}, _kind(conv))
+
+
+def _kind(conv: Convolution) -> str:
+    if all(axis.span <= axis.stride for axis in conv.axes):
+        return "patch"
+    return "filter-bank" if sum(axis.kernel > 1 for axis in conv.axes) == 1 and conv.taps >= 32 else "stem"
+
+
+def _build(node: Node, conv: Convolution, width: int, multiple: int, least: int, edit: Edit) -> None:
+    last = max(i for i, axis in enumerate(conv.axes) if axis.stride > 1)
+    outputs = [width if i == last else 1 for i in range(len(conv.axes))]
+    inputs = [axis.stride * factor for axis, factor in zip(conv.axes, outputs, strict=True)]
+    folded = Folded.of(conv, inputs, outputs)
+    channels, padded = folded.aligned(multiple)[0], folded.aligned(least)[1]
+    results: list[Size] = []
+    ends: list[int] = []
+
+    def fold(data: str) -> str:
+        data, explicit = with_explicit_pads(edit, data, conv)
+        lengths: list[Size] = []
+        most: list[int] = []
+        sizes = edit.sizes(data, len(inputs) + 2)[2:]
+        for axis, taps, a, b, length in zip(explicit.axes, folded.taps, inputs, outputs, sizes, strict=True):
+            results.append(output_length(axis, length))
+            reach = (results[-1] + b - 1) // b + taps.last
+            beyond = reach - (length + a - 1) // a
+            ends.append(max(beyond, 0) if isinstance(beyond, int) else 0)
+            lengths.append(reach - ends[-1])
+            most.append(a * (taps.last + 1) + axis.begin + axis.end + axis.stride - axis.span)
+        data = resized(edit, data, [length * a for length, a in zip(lengths, inputs, strict=True)], most)
+        data = folded.source.fold(edit, data, conv.inputs, lengths)
+        return edit.pad(data, {1: (0, channels - conv.inputs * folded.source.count)})
+
+    data = edit.beneath_quantizers(node.inputs[0], fold)
+    result = edit.slice(folded.emit(edit, node, data, ends, channels, padded), {1: (0, conv.outputs * width)})
+    if width == 1:
+        edit.replace(node.outputs[0], result)
+    else:
+        unfold_after_activation(edit, node, result, folded.result, conv.outputs, results)

@@ -1,0 +1,54 @@
+"""Merges a convolution's groups into fewer, wider ones with block-diagonal weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from rewriter.pass_api import Array, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+
+from ._nodes import convolutions, emit_convolution
+
+_WIDTHS = (64, 32, 16, 128)  # channels of a merged group
+_MAX_WEIGHTS = 2**24
+
+
+class MergeGroups(Pass):
+    summary = "Merge narrow groups into fewer, wider ones with block-diagonal weights"
+    order = 50
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for found in convolutions(graph, lambda conv: conv.groups > 1):
+            if isinstance(found, Refusal):
+                yield found
+                continue
+            node, conv = found
+            if "/merge-groups" in node.inputs[1]:
+                continue
+            width = min(conv.inputs, conv.outputs) // conv.groups
+            divisors = [n for n in range(2, min(conv.groups, max(_WIDTHS)) + 1) if conv.groups % n == 0]
+            factors = [max((n for n in divisors if n * width <= most), default=0) for most in _WIDTHS]
+            dense = conv.inputs * conv.outputs * conv.taps <= _MAX_WEIGHTS
+            if conv.transposed or conv.inputs <= 2 * max(_WIDTHS):
+                factors.append(conv.groups * dense)
+            for factor in filter(None, dict.fromkeys(factors)):
+                groups = conv.groups // factor
+                build = partial(_build, node, conv, factor)
+                yield Candidate([node], build, f"merge the groups of {conv} into {groups}", {"groups": groups})
+            if not any(factors):
+                yield Refusal(node, "already-wide", f"{conv}: its groups are wide already")
+
+
+def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:
+    def weights(array: Array) -> Array:
+        blocks = array.reshape(conv.groups // factor, factor, -1, *array.shape[1:])
+        merged = np.zeros((*blocks.shape[:3], factor, *blocks.shape[3:]), array.dtype)
+        for i in range(factor):
+            merged[:, i, :, i] = blocks[:, i]
+        return merged.reshape(array.shape[0], -1, *array.shape[2:])
+
+    wider = replace(conv, groups=conv.groups // factor)
+    edit.replace(node.outputs[0], emit_convolution(edit, node, wider, node.inputs[0], weights))

@@ -1,0 +1,100 @@
+"""Pads channels to the multiples that Tensor Cores need, by growing weights across whole regions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from rewriter.pass_api import Candidate, Carrier, Context, Edit, Graph, Node, Pass, Refusal, connected, operators
+
+from .._nodes import convolutions
+from . import handlers, layers
+from .analysis import Analysis
+from .spaces import Layouts, Space
+
+# Which borders may get a node: a Pad where a tensor enters, a Slice where one leaves.
+_BORDERS = {"both": (True, True), "none": (False, False), "pad": (True, False), "slice": (False, True)}
+
+
+class PadChannels(Pass):
+    summary = "Pad channels to the multiples that Tensor Cores need, growing the weights of whole regions"
+    order = 70
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        analysis, geometry = Analysis(graph), {}
+        for found in convolutions(graph, lambda conv: True):
+            if isinstance(found, Refusal):
+                yield found
+            else:
+                geometry[found[0]] = found[1]
+        for node in graph.nodes:
+            if node in geometry:
+                analysis.add(node, layers.convolution(analysis, node, geometry[node], context))
+            elif step := (layers.matrix_product if node.op in ("MatMul", "Gemm") else handlers.step_of)(analysis, node):
+                analysis.add(node, step)
+        analysis.mark_exits()
+        multiples = (context.multiple,) if context.multiple else context.target.multiples
+        aligned = Layouts(multiples[0], set())
+        ragged = {
+            node: [s for s in (*step.spaces, *(p.root for s in step.spaces for p in s.parts)) if aligned(s).padded]
+            for node, step in analysis.steps.items()
+        }
+        for node, conv in geometry.items():
+            if not ragged[node]:
+                yield Refusal(node, "already-aligned", f"{conv}: the channels are multiples of {multiples[0]}")
+        for region in connected({node: spaces for node, spaces in ragged.items() if spaces}):
+            yield from _candidates(analysis, region, multiples, aligned)
+
+
+def _candidates(
+    analysis: Analysis, region: Sequence[Node], multiples: Sequence[int], aligned: Layouts
+) -> Iterator[Candidate]:
+    weighted = [node for node in region if node.op in operators.WEIGHTED]
+    tops = dict.fromkeys(space for node in region for space in analysis.steps[node].spaces)
+    spaces = list(dict.fromkeys(part for space in tops for part in space.family()))
+    offered = {tuple(space.size for space in spaces)}
+    for border, (enter, leave) in _BORDERS.items() if weighted else ():
+        held = (s for s in spaces if s.fixed or (s.entered and not enter) or (s.left and not leave))
+        fixed = {part for space in held for part in space.family()} | {s for s in spaces if not aligned(s).padded}
+        for multiple in multiples:
+            layouts = Layouts(multiple, fixed)
+            sizes = tuple(layouts(space).size for space in spaces)
+            if sizes in offered:
+                continue
+            offered.add(sizes)
+            nodes = [node for node in region if any(layouts(space).padded for space in analysis.steps[node].spaces)]
+            grown = list(dict.fromkeys(f"{s.size} to {n}" for s, n in zip(spaces, sizes, strict=True) if n != s.size))
+            summary = f"pad channels {', '.join(grown[:4])}{', ...' * (len(grown) > 4)}"
+            params: dict[str, int | str] = {"multiple": multiple, "border": border}
+            yield Candidate([weighted[0], *nodes], partial(_build, analysis, nodes, layouts), summary, params)
+
+
+def _build(analysis: Analysis, nodes: Sequence[Node], layouts: Layouts, edit: Edit) -> None:
+    def place(name: str) -> tuple[Space, int]:
+        port = analysis.ports[name]
+        return port.space, port.axis + len(edit.sizes(name, 1 - port.axis))
+
+    def enter(name: str) -> str:
+        space, axis = place(name)
+        layout = layouts(space)
+        rank = axis - analysis.ports[name].axis
+        if layout.at_end:
+            return edit.pad(name, {axis: (0, layout.size - space.size)}, rank)
+        sources = layout.spread(np.arange(space.size), 0, fill=space.size)
+        return edit.op("Gather", edit.pad(name, {axis: (0, 1)}, rank), edit.ints(sources.tolist()), axis=axis)
+
+    def leave(name: str, twin: str) -> str:
+        space, axis = place(name)
+        layout = layouts(space)
+        if layout.at_end:
+            return edit.slice(twin, {axis: (0, space.size)}) if layout.padded else twin
+        return edit.op("Gather", twin, edit.ints(layout.positions.tolist()), axis=axis)
+
+    carrier = Carrier(edit, nodes, enter, leave)
+    for node in nodes:
+        step = analysis.steps[node]
+        for name, twin in zip(node.outputs, step.rewrite(carrier, layouts), strict=True):
+            carrier.made(name, twin, carried=name in step.outputs)
+    carrier.close()

@@ -1,0 +1,126 @@
+"""Channel spaces: which channel axes must be padded alike, and where the real channels then lie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rewriter.pass_api import Array
+
+from .._nodes import round_up
+
+
+@dataclass(eq=False)
+class Space:
+    """The channel axis of one or more tensors.
+
+    It is either plain, in `groups` equal groups that are each padded at their end, or made of `parts` laid end to end,
+    with each channel of a part standing `repeat` times.
+    """
+
+    size: int
+    groups: int = 1
+    parts: tuple[Space, ...] = ()
+    repeat: int = 1
+    fixed: bool = False  # cannot be padded
+    entered: bool = False  # padding it takes a Pad
+    left: bool = False  # padding it takes a Slice
+    _merged: Space | None = None
+
+    @property
+    def root(self) -> Space:
+        space = self
+        while space._merged is not None:
+            space._merged = space._merged._merged or space._merged
+            space = space._merged
+        return space
+
+    def family(self) -> Iterator[Space]:
+        """The space and all that it is made of."""
+        seen, pending = set(), [self.root]
+        while pending:
+            space = pending.pop()
+            if space not in seen:
+                seen.add(space)
+                yield space
+                pending += [part.root for part in space.parts]
+
+
+def unify(first: Space, second: Space) -> bool:
+    """Tie two spaces together; False if no layout suits both."""
+    a, b = first.root, second.root
+    if a is b:
+        return True
+    a, b = (a, b) if a.parts else (b, a)
+    if a.size != b.size or (a.parts and b.groups > 1) or b in a.family() or a in b.family():
+        return False
+    if b.parts:
+        alike = a.repeat == b.repeat and [p.size for p in a.parts] == [p.size for p in b.parts]
+        if not alike or not all(map(unify, a.parts, b.parts)):
+            return False
+    a.groups = math.lcm(a.groups, b.groups)
+    a.fixed, a.entered, a.left = a.fixed or b.fixed, a.entered or b.entered, a.left or b.left
+    b._merged = a
+    return True
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where the real channels lie among `size` padded ones."""
+
+    positions: Array
+    size: int
+
+    @property
+    def padded(self) -> bool:
+        return self.size != len(self.positions)
+
+    @property
+    def at_end(self) -> bool:
+        return bool(self.positions[-1] == len(self.positions) - 1)
+
+    def of_one_group(self, groups: int) -> Layout:
+        return Layout(self.positions[: len(self.positions) // groups], self.size // groups)
+
+    def spread(self, array: Array, axis: int, fill: float = 0) -> Array:
+        if not self.padded:
+            return array
+        shape = list(array.shape)
+        shape[axis] = self.size
+        result = np.full(shape, fill, array.dtype)
+        np.moveaxis(result, axis, 0)[slice(len(self.positions)) if self.at_end else self.positions] = np.moveaxis(
+            array, axis, 0
+        )
+        return result
+
+
+class Layouts:
+    """The layout of every space for one multiple, with the spaces in `fixed` left as they are."""
+
+    def __init__(self, multiple: int, fixed: set[Space]) -> None:
+        self._multiple, self._fixed = multiple, fixed
+        self._known: dict[Space, Layout] = {}
+
+    def __call__(self, space: Space) -> Layout:
+        pending = [space.root]
+        while pending:
+            missing = [part.root for part in pending[-1].parts if part.root not in self._known]
+            if missing:
+                pending += missing
+            elif (last := pending.pop()) not in self._known:
+                self._known[last] = self._lay_out(last)
+        return self._known[space.root]
+
+    def _lay_out(self, space: Space) -> Layout:
+        if space.parts:
+            parts = [self._known[part.root] for part in space.parts]
+            offsets = np.cumsum([0] + [part.size for part in parts])
+            joined = np.concatenate([part.positions + offset for part, offset in zip(parts, offsets, strict=False)])
+            repeated = joined[:, None] * space.repeat + np.arange(space.repeat)
+            return Layout(repeated.reshape(-1), int(offsets[-1]) * space.repeat)
+        width = space.size // space.groups
+        padded = width if space in self._fixed else round_up(width, self._multiple)
+        return Layout((np.arange(space.groups)[:, None] * padded + np.arange(width)).reshape(-1), padded * space.groups)

@@ -1,0 +1,23 @@
+"""`trt-rewriter verify`: are two models equivalent?"""
+
+from __future__ import annotations
+
+import argparse
+
+from rewriter.commands.options import add_options, settings
+from rewriter.report.text import plain
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="the reference model")
+    parser.add_argument("b", metavar="B")
+    add_options(parser, "shape", "inputs")
+
+
+def run(args: argparse.Namespace) -> int:
+    from rewriter.verify.models import verify
+
+    options = settings(args, args.a)
+    result = verify(args.a, args.b, shapes=options.get("shapes"), inputs=options.get("inputs"))
+    print(plain(f"{result.outcome}: {result.message}"))
+    return {"equivalent": 0, "different": 1}.get(result.outcome, 3)

@@ -1,0 +1,160 @@
+"""Propose, choose, apply: runs the passes until none has anything left to change."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from rewriter.contract import Candidate, Context, Pass, Refusal
+from rewriter.errors import InputError, PassError, RewriterError, brief
+from rewriter.graph.draft import BrokenEditError, Refused
+from rewriter.graph.edit import Edit
+from rewriter.graph.model import Graph, Model
+from rewriter.graph.node import Node
+from rewriter.report.records import Remark, Step
+
+MAX_ROUNDS = 24
+
+
+@contextmanager
+def _blame(name: str) -> Iterator[None]:
+    """Name the pass whose code fails."""
+    try:
+        yield
+    except (Refused, RewriterError, MemoryError):
+        raise
+    except BrokenEditError as error:
+        raise PassError(f"pass '{name}' broke the graph: {error}; leave it out with --skip {name}") from error
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {brief(error)}"
+        raise PassError(f"pass '{name}' raised {cause}; leave it out with --skip {name}") from error
+
+
+@dataclass
+class Site:
+    """The alternatives that one pass offers for one place."""
+
+    pass_name: str
+    round: int
+    graph: Graph
+    candidates: list[Candidate]
+    refusal: Refused | None = None
+
+    @property
+    def id(self) -> str:
+        return self.candidates[0].nodes[0]._id
+
+    def draft(self, candidate: Candidate) -> Edit | None:
+        """The candidate written out; None if it turns out not to be legal."""
+        edit = Edit(self.graph, candidate.nodes[0], self.pass_name)
+        try:
+            with _blame(self.pass_name):
+                candidate.build(edit)
+                edit._finish()
+        except Refused as refusal:
+            self.refusal = self.refusal or refusal
+            return None
+        return edit
+
+    def drafts(self) -> Iterator[tuple[Candidate, Edit]]:
+        for candidate in self.candidates:
+            if edit := self.draft(candidate):
+                yield candidate, edit
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a chooser made of a site. `edit` is None if nothing is to be applied."""
+
+    code: str
+    message: str
+    candidate: Candidate | None = None
+    edit: Edit | None = None
+
+
+Chooser = Callable[[Site], Decision | None]  # None: no candidate was legal
+
+
+@dataclass
+class Outcome:
+    steps: list[Step] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)  # one for each step, if they were asked for
+    remarks: list[Remark] = field(default_factory=list)
+
+
+class _Run:
+    def __init__(self, model: Model, context: Context, choose: Chooser, keep_edits: bool) -> None:
+        self.model, self.context, self.choose, self.keep_edits = model, context, choose, keep_edits
+        self.outcome = Outcome()
+        self.layers = {node._id: node.name for graph in model.scopes() for node in graph.nodes if node._origins}
+        self.applied: list[Remark] = []
+        self.declined: dict[str, list[Remark]] = {}
+
+    def remark(self, kind: str, name: str, code: str, message: str, nodes: list[Node]) -> Remark:
+        origins = tuple(dict.fromkeys(origin for node in nodes for origin in node._origins))
+        label = self.layers[origins[0]] if origins else nodes[0].name
+        return Remark(kind, name, code, message, label, origins)
+
+    def sweep(self, name: str, rewrite: Pass, number: int) -> None:
+        declined = self.declined[name] = []
+        for graph in reversed(self.model.scopes()):  # inner scopes first: an outer edit may remove them
+            sites: dict[Node, list[Candidate]] = defaultdict(list)
+            with _blame(name):
+                for found in rewrite.propose(graph, self.context):
+                    if isinstance(found, Refusal):
+                        declined.append(self.remark("refused", name, found.code, found.message, [found.node]))
+                    else:
+                        sites[found.nodes[0]].append(found)
+            for candidates in sites.values():
+                # A site that an earlier edit has touched is proposed afresh in the next round.
+                if all(node in graph._members for candidate in candidates for node in candidate.nodes):
+                    self.settle(Site(name, number, graph, candidates))
+            try:
+                graph.nodes  # noqa: B018
+            except InputError as error:
+                raise PassError(f"pass '{name}' broke the graph: {error}") from error
+
+    def settle(self, site: Site) -> None:
+        name, decision = site.pass_name, self.choose(site)
+        candidate = (decision and decision.candidate) or site.candidates[0]
+        nodes = list(candidate.nodes)
+        if decision is None:
+            if site.refusal:
+                self.declined[name].append(self.remark("refused", name, site.refusal.code, str(site.refusal), nodes))
+            return
+        message = f"{candidate.summary}: {decision.message}"
+        remark = self.remark("applied" if decision.edit else "missed", name, decision.code, message, nodes)
+        if decision.edit is None:
+            self.declined[name].append(remark)
+            return
+        decision.edit._commit()
+        self.applied.append(remark)
+        step = Step(name, site.round, site.id, remark.node, dict(candidate.params), candidate.summary)
+        self.outcome.steps.append(step)
+        if self.keep_edits:
+            self.outcome.edits.append(decision.edit)
+
+    def finish(self) -> Outcome:
+        done = {(remark.pass_name, layer) for remark in self.applied for layer in remark.layers}
+        declined = (remark for remarks in self.declined.values() for remark in remarks)
+        kept = [r for r in declined if not r.layers or any((r.pass_name, layer) not in done for layer in r.layers)]
+        self.outcome.remarks = self.applied + list(dict.fromkeys(kept))
+        return self.outcome
+
+
+def run(
+    model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_edits: bool = False
+) -> Outcome:
+    """Rewrite the model in memory. At the end no pass would change it again."""
+    state = _Run(model, context, choose, keep_edits)
+    steps, seen = state.outcome.steps, dict.fromkeys(passes, -1)
+    for number in range(MAX_ROUNDS):
+        for name, rewrite in passes.items():
+            if seen[name] != len(steps):
+                seen[name] = len(steps)
+                state.sweep(name, rewrite, number)
+        if all(count == len(steps) for count in seen.values()):
+            return state.finish()
+    raise PassError(f"pass '{steps[-1].pass_name}' still changes the model after {MAX_ROUNDS} rounds")
