@@ -45,6 +45,10 @@ class Builder:
         self.trt.init_libnvinfer_plugins(self.logger, "")
 
     def load_plugins(self, libraries: Sequence[str]) -> None:
+        if libraries and self.rtx:
+            raise MeasureError(
+                "TensorRT for RTX builds no custom plugins; install trt-rewriter[tensorrt], or use --trtexec"
+            )
         for library in libraries:
             if library in self._plugins:
                 continue

@@ -9,17 +9,19 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from ctypes import c_void_p
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from rewriter.errors import MeasureError
 from rewriter.graph.tensors import Array, Shape
-from rewriter.measure.builder import Builder
 from rewriter.measure.cuda import Cuda
 from rewriter.measure.feeds import generated
 from rewriter.measure.jobs import LayerTime
+
+if TYPE_CHECKING:
+    from rewriter.measure.builder import Builder
 
 _TYPES = {
     "FLOAT": TensorProto.FLOAT,
@@ -113,7 +115,8 @@ class Engine:
             self._host[name] = made[name, shape, dtype]
 
     def _place(self, name: str, size: int) -> None:
-        if self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST:
+        holds_sizes = name in self._inputs and self._engine.is_shape_inference_io(name)
+        if holds_sizes or self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST:
             address = self._host[name].ctypes.data
         else:
             address = self._device[name] = self._cuda.allocate(size)
@@ -125,8 +128,8 @@ class Engine:
         self.release()
         for name in self._inputs:
             array = self._host[name]
-            dynamic = any(size < 0 for size in self._engine.get_tensor_shape(name))
-            if dynamic and not self._context.set_input_shape(name, array.shape):
+            differs = tuple(self._context.get_tensor_shape(name)) != array.shape
+            if differs and not self._context.set_input_shape(name, array.shape):
                 raise MeasureError(f"TensorRT refused the shape {array.shape} for '{name}'")
             self._place(name, array.nbytes)
             if name in self._device:
@@ -138,7 +141,7 @@ class Engine:
                 self._context.set_output_allocator(name, self._allocators[name])
             else:
                 self._host[name] = np.empty(shape, self._dtype(name))
-                self._place(name, max(self._host[name].nbytes, self._context.get_max_output_size(name)))
+                self._place(name, self._host[name].nbytes)
         for _ in range(2):
             self.enqueue()
             self._cuda.synchronize()

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from rewriter.graph.tensors import Shape
 
-PRECISIONS = ("fp16", "tf32", "int8")
-
 
 @dataclass(frozen=True)
 class Job:
@@ -76,7 +74,11 @@ class Backend(Protocol):
 
 
 def open_backend(trtexec: Sequence[str] | None = None) -> Backend:
-    """The installed TensorRT, or the given trtexec command. Use it in a `with` block."""
+    """The installed TensorRT, or a trtexec command given as a list or as one string. Use it in a `with` block."""
+    if trtexec is not None:
+        from rewriter.measure.trtexec import TrtexecBackend
+
+        return TrtexecBackend(trtexec)
     from rewriter.measure.local import LocalBackend
 
     return LocalBackend()

@@ -13,13 +13,13 @@ from rewriter.errors import MeasureError
 from rewriter.graph.tensors import Array
 from rewriter.measure.channel import Channel, explained, serve
 from rewriter.measure.cuda import Cuda
+from rewriter.measure.engine import Engine
 from rewriter.measure.feeds import matching, mismatch
 from rewriter.measure.jobs import Job, Timing
 from rewriter.measure.rounds import interleaved
 
 if TYPE_CHECKING:
     from rewriter.measure.builder import Builder
-    from rewriter.measure.engine import Engine
 
 _BUILD_THREADS = 4
 _PLAIN = "timed with plain launches, which include the CPU's overhead, because an engine cannot run as a CUDA graph"
@@ -64,8 +64,6 @@ class Run:
             self.timings[index] = replace(self.timings[index], notes=(*self.timings[index].notes, note))
 
     def _create(self, index: int) -> None:
-        from rewriter.measure.engine import Engine
-
         serialized = self._builder.build(self._job.models[index], self._job, self._feeds)
         self._engines[index] = Engine(self._builder, self._cuda, serialized)
 
@@ -127,15 +125,9 @@ class Run:
             self._engines.popitem()[1].close()
 
 
-def main(channel: Channel) -> None:
-    cuda = Cuda()
-    from rewriter.measure.builder import Builder  # slow, and pointless without a GPU
-
-    with explained():
-        builder = Builder(sys.argv[1])
-    channel.send(
-        "ready", {"gpu": cuda.name(), "engine": sys.argv[1], "version": builder.version, "driver": cuda.driver()}
-    )
+def work(channel: Channel, builder: Builder, cuda: Cuda) -> None:
+    identity = {"gpu": cuda.name(), "engine": sys.argv[1], "version": builder.version, "driver": cuda.driver()}
+    channel.send("ready", identity)
     while True:
         job, parallel = channel.receive()[1]
         builder.load_plugins(job.plugins)
@@ -148,6 +140,15 @@ def main(channel: Channel) -> None:
             run.profile()
         run.close()
         channel.send("done", run.timings)
+
+
+def main(channel: Channel) -> None:
+    cuda = Cuda()
+    from rewriter.measure.builder import Builder  # slow, and pointless without a GPU
+
+    with explained():
+        builder = Builder(sys.argv[1])
+    work(channel, builder, cuda)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,220 @@
+"""The backend that measures through a trtexec command of the user's."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import statistics
+import subprocess
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnx import TensorProto, helper
+
+from rewriter.errors import InputError, MeasureError, RewriterError, brief
+from rewriter.graph.inputs import real_inputs
+from rewriter.graph.load import load
+from rewriter.graph.save import save, to_proto
+from rewriter.graph.tensors import Array, Info, Shape
+from rewriter.measure.exports import read_profile, read_times
+from rewriter.measure.feeds import matching
+from rewriter.measure.jobs import Job, LayerTime, Timing
+
+_SECONDS = 3600  # for one command; a build on a small board is slow
+_MAX_RUNS = 5  # each starts a process and loads the engine
+_ONCE = ("--warmUp=0", "--duration=0", "--iterations=1")
+_TIMED = ("--warmUp=200", "--duration=0", "--iterations=50")
+_NO_GRAPH = re.compile(r"CUDA graph capture.*failed|cannot be captured", re.IGNORECASE)
+
+
+def split_command(command: Sequence[str]) -> list[str]:
+    """A command as a list of arguments. A string is split as a shell would split it, but no shell sees it."""
+    try:
+        arguments = shlex.split(command) if isinstance(command, str) else list(command)
+    except ValueError as error:
+        raise InputError(f"cannot split the trtexec command: {error}") from error
+    if not arguments or not all(isinstance(each, str) and "\0" not in each for each in arguments) or not arguments[0]:
+        raise InputError('the trtexec command must name a program, as in --trtexec "/usr/src/tensorrt/bin/trtexec"')
+    return arguments
+
+
+def _pairs(flag: str, values: Mapping[str, object]) -> list[str]:
+    if any("," in name for name in values):
+        raise MeasureError("trtexec cannot be given an input whose name has a comma")
+    pairs = (f"'{name}':{value}" if ":" in name else f"{name}:{value}" for name, value in values.items())
+    return [f"{flag}={','.join(pairs)}"] if values else []
+
+
+@dataclass
+class _Subject:
+    """One model of a job, its files, and what has been measured of it."""
+
+    folder: Path
+    inputs: dict[str, Info] = field(default_factory=dict)
+    samples: list[list[float]] = field(default_factory=list)
+    layers: tuple[LayerTime, ...] = ()
+    notes: dict[str, None] = field(default_factory=dict)
+    error: str | None = None
+
+    def shapes(self, flag: str, shapes: Mapping[str, Shape]) -> list[str]:
+        """trtexec refuses shapes for a static model."""
+        dynamic = (name for name, info in self.inputs.items() if info.static is None and name in shapes)
+        return _pairs(flag, {name: "x".join(map(str, shapes[name])) for name in dynamic})
+
+    def data(self, feed: Mapping[str, Array]) -> list[str]:
+        files = {name: self.folder / f"input{i}.bin" for i, name in enumerate(self.inputs) if name in feed}
+        for name, file in files.items():
+            feed[name].astype(helper.tensor_dtype_to_np_dtype(self.inputs[name].dtype)).tofile(file)
+        return _pairs("--loadInputs", files)
+
+    def timing(self) -> Timing:
+        if self.error is not None:
+            return Timing(error=self.error)
+        return Timing(tuple(map(tuple, self.samples)), layers=self.layers, notes=tuple(self.notes))
+
+
+class TrtexecBackend:
+    """Every file that the command reads or writes lies under the temporary folder, and is named by its full path."""
+
+    workers = 1
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command, self._lock = split_command(command), threading.Lock()
+        log = self._probe()
+        tag = re.search(r"\[TensorRT(.RTX)? v(\d{4,6})\]", log)
+        if tag is None:
+            raise MeasureError(f"{self._command[0]} printed no TensorRT version; is it trtexec, version 8 or later?")
+        major, minor = divmod(int(tag[2]) // 100, 10 if len(tag[2]) == 4 else 100)
+        self._major, self._strongly_typed = major, bool(tag[1]) or major >= 11
+        gpu = re.search(r"Selected Device: *(.*\S)", log)
+        self.identity = {
+            "gpu": gpu[1] if gpu else "unknown",
+            "engine": "trtexec",
+            "version": " ".join([f"{major}.{minor}.{int(tag[2]) % 100}", *(a for a in self._command if "DLA" in a)]),
+            "driver": "unknown",
+        }
+
+    def __enter__(self) -> TrtexecBackend:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Nothing outlives a job."""
+
+    def _probe(self) -> str:
+        """The log of a trivial model: it shows that the command works, and on what."""
+        x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, (1, 16, 8, 8)) for name in "xy")
+        graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
+        with tempfile.TemporaryDirectory(prefix="trt-rewriter-", ignore_cleanup_errors=True) as folder:
+            Path(folder, "probe.onnx").write_bytes(model.SerializeToString())
+            try:
+                return self._call(f"--onnx={Path(folder, 'probe.onnx')}", *_ONCE)
+            except MeasureError as error:
+                remedy = f"check that the command runs, has a GPU, and sees {Path(folder).parent} under that path"
+                raise MeasureError(f"{error}; {remedy}") from error
+
+    def _call(self, *arguments: str) -> str:
+        try:
+            done = subprocess.run(
+                [*self._command, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=_SECONDS,
+            )
+        except OSError as error:
+            raise MeasureError(f"cannot run {self._command[0]}: {error.strerror}") from error
+        except subprocess.TimeoutExpired as error:
+            raise MeasureError(f"trtexec did not finish within {_SECONDS} seconds") from error
+        log = done.stdout.decode(errors="replace")
+        if done.returncode or "&&&& FAILED" in log:
+            causes = re.findall(r"\[E\] (.*\S)", log)[:1] or log.strip().splitlines()[-1:]
+            raise MeasureError(brief(Exception(": ".join([f"trtexec failed (status {done.returncode})", *causes]))))
+        return log
+
+    def _plugins(self, job: Job) -> list[str]:
+        return [f"{'--staticPlugins' if self._major >= 10 else '--plugins'}={library}" for library in job.plugins]
+
+    def _build(self, subject: _Subject, path: Path, job: Job, feed: Mapping[str, Array]) -> None:
+        model, flags = load(path), []
+        if not self._strongly_typed:
+            quantized = any(node.op == "DequantizeLinear" for scope in model.scopes() for node in scope.nodes)
+            flags = ["--fp16"] * (job.precision == "fp16") + ["--int8"] * quantized
+        elif job.precision == "fp16":
+            from rewriter.verify.precision import to_fp16
+
+            model = load(to_fp16(to_proto(model)))
+        subject.inputs = real_inputs(model)
+        subject.folder.mkdir()
+        save(model, subject.folder / "model.onnx")
+        sets = job.shapes or ({},)
+        axes = {name: list(zip(*(each[name] for each in sets), strict=True)) for name in sets[0]}
+        self._call(
+            f"--onnx={subject.folder / 'model.onnx'}",
+            f"--saveEngine={subject.folder / 'model.engine'}",
+            "--profilingVerbosity=detailed",
+            *subject.shapes("--minShapes", {name: tuple(map(min, sizes)) for name, sizes in axes.items()}),
+            *subject.shapes("--optShapes", sets[0]),
+            *subject.shapes("--maxShapes", {name: tuple(map(max, sizes)) for name, sizes in axes.items()}),
+            *subject.data(feed),
+            *flags,
+            *self._plugins(job),
+            *_ONCE,
+        )
+
+    def _loading(
+        self, subject: _Subject, job: Job, shapes: Mapping[str, Shape], feed: Mapping[str, Array]
+    ) -> list[str]:
+        engine = f"--loadEngine={subject.folder / 'model.engine'}"
+        return [engine, *subject.shapes("--shapes", shapes), *subject.data(feed), *self._plugins(job), *_TIMED]
+
+    def _time(self, subject: _Subject, loading: Sequence[str]) -> float:
+        times = subject.folder / "times.json"
+        times.unlink(missing_ok=True)
+        defaults_from_11 = ["--useCudaGraph", "--useSpinWait"] if self._major < 11 else []
+        if _NO_GRAPH.search(self._call(*loading, *defaults_from_11, f"--exportTimes={times}")):
+            subject.notes["trtexec could not run an engine as a CUDA graph, so its time includes launch overhead"] = (
+                None
+            )
+        return statistics.median(read_times(times))
+
+    def _profile(self, subject: _Subject, loading: Sequence[str]) -> None:
+        times, info = subject.folder / "profile.json", subject.folder / "layers.json"
+        try:
+            self._call(
+                *loading, "--profilingVerbosity=detailed", f"--exportProfile={times}", f"--exportLayerInfo={info}"
+            )
+            subject.layers = read_profile(times, info)
+        except RewriterError as error:
+            subject.notes[f"profiling failed: {error}"] = None
+
+    def run(self, job: Job) -> list[Timing]:
+        """Builds each engine once, then alternates between them. A sample is the median of one run of trtexec."""
+        given: Sequence[Mapping[str, Array]] = []
+        if job.inputs is not None:
+            from rewriter.verify.data import read_inputs
+
+            given = read_inputs(job.inputs)
+        cases = [(shapes, matching(given, shapes)) for shapes in job.shapes or ({},)]
+        with self._lock, tempfile.TemporaryDirectory(prefix="trt-rewriter-", ignore_cleanup_errors=True) as folder:
+            subjects = [_Subject(Path(folder, str(i)), samples=[[] for _ in cases]) for i in range(len(job.models))]
+            for subject, path in zip(subjects, job.models, strict=True):
+                try:
+                    self._build(subject, path, job, cases[0][1])
+                except RewriterError as error:
+                    subject.error = str(error)
+            for index, case in enumerate(cases):
+                for number in range(min(job.rounds, _MAX_RUNS)):
+                    first = number % len(subjects) if subjects else 0
+                    for subject in (s for s in subjects[first:] + subjects[:first] if s.error is None):
+                        try:
+                            subject.samples[index].append(self._time(subject, self._loading(subject, job, *case)))
+                        except RewriterError as error:
+                            subject.error = str(error)
+            for subject in subjects:
+                if job.profile and subject.error is None:
+                    self._profile(subject, self._loading(subject, job, *cases[0]))
+            return [subject.timing() for subject in subjects]
