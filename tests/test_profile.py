@@ -41,6 +41,7 @@ def row(model, name="/net/conv[0]", us=1000.0, **info):
     [
         ("__myl_Corr_myl0_1", "[ONNX Layer: added_cast]\x1f[ONNX Layer: /net/conv[0]]\x1e[ONNX Layer: node_of_r]"),
         ("/net/conv[0] + PWN(node_of_r)", ""),
+        ("fused", "[ONNX Layer: /net/conv[0]]\x1f[ONNX Layer: Relu:1]"),
         ("/net/conv[0]+node_of_r_myl0_3", ""),
         ("{ForeignNode[/net/conv[0]...node_of_r]}", ""),
     ],

@@ -47,7 +47,8 @@ class _Nodes:
     def __init__(self, graph: Graph) -> None:
         self._order = graph.nodes
         self._named = {re.sub(r"\W", "_", node.name): node for node in self._order}
-        self._named.update((f"node_of_{node.name}", node) for node in self._order)
+        for node in self._order:  # a node without a name gets one from the parser, or from the conversion to FP16
+            self._named[f"node_of_{node.name}"] = self._named[f"{node._proto.op_type}:{node._place}"] = node
         self._named.update((node.name, node) for node in self._order)
 
     def of(self, layer: LayerTime) -> list[Node]:
