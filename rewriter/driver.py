@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from rewriter.contract import Candidate, Context, Pass, Refusal
 from rewriter.errors import InputError, PassError, RewriterError, brief
+from rewriter.graph.cutout import Cutout
 from rewriter.graph.draft import BrokenEditError, Refused
 from rewriter.graph.edit import Edit
 from rewriter.graph.model import Graph, Model
@@ -80,13 +81,13 @@ Chooser = Callable[[Site], Decision | None]  # None: no candidate was legal
 @dataclass
 class Outcome:
     steps: list[Step] = field(default_factory=list)
-    edits: list[Edit] = field(default_factory=list)  # one for each step, if they were asked for
+    cutouts: list[Cutout] = field(default_factory=list)  # one for each step, if they were asked for
     remarks: list[Remark] = field(default_factory=list)
 
 
 class _Run:
-    def __init__(self, model: Model, context: Context, choose: Chooser, keep_edits: bool) -> None:
-        self.model, self.context, self.choose, self.keep_edits = model, context, choose, keep_edits
+    def __init__(self, model: Model, context: Context, choose: Chooser, keep_cutouts: bool) -> None:
+        self.model, self.context, self.choose, self.keep_cutouts = model, context, choose, keep_cutouts
         self.outcome = Outcome()
         self.layers = {node._id: node.name for graph in model.scopes() for node in graph.nodes if node._origins}
         self.applied: list[Remark] = []
@@ -129,12 +130,14 @@ class _Run:
         if decision.edit is None:
             self.declined[name].append(remark)
             return
+        with _blame(name):
+            decision.edit._validate()
+        if self.keep_cutouts:
+            self.outcome.cutouts.append(Cutout(decision.edit))
         decision.edit._commit()
         self.applied.append(remark)
         step = Step(name, site.round, site.id, remark.node, dict(candidate.params), candidate.summary)
         self.outcome.steps.append(step)
-        if self.keep_edits:
-            self.outcome.edits.append(decision.edit)
 
     def finish(self) -> Outcome:
         done = {(remark.pass_name, layer) for remark in self.applied for layer in remark.layers}
@@ -145,10 +148,10 @@ class _Run:
 
 
 def run(
-    model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_edits: bool = False
+    model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_cutouts: bool = False
 ) -> Outcome:
     """Rewrite the model in memory. At the end no pass would change it again."""
-    state = _Run(model, context, choose, keep_edits)
+    state = _Run(model, context, choose, keep_cutouts)
     steps, seen = state.outcome.steps, dict.fromkeys(passes, -1)
     for number in range(MAX_ROUNDS):
         for name, rewrite in passes.items():

@@ -132,7 +132,7 @@ def optimize(
         )
     if static:
         fold_shape_arithmetic(work)
-    outcome = driver.run(work, selected, context, choose, keep_edits=verify)
+    outcome = driver.run(work, selected, context, choose, keep_cutouts=verify)
     if isinstance(choose, Replay):
         choose.require_complete()
 

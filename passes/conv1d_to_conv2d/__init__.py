@@ -33,12 +33,12 @@ def _is_1d(graph: Graph, node: Node) -> bool:
 
 
 def _build(region: Sequence[Node], steps: Mapping[Node, Step], edit: Edit) -> None:
-    carrier = Carrier(
-        edit,
-        region,
-        enter=lambda name: edit.with_axes("Unsqueeze", name, [3]),
-        leave=lambda _, twin: edit.with_axes("Squeeze", twin, [3]),
-    )
+    def enter(name: str) -> str:
+        lifted = edit.with_axes("Unsqueeze", name, [3])
+        edit.declare(lifted, [*edit.sizes(name, 3), 1])
+        return lifted
+
+    carrier = Carrier(edit, region, enter, lambda _, twin: edit.with_axes("Squeeze", twin, [3]))
     for node in region:
         step = steps[node]
         for name, twin in zip(node.outputs, step.rewrite(carrier), strict=True):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from onnx import GraphProto, helper
+from onnx import GraphProto, checker, helper
 
+from rewriter.errors import brief
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.inference import concrete
 from rewriter.graph.model import Graph, Infos, as_proto
@@ -213,6 +214,17 @@ class Draft:
         for node in self._removed:
             for name in filter(is_read, filter(None, node.outputs)):
                 raise BrokenEditError(f"it removes {node!r}, whose output '{name}' is still read")
+
+    def _validate(self) -> None:
+        """Hold the new operators against their schemas."""
+        context = checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = self.graph._model.proto.ir_version, {"": self.opset}
+        for node in self._added:
+            if self._tag in node._id and not node._proto.domain:
+                try:
+                    checker.check_node(node._proto, context)
+                except checker.ValidationError as error:
+                    raise BrokenEditError(brief(error)) from error
 
     def _commit(self) -> None:
         graph = self.graph

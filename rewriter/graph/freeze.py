@@ -6,9 +6,8 @@ from rewriter.graph.edit import Edit
 from rewriter.graph.model import Model
 
 
-def fold_shape_arithmetic(model: Model) -> list[Edit]:
-    """Store every small tensor that follows from shapes alone; returns the committed edits."""
-    edits = []
+def fold_shape_arithmetic(model: Model) -> None:
+    """Store every small tensor that follows from shapes alone."""
     for graph in reversed(model.scopes()):
         derived: set[str] = set()
         for node in graph.nodes:
@@ -28,5 +27,3 @@ def fold_shape_arithmetic(model: Model) -> list[Edit]:
             edit.remove(folded)
             edit._finish()
             edit._commit()
-            edits.append(edit)
-    return edits

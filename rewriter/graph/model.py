@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,7 +13,7 @@ from rewriter.errors import InputError
 from rewriter.graph import limits
 from rewriter.graph.evaluate import evaluate, foldable
 from rewriter.graph.geometry import Convolution
-from rewriter.graph.node import Node
+from rewriter.graph.node import Node, in_order
 from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.tensors import Array, Info, Shape, Storage, Stored
 
@@ -31,7 +30,7 @@ class Graph:
     """One scope: the main graph, the body of an If, Loop or Scan, or a function. Tensors are referred to by name."""
 
     def __init__(self, model: Model, proto: GraphProto | FunctionProto, parent: Graph | None, path: str) -> None:
-        self._model, self._proto, self._parent = model, proto, parent
+        self._model, self._proto, self._parent, self._path = model, proto, parent, path
         self._depth: int = parent._depth + 1 if parent else 0
         if self._depth > limits.MAX_NESTING:
             raise InputError(f"subgraphs are nested more than {limits.MAX_NESTING} deep")
@@ -83,7 +82,7 @@ class Graph:
     def nodes(self) -> list[Node]:
         """The nodes in topological order, and otherwise in the order of the file."""
         if self._order is None:
-            self._order = self._sorted(sorted(self._members, key=lambda node: node._place))
+            self._order = in_order(sorted(self._members, key=lambda node: node._place), self._producers)
         return self._order
 
     def producer(self, name: str) -> Node | None:
@@ -191,25 +190,6 @@ class Graph:
         for name in node._reads():
             self._consumers[name].pop(node, None)
 
-    def _sorted(self, nodes: Iterable[Node]) -> list[Node]:
-        order: list[Node] = []
-        done: dict[Node, bool] = {}
-        for root in nodes:
-            stack = [] if root in done else [(root, iter(root._reads()))]
-            done.setdefault(root, False)
-            while stack:
-                node, pending = stack[-1]
-                source = next((p for n in pending if (p := self._producers.get(n)) and not done.get(p)), None)
-                if source is None:
-                    done[node] = True
-                    order.append(stack.pop()[0])
-                elif source in done:
-                    raise InputError(f"the graph has a cycle through {source!r}")
-                else:
-                    done[source] = False
-                    stack.append((source, iter(source._reads())))
-        return order
-
     def _scopes(self) -> Iterator[Graph]:
         yield self
         for node in list(self._members):
@@ -289,7 +269,3 @@ class Model:
 
     def node_count(self) -> int:
         return sum(len(graph._members) for graph in self.scopes())
-
-
-def elements(shape: Shape | None) -> int:
-    return math.prod(shape) if shape is not None else 0

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from onnx import AttributeProto, NodeProto, helper
+
+from rewriter.errors import InputError
 
 if TYPE_CHECKING:
     from rewriter.graph.model import Graph
@@ -55,3 +58,24 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.op} '{self.name}'"
+
+
+def in_order(nodes: Iterable[Node], producers: Mapping[str, Node]) -> list[Node]:
+    """A stable topological sort that does not recurse."""
+    order: list[Node] = []
+    done: dict[Node, bool] = {}
+    for root in nodes:
+        stack = [] if root in done else [(root, iter(root._reads()))]
+        done.setdefault(root, False)
+        while stack:
+            node, pending = stack[-1]
+            source = next((p for n in pending if (p := producers.get(n)) and not done.get(p)), None)
+            if source is None:
+                done[node] = True
+                order.append(stack.pop()[0])
+            elif source in done:
+                raise InputError(f"the graph has a cycle through {source!r}")
+            else:
+                done[source] = False
+                stack.append((source, iter(source._reads())))
+    return order

@@ -97,17 +97,16 @@ def _remove_superseded_data(model: Model, path: Path) -> None:
                 data.unlink()
 
 
-def save(model: Model, path: PathLike) -> None:
+def save(model: Model, path: PathLike, external: bool = False) -> None:
     """Write the model; one that no pass changed is copied byte for byte."""
     target = Path(path).resolve()
-    if model.path and not model.changed and (not model.external or model.path.parent.resolve() == target.parent):
-        if model.path.resolve() == target and model.is_on_disk():
-            return
-        if model.is_on_disk():
-            with model.path.open("rb") as source, replacing(path) as stream:
-                shutil.copyfileobj(source, stream)
-            return
-    inline = not model.external and weight_bytes(model) < limits.MAX_PROTOBUF_BYTES
+    source = model.path if model.is_on_disk() and not model.changed and not external else None
+    if source and (not model.external or source.parent.resolve() == target.parent):
+        if source.resolve() != target:
+            with source.open("rb") as original, replacing(path) as stream:
+                shutil.copyfileobj(original, stream)
+        return
+    inline = not (external or model.external) and weight_bytes(model) < limits.MAX_PROTOBUF_BYTES
     encoded = Serializer(model).encode() if inline else None
     if encoded is not None and encoded.size <= limits.MAX_PROTOBUF_BYTES:
         with replacing(path) as stream:

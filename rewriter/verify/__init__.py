@@ -1,0 +1,1 @@
+"""Equivalence checking: the only users of ONNX Runtime."""

@@ -1,0 +1,100 @@
+"""Runs a model through Polygraphy on ONNX Runtime, with its optimizer off, so that what runs is the graph as written."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from rewriter.errors import brief
+from rewriter.graph.limits import MAX_PROTOBUF_BYTES
+from rewriter.graph.model import Model
+from rewriter.graph.save import save, to_proto
+from rewriter.graph.serialize import weight_bytes
+from rewriter.graph.tensors import Array, numpy_type
+from rewriter.verify import variants
+from rewriter.verify.data import Feed
+
+_NEWEST_IR = 10  # every ONNX Runtime that we support reads this; later versions only add element types
+
+
+class RunError(Exception):
+    """ONNX Runtime cannot load the model, or cannot run it on this input."""
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    from polygraphy.logger import G_LOGGER
+
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+        yield
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    """An output as tensors; a sequence or a map gives several."""
+    if isinstance(value, list | dict):
+        yield f"{name}.length", np.array(len(value))
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(f"{name}[{key}]", item)
+    elif value is not None:
+        yield name, np.asarray(value)
+
+
+class Runner:
+    """`extra` is nodes to append whose outputs are to be returned too."""
+
+    def __init__(
+        self,
+        model: Model,
+        cleanup: ExitStack,
+        replace: variants.Replacement = variants.undilated,
+        wide: bool = False,
+        extra: Sequence[onnx.NodeProto] = (),
+    ) -> None:
+        os.environ.setdefault("ALLOW_RELEASED_ONNX_OPSET_ONLY", "0")
+        import onnxruntime
+        from polygraphy.backend.onnxrt import OnnxrtRunner
+
+        self.wide, path = wide, None
+        if weight_bytes(model) < MAX_PROTOBUF_BYTES // 2:
+            proto = to_proto(model)
+        else:
+            path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-rewriter-"))) / "model.onnx"
+            save(model, path, external=True)
+            proto = onnx.load(path, load_external_data=False)
+        variants.substitute(proto, model, replace)
+        if wide:
+            variants.widen(proto)
+        proto.ir_version = min(proto.ir_version, _NEWEST_IR)
+        proto.graph.node.extend(extra)
+        proto.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in extra)
+        if path:
+            path.write_bytes(proto.SerializeToString())
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level, options.enable_cpu_mem_arena, options.enable_mem_pattern = 4, False, False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if model.node_count() < 64 and weight_bytes(model) < 2**16:
+            options.intra_op_num_threads = 1
+        try:
+            source = str(path) if path else proto.SerializeToString()
+            session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=0)
+        except Exception as error:  # its exceptions share no base
+            raise RunError(brief(error)) from error
+        self._runner = cleanup.enter_context(OnnxrtRunner(session, name="onnxruntime"))
+
+    def __call__(self, feed: Feed) -> dict[str, Array]:
+        if self.wide:
+            narrow = [numpy_type(dtype) for dtype in variants.UNRUNNABLE]
+            feed = {name: v.astype(np.float32) if v.dtype in narrow else v for name, v in feed.items()}
+        try:
+            outputs = self._runner.infer(feed, check_inputs=False)
+        except Exception as error:
+            raise RunError(brief(error)) from error
+        return dict(pair for name, value in outputs.items() for pair in _flattened(name, value))
