@@ -139,6 +139,7 @@ def test_the_real_builder_takes_our_profile_and_refuses_plugins(path, monkeypatc
         builder = Builder("tensorrt-rtx")
         job = Job((), ({"x": (2, 8)}, {"x": (1, 8)}, {"x": (5, 8)}))
         print(builder.build(pathlib.Path(sys.argv[1]), job, [{}] * 3).nbytes)
+        assert builder.build(pathlib.Path(sys.argv[1]), Job((), job.shapes[:1]), [{}], fold=True).nbytes
         builder.load_plugins(["libmine.so"])"""
     monkeypatch.setenv("POLYGRAPHY_USE_TENSORRT_RTX", "1")
     done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)

@@ -124,8 +124,9 @@ class Scaler:
         return True
 
 
-def build(path, job, feeds):
+def build(path, job, feeds, fold):
     spec = json.loads(Path(path).read_text())
+    spec = spec.get("folded", spec) if fold else spec
     if spec.get("fails") == "crash":
         os._exit(9)
     if spec.get("fails") == "hang":
@@ -211,6 +212,15 @@ def test_a_failure_costs_only_its_own_model(backend, job, fails, cause):
 def test_nothing_is_compared_with_a_first_model_that_failed(backend, job):
     timings = backend.run(job({"fails": "build"}, {}, {"gain": 2}))
     assert [timing.mismatch for timing in timings] == [None, None, None]
+
+
+def test_only_a_baseline_that_needs_folding_has_every_model_folded(backend, job):
+    needy, willing = {"fails": "build", "folded": {}}, {"folded": {"us": 50}}
+    first, second = backend.run(job(needy, willing))
+    assert (first.median(), second.median(), second.mismatch) == (400, 200, 0)
+    assert "constants folded" in second.notes[0] and "no tactic fits" in second.notes[0]
+    first, second = backend.run(job(willing, needy))
+    assert first.median() == 400 and not first.notes and second.error
 
 
 @pytest.mark.parametrize("spec", [{"fails": "capture"}, {"sized_by_data": True}])

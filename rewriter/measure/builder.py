@@ -13,11 +13,14 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import EncodeError
+from polygraphy.backend import onnx as polygraphy_onnx
 from polygraphy.backend import trt as polygraphy_trt
 from polygraphy.backend.trt import util as polygraphy_util
 from polygraphy.logger import G_LOGGER
 
 from rewriter.errors import MeasureError, brief
+from rewriter.graph.load import load
+from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Shape
 from rewriter.measure.jobs import Job
 from rewriter.measure.process import ENGINES
@@ -70,10 +73,14 @@ class Builder:
         builder, network, parser = parsed
         return builder, network, parser
 
-    def build(self, path: Path, job: Job, feeds: Sequence[Mapping[str, Array]]) -> Any:
-        """A serialized engine. `feeds` has the user's data, if any, for each set of shapes."""
+    def build(self, path: Path, job: Job, feeds: Sequence[Mapping[str, Array]], fold: bool = False) -> Any:
+        """A serialized engine. `feeds` has the user's data, if any, for each set of shapes.
+
+        `fold` first freezes the first set of shapes and computes all that is then constant.
+        """
+        halve = self.strongly_typed and job.precision == "fp16"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            source = _in_fp16(path, Path(folder)) if self.strongly_typed and job.precision == "fp16" else path
+            source = _prepared(path, job.shapes[0] if fold else None, halve, Path(folder)) if fold or halve else path
             builder, network, parser = self.parse(source)
             flags = {}
             if not self.strongly_typed:
@@ -88,17 +95,21 @@ class Builder:
             return polygraphy_trt.engine_bytes_from_network((builder, network, parser), config)
 
 
-def _in_fp16(path: Path, folder: Path) -> Path | bytes:
-    from rewriter.graph.load import load
-    from rewriter.graph.save import save
+def _prepared(path: Path, frozen: Mapping[str, Shape] | None, halve: bool, folder: Path) -> Path | bytes:
     from rewriter.verify.precision import to_fp16
 
-    proto = to_fp16(onnx.load(path, format="protobuf"))
+    if frozen is None:
+        proto = onnx.load(path, format="protobuf")
+    else:
+        model = load(path)
+        model.assume(frozen, static=True)
+        proto = polygraphy_onnx.fold_constants(to_proto(model), allow_onnxruntime_shape_inference=False)
+    proto = to_fp16(proto) if halve else proto
     try:
         return bytes(proto.SerializeToString())
     except (ValueError, EncodeError):  # over 2 GB
-        save(load(proto), folder / "fp16.onnx")
-        return folder / "fp16.onnx"
+        save(load(proto), folder / "model.onnx")
+        return folder / "model.onnx"
 
 
 def _profile(network: Any, shapes: Sequence[Mapping[str, Shape]], feeds: Sequence[Mapping[str, Array]]) -> Any:

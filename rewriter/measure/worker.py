@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rewriter.measure.builder import Builder
 
 _BUILD_THREADS = 4
+_FOLDED = "every model had its shapes frozen and its constants folded, because the first does not build as it is"
 _PLAIN = "timed with plain launches, which include the CPU's overhead, because an engine cannot run as a CUDA graph"
 
 
@@ -63,22 +64,41 @@ class Run:
         if note not in self.timings[index].notes:
             self.timings[index] = replace(self.timings[index], notes=(*self.timings[index].notes, note))
 
-    def _create(self, index: int) -> None:
-        serialized = self._builder.build(self._job.models[index], self._job, self._feeds)
+    def _create(self, index: int, fold: bool) -> None:
+        serialized = self._builder.build(self._job.models[index], self._job, self._feeds, fold)
         self._engines[index] = Engine(self._builder, self._cuda, serialized)
 
-    def build(self, parallel: bool) -> None:
+    def _create_all(self, parallel: bool, fold: bool) -> None:
         indices = range(len(self._job.models))
         if parallel:
             with ThreadPoolExecutor(_BUILD_THREADS) as pool:
-                for future in [pool.submit(self._create, index) for index in indices]:
+                for future in [pool.submit(self._create, i, fold) for i in indices if i not in self._engines]:
                     with suppress(Exception):  # tried again below, alone, where the log tells whose error it is
                         future.result()
                     self._channel.send("model", None)
         for index in indices:
             if index not in self._engines:
                 with self._on(index):
-                    self._create(index)
+                    self._create(index, fold)
+
+    def build(self, parallel: bool) -> None:
+        """If the first model, the baseline, builds only with its constants folded, fold those of every model.
+
+        TensorRT for RTX 1.6.1 needs this for Piper voices, where its builder fails a check on the rank of a bias.
+        """
+        self._create_all(parallel, fold=False)
+        if not self.timings or self.timings[0].error is None or len(self._job.shapes) > 1:
+            return
+        failure = self.timings[0]
+        with self._on(0):
+            self._create(0, fold=True)
+        if 0 not in self._engines:
+            self.timings[0] = failure
+            return
+        for index in self._engines.keys() - {0}:
+            self._engines.pop(index).close()
+        self.timings = [Timing(notes=(f"{_FOLDED} ({failure.error})",)) for _ in self.timings]
+        self._create_all(parallel, fold=True)
 
     def _feed(self, shape_index: int, profiling: bool = False) -> None:
         made: dict[Any, Array] = {}
