@@ -5,7 +5,7 @@ from rewriter.graph import operators
 from rewriter.graph.draft import Refused
 from rewriter.graph.edit import Edit
 from rewriter.graph.extent import Size
-from rewriter.graph.geometry import Axis, Convolution
+from rewriter.graph.geometry import Axis, Convolution, window
 from rewriter.graph.model import Graph
 from rewriter.graph.node import Node
 from rewriter.graph.quantized import is_weight
@@ -30,4 +30,5 @@ __all__ = [
     "grow_regions",
     "is_weight",
     "operators",
+    "window",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,11 @@ class Target(ABC):
     @property
     def multiples(self) -> tuple[int, ...]:
         return _MULTIPLES[self.precision]
+
+    @property
+    def dla_limits(self) -> Mapping[str, int]:
+        """A DLA's limits, under the names that `--dla-limit` takes. Empty for any other target."""
+        return {}
 
     def buffer_fits(self, conv: Convolution, shape: Shape | None) -> bool:
         """Whether a convolution on an input of this shape fits the target's convolution buffer, if it has one."""

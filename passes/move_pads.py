@@ -1,0 +1,53 @@
+"""Takes padding that the DLA does not accept out of a convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from rewriter.pass_api import Axis, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+
+from ._dilation import spread
+from ._nodes import convolutions, emit_convolution
+
+
+def overpadded(axis: Axis, limit: int) -> bool:
+    return max(axis.begin, axis.end) > min(limit, axis.kernel - 1)
+
+
+class MovePads(Pass):
+    summary = "Move padding beyond the DLA's limit into a Pad node, or fill a dilated kernel until it covers it"
+    order = 85
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        if not (limits := context.target.dla_limits):
+            return
+        limit = limits["pad"]
+        for found in convolutions(graph, lambda c: not c.transposed and any(overpadded(a, limit) for a in c.axes)):
+            if isinstance(found, Refusal):
+                yield found
+                continue
+            node, conv = found
+            if any(axis.same for axis in conv.axes):
+                yield Refusal(node, "unknown-geometry", f"{conv}: its padding depends on a dynamic length")
+                continue
+            yield Candidate([node], partial(_pad, node, conv, limit), f"pad ahead of {conv}", {"form": "pad"})
+            axes = tuple(replace(a, kernel=a.span, dilation=1) if overpadded(a, limit) else a for a in conv.axes)
+            if not any(overpadded(axis, limit) or axis.kernel > limits["kernel"] for axis in axes):
+                build = partial(_fill, node, conv, replace(conv, axes=axes))
+                yield Candidate([node], build, f"fill the dilated kernel of {conv} with zeros", {"form": "fill"})
+
+
+def _pad(node: Node, conv: Convolution, limit: int, edit: Edit) -> None:
+    amounts = {i + 2: (axis.begin, axis.end) for i, axis in enumerate(conv.axes) if overpadded(axis, limit)}
+    axes = tuple(replace(axis, begin=0, end=0) if i + 2 in amounts else axis for i, axis in enumerate(conv.axes))
+    data = edit.beneath_quantizers(node.inputs[0], lambda name: edit.pad(name, amounts, len(axes) + 2))
+    edit.replace(
+        node.outputs[0], edit.clone(node, [data, *node.inputs[1:]], **replace(conv, axes=axes).attributes())[0]
+    )
+
+
+def _fill(node: Node, conv: Convolution, filled: Convolution, edit: Edit) -> None:
+    weights = partial(spread, old=conv.axes, new=filled.axes)
+    edit.replace(node.outputs[0], emit_convolution(edit, node, filled, node.inputs[0], weights))

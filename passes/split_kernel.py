@@ -1,0 +1,34 @@
+"""Splits a kernel that is larger than the DLA takes into a sum of smaller ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+
+from ._nodes import convolutions
+from ._splitting import sum_of_kernel_pieces
+
+
+class SplitKernel(Pass):
+    summary = "Split a kernel larger than the DLA's 32 into a sum of smaller ones"
+    order = 76
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        if not (limit := context.target.dla_limits.get("kernel")):
+            return
+        for found in convolutions(graph, lambda conv: not conv.transposed and max(conv.kernel) > limit):
+            if isinstance(found, Refusal):
+                yield found
+                continue
+            node, conv = found
+            index = conv.kernel.index(max(conv.kernel))
+            count = -(-conv.kernel[index] // limit)
+            for taps in dict.fromkeys((-(-conv.kernel[index] // count), limit)):
+                summary = f"split the kernel of {conv} into {count}"
+                yield Candidate([node], partial(_build, node, conv, index, taps), summary, {"taps": taps})
+
+
+def _build(node: Node, conv: Convolution, index: int, taps: int, edit: Edit) -> None:
+    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, index, taps))

@@ -1,0 +1,34 @@
+"""The convolution buffer: one group of kernels and the input rows under them must fit in it together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rewriter.graph.geometry import Convolution
+from rewriter.graph.tensors import Shape
+
+_KERNEL_GROUP_BYTES = 32  # 16 kernels in FP16 or 32 in INT8
+_ATOM_BYTES = 32
+_ENTRY_BYTES = 128
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def banks(conv: Convolution, shape: Shape | None, limits: Mapping[str, int]) -> tuple[int, int]:
+    """The banks for weights and for data. A 1D convolution has its length on H; the channels of all groups count."""
+    width = shape[3] if shape is not None and len(shape) == 4 else 1
+    atoms = _ceil(conv.inputs * limits["cbuf_element_bytes"], _ATOM_BYTES)
+    entries = _ceil(atoms * _ATOM_BYTES * width, _ENTRY_BYTES) * conv.axes[0].span
+    size = limits["cbuf_bank_bytes"]
+    return _ceil(_KERNEL_GROUP_BYTES * conv.inputs * conv.taps, size), _ceil(entries * _ENTRY_BYTES, size)
+
+
+def excess(conv: Convolution, shape: Shape | None, limits: Mapping[str, int]) -> str:
+    """The sum that does not fit; empty if it fits."""
+    weights, data = banks(conv, shape, limits)
+    if weights + data <= limits["cbuf_banks"]:
+        return ""
+    need = f"{weights} weight bank{'s' * (weights != 1)} + {data} data bank{'s' * (data != 1)}"
+    return f"CBUF: {need} > {limits['cbuf_banks']}"

@@ -1,0 +1,104 @@
+"""The DLA's numeric limits, and what each TensorRT release offers on each chip."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rewriter.errors import InputError, unknown
+
+# The sources are those of the rules that use each limit.
+LIMITS = {
+    "batch": 4096,
+    "cbuf_bank_bytes": 32768,
+    "cbuf_banks": 16,
+    "cbuf_element_bytes": 2,
+    "channels": 8192,
+    "dilation": 32,
+    "dimension": 8192,
+    "kernel": 32,
+    "pad": 31,
+    "pool_pad": 7,
+    "pool_stride": 16,
+    "pool_window": 8,
+    "resize_linear": 4,
+    "resize_nearest": 32,
+    "softmax_axis": 1024,
+    "stride": 8,
+    "subgraphs": 16,
+}
+_LEAST = {"cbuf_bank_bytes": 128, "cbuf_banks": 2, "pad": 0, "pool_pad": 0, "pool_window": 2}
+_MOST = 2**31
+
+Version = tuple[int, int]
+# The default release, and the ranges that support the chip's DLA (TensorRT's release notes).
+_RELEASES: dict[str, tuple[str, list[tuple[Version, Version]]]] = {
+    "orin-dla": ("10.3", [((8, 4), (8, 6)), ((10, 0), (10, 7)), ((11, 4), (11, 4))]),
+    "xavier-dla": ("8.5", [((8, 2), (8, 5))]),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One chip under one TensorRT release, in one precision."""
+
+    orin: bool
+    version: Version
+    int8: bool
+    limits: Mapping[str, int]
+
+    @property
+    def release(self) -> str:
+        return _show(self.version)
+
+    @property
+    def has_slice(self) -> bool:
+        return self.version >= ((8, 6) if self.int8 else (8, 4))
+
+    @property
+    def has_shuffle(self) -> bool:
+        return self.orin and self.version >= (8, 5)
+
+    @property
+    def has_pad(self) -> bool:
+        return self.version >= (10, 4)
+
+    @property
+    def strongly_typed(self) -> bool:
+        return self.version >= (11, 0)
+
+
+def _show(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def _version(name: str, text: str | None) -> Version:
+    default, ranges = _RELEASES[name]
+    text = default if text is None else text
+    match = isinstance(text, str) and re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(\.[0-9]+)*", text.strip())
+    if not match:
+        raise InputError(f"cannot read the TensorRT version {text!r}: write it as text, like '{default}'")
+    version = int(match[1]), int(match[2])
+    if not any(first <= version <= last for first, last in ranges):
+        known = ", ".join(_show(a) if a == b else f"{_show(a)} to {_show(b)}" for a, b in ranges)
+        raise InputError(f"TensorRT {_show(version)} is not known to support {name}; these releases do: {known}")
+    return version
+
+
+def hardware(name: str, precision: str, tensorrt_version: str | None, overrides: Mapping[str, int]) -> Hardware:
+    if precision not in ("fp16", "int8"):
+        raise InputError(f"the DLA runs fp16 or int8, not {precision}")
+    version, int8 = _version(name, tensorrt_version), precision == "int8"
+    limits = LIMITS | {"cbuf_element_bytes": 1 if int8 else 2} | ({"subgraphs": 8} if version < (8, 5) else {})
+    if not isinstance(overrides, Mapping):
+        raise InputError("the DLA limits must map names to whole numbers")
+    for given, value in overrides.items():
+        key = str(given).replace("-", "_")
+        if key not in limits:
+            raise unknown("DLA limit", str(given), limits)
+        least = _LEAST.get(key, 1)
+        if type(value) is not int or not least <= value <= _MOST:
+            raise InputError(f"the DLA limit {key} must be a whole number from {least} to {_MOST}, not {value!r}")
+        limits[key] = value
+    return Hardware(name == "orin-dla", version, int8, limits)

@@ -1,0 +1,77 @@
+"""The reasons for which a layer leaves the DLA, each with its source and its fix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_GUIDE = "https://docs.nvidia.com/deeplearning/tensorrt/latest/inference-library/dla-layer-restrictions.html"
+_GUIDE_2022 = "https://github.com/HeKun-NVIDIA/TensorRT-Developer_Guide_in_Chinese (the 2022 guide, chapter 12)"
+_HEADERS = "https://github.com/NVIDIA/TensorRT (include/NvInfer.h, 8.2 to 11.1)"
+_SAMPLES = "https://github.com/NVIDIA/Deep-Learning-Accelerator-SW"
+_FORUM = "NVIDIA developer forum, 'Fail at runing conv layer on DLA', September 2022"
+_NVDLA = "https://github.com/nvdla/sw (umd/core/src/compiler)"
+_PARSER = "https://github.com/onnx/onnx-tensorrt"
+_LOGS = "https://github.com/ultralytics/ultralytics/issues/23488"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`documented` rules are stated by NVIDIA; the others are inferred from `source`. `repair` names a pass."""
+
+    source: str
+    documented: bool
+    advice: str
+    repair: str = ""
+
+
+RULES = {
+    "batch": Rule(_GUIDE, True, "use a smaller batch"),
+    "border-reshape": Rule(_SAMPLES, False, "for a build with no GPU fallback at all, make its input the output"),
+    "broadcast": Rule(_GUIDE, False, "give both operands the same shape"),
+    "cbuf": Rule(f"{_FORUM}; {_GUIDE_2022}", True, "use fewer input channels or a narrower input", "split-cbuf"),
+    "cbuf-deconv": Rule(_NVDLA, False, "if the build rejects it, use --force --passes deconv-to-conv"),
+    "cbuf-fp16": Rule("https://github.com/NVIDIA/TensorRT/issues/3499", False, "plan with --precision fp16"),
+    "cbuf-grouped": Rule(_NVDLA, False, "use fewer channels or a narrower input", "split-cbuf"),
+    "channels": Rule(_GUIDE, True, "use fewer channels", "split-channels"),
+    "clip": Rule(_GUIDE, True, "clip from 0", "lower-activations"),
+    "concat": Rule(_GUIDE, True, "concatenate along the channels"),
+    "control-flow": Rule(_SAMPLES, False, "export without branches and loops, and inline local functions"),
+    "conv1d": Rule(_PARSER, False, "export it as a 2D convolution", "conv1d-to-conv2d"),
+    "conv3d": Rule(_GUIDE, True, "use 2D convolutions", "conv3d-to-conv2d"),
+    "deconv-groups": Rule(_GUIDE, True, "use one group", "merge-groups"),
+    "deconv-kernel": Rule(_GUIDE, True, "use a smaller kernel and stride", "deconv-to-conv"),
+    "deconv-pad": Rule(_GUIDE, True, "use no padding or dilation", "crop-deconv"),
+    "dilation": Rule(_GUIDE, True, "use a smaller dilation"),
+    "dimension": Rule(_GUIDE, True, "use a smaller input"),
+    "dynamic-shape": Rule(_GUIDE, True, "freeze the shapes with --static"),
+    "global-pool": Rule(_SAMPLES, True, "use pools with small windows", "chain-pools"),
+    "kernel": Rule(_GUIDE, True, "use a smaller kernel", "split-kernel"),
+    "lrn": Rule(_GUIDE, True, "use a window of 3, 5, 7 or 9"),
+    "matmul": Rule(_SAMPLES, False, "use a 1x1 convolution", "gemm-to-conv"),
+    "operator": Rule(_SAMPLES, True, "replace it, or keep it at either end of the model"),
+    "pad": Rule(_GUIDE, True, "use less padding", "move-pads"),
+    "pad-layer": Rule(_HEADERS, True, "pad inside a convolution", "fold-pad"),
+    "pool": Rule(_GUIDE_2022, True, "use a smaller window", "chain-pools"),
+    "qdq": Rule(_SAMPLES, True, "move the scales into a calibration cache with NVIDIA's qdq-translator"),
+    "rank": Rule(_LOGS, False, "keep tensors in NCHW"),
+    "resize": Rule(_HEADERS, True, "resize by whole scales", "resize-by-scales"),
+    "shuffle": Rule(f"{_SAMPLES}; {_LOGS}", False, "keep it at either end of the model"),
+    "slice": Rule(_HEADERS, True, "slice C, H or W by constant bounds and a step of 1"),
+    "softmax": Rule(_HEADERS, True, "keep it at the end of the model"),
+    "stride": Rule(_GUIDE, True, "use a smaller stride", "fold-stride"),
+    "subgraphs": Rule(_GUIDE, True, "remove the fallbacks between the subgraphs"),
+    "type": Rule(_GUIDE, True, "keep it at either end of the model"),
+    "weights": Rule(_SAMPLES, True, "store the weights as constants"),
+}
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """A rule that a node breaks, with the numbers.
+
+    `steps` is above 0 if the rule's pass is sure to repair it, and falls with each rewrite that this takes.
+    """
+
+    code: str
+    message: str
+    steps: int = 0

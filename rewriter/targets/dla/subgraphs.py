@@ -1,0 +1,35 @@
+"""Groups the DLA's nodes into subgraphs: connected, and with no path that leaves one and comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from graphlib import TopologicalSorter
+
+from rewriter.graph.node import Node
+from rewriter.targets.dla.verdicts import Prediction
+
+
+def subgraphs(predictions: Iterable[Prediction], placed: Callable[[Prediction], bool]) -> list[list[Prediction]]:
+    """The subgraphs that the `placed` nodes of one scope form, in the order of their first nodes."""
+    by_node = {each.node: each for each in predictions if each.place != "constant"}
+    makers = {name: node for node in by_node for name in node.outputs if name}
+    sources = {node: [makers[name] for name in node._reads() if name in makers] for node in by_node}
+    joins = {node for node, each in by_node.items() if each.place == "alias" or (placed(each) and not each.alone)}
+    leaders = {node: node for node in by_node}
+
+    def leader(node: Node) -> Node:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    exits: dict[Node, int] = {}  # the most times that a path to a node has left the DLA
+    for node in TopologicalSorter(sources).static_order():
+        exits[node] = max((exits[s] + (s in joins and node not in joins) for s in sources[node]), default=0)
+        for source in sources[node]:
+            if node in joins and source in joins and exits[source] == exits[node]:
+                leaders[leader(source)] = leader(node)
+    groups: dict[Node, list[Prediction]] = {}
+    for each in filter(placed, by_node.values()):
+        groups.setdefault(leader(each.node), []).append(each)
+    return list(groups.values())
