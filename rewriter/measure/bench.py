@@ -7,9 +7,11 @@ import os
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rewriter.errors import InputError, MeasureError, unknown
 from rewriter.files import PathLike
@@ -127,6 +129,36 @@ def _sampled(source: Any, shapes: Shapes | None) -> Model:
     return model
 
 
+def make_job(
+    models: Sequence[Model],
+    folder: Path,
+    shapes: Shapes | None,
+    precision: str,
+    inputs: Any,
+    plugins: Sequence[str],
+    trtexec: Sequence[str] | None,
+) -> tuple[Job, list[str]]:
+    """A job for whole models, with the files that it needs written to `folder`, and notes on what was assumed."""
+    feeds: Sequence[Mapping[str, Array]] = []
+    data = None
+    if inputs is not None:
+        from rewriter.verify.data import checked_inputs
+
+        feeds = checked_inputs(models[0], inputs)
+        data = Path(inputs) if isinstance(inputs, str | os.PathLike) else folder / "inputs.npz"
+        if data.parent == folder:
+            np.savez(data, **feeds[0])  # type: ignore[arg-type]
+    sets, notes = _shapes(models, shapes, feeds)
+    libraries = (plugins,) if isinstance(plugins, str) else tuple(os.fspath(library) for library in plugins)
+    for library in libraries:
+        if trtexec is None and not os.path.isfile(library):
+            raise InputError(f"the plugin library {library} does not exist")
+    if precision == "int8" and not any(n.op == "DequantizeLinear" for g in models[0].scopes() for n in g.nodes):
+        notes.append("the model has no Q/DQ nodes, so nothing ran in INT8")
+    paths = tuple(_on_disk(model, folder / f"{i}.onnx") for i, model in enumerate(models))
+    return Job(paths, tuple(sets), precision, data, False, _ROUNDS, libraries, _ROUND_US), notes
+
+
 def bench(
     a: Any,
     b: Any = None,
@@ -145,22 +177,11 @@ def bench(
     _require_precision(precision)
     models = [load(source) for source in ((a,) if b is None else (a, b))]
     _require_same_inputs(models)
-    feeds: Sequence[Mapping[str, Array]] = []
-    if inputs is not None:
-        from rewriter.verify.data import read_inputs
-
-        feeds = read_inputs(inputs)
-    sets, notes = _shapes(models, shapes, feeds)
-    libraries = (plugins,) if isinstance(plugins, str) else tuple(os.fspath(library) for library in plugins)
-    for library in libraries:
-        if trtexec is None and not os.path.isfile(library):
-            raise InputError(f"the plugin library {library} does not exist")
-    if precision == "int8" and not any(n.op == "DequantizeLinear" for g in models[0].scopes() for n in g.nodes):
-        notes.append("the model has no Q/DQ nodes, so nothing ran in INT8")
-    with open_backend(trtexec) as backend, tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
-        paths = tuple(_on_disk(model, Path(folder, f"{i}.onnx")) for i, model in enumerate(models))
-        data = None if inputs is None else Path(inputs)
-        timings = backend.run(Job(paths, tuple(sets), precision, data, profile, _ROUNDS, libraries, _ROUND_US))
+    with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
+        job, notes = make_job(models, Path(folder), shapes, precision, inputs, plugins, trtexec)
+        paths, sets = job.models, job.shapes
+        with open_backend(trtexec) as backend:
+            timings = backend.run(replace(job, profile=profile))
         for timing, which in zip(timings, ("the model",) if b is None else ("model A", "model B"), strict=True):
             if timing.error is not None:
                 raise MeasureError(f"cannot time {which}: {timing.error}")

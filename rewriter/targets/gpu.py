@@ -1,12 +1,31 @@
-"""The cost model for GPUs."""
+"""The cost model for GPUs: an edit pays if the nodes it adds are estimated to be faster than those it removes."""
 
 from __future__ import annotations
 
 from rewriter.graph.edit import Edit
+from rewriter.targets import gpu_rules
 from rewriter.targets.base import Target, Verdict
+from rewriter.targets.gpu_time import estimate
 
 
 class GpuTarget(Target):
     def _judge(self, edit: Edit, pass_name: str, kind: str) -> Verdict:
-        pays = pass_name in ("conv1d-to-conv2d", "pad-channels") and len(edit._added) <= len(edit._removed) + 2
-        return Verdict(pays, 0, "pays" if pays else "not-profitable", "by node count")
+        engine = gpu_rules.ENGINES[self.name]
+        before = estimate(edit.graph, list(edit._removed), self.precision, engine)
+        after = estimate(edit, edit._added, self.precision, engine)
+        if before is None or after is None:
+            return Verdict(False, 0, "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
+        gain, figures = (
+            before.total - after.total,
+            f"estimated {before.total:.0f} us before and {after.total:.0f} us after",
+        )
+        # Work that both sides share cancels, so the margin is asked only of what differs.
+        changed = (
+            before.by_node.get(node, 0) for node, time in after.by_node.items() if time != before.by_node.get(node)
+        )
+        at_stake = max(sum(changed), sum(time for node, time in before.by_node.items() if node not in after.by_node))
+        if gain <= gpu_rules.MARGIN * at_stake:
+            return Verdict(False, gain, "not-profitable", figures)
+        if doubt := engine.unproven.get((pass_name, kind)) or engine.unproven.get((pass_name, "")):
+            return Verdict(False, gain, "worth-tuning", f"{doubt}; --tune tells whether it pays on your engine")
+        return Verdict(True, gain, "pays", figures)

@@ -1,0 +1,139 @@
+"""Time the benchmark set under TensorRT in FP16: the original, onnxslim's output, and ours for both GPU targets.
+
+    python benchmarks/speed.py OUT.json [--models A,B] [--columns static,batch-1,dynamic]
+
+Within a column, a model's four variants are timed in one job, in interleaved rounds. The baseline is the faster of the
+original and onnxslim's output. benchmarks/chart.py turns the result into the table and the chart of docs/.
+"""
+
+from __future__ import annotations
+
+import argparse
+import filecmp
+import json
+import math
+import multiprocessing
+import os
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import models
+import onnx
+
+import rewriter
+from rewriter.measure.jobs import Backend, Job, open_backend
+from rewriter.measure.statistics import ratio
+
+COLUMNS = ("static", "batch-1", "dynamic")
+PEERS, TARGETS = ("original", "onnxslim"), ("tensorrt-rtx", "tensorrt")
+
+
+def shape_sets(name: str, column: str) -> list[dict[str, models.Shape]]:
+    """The shapes to time at and, for a dynamic engine, the small end of its profile."""
+    shapes = models.shapes(name, 1 if column == "batch-1" else None)
+    if column != "dynamic":
+        return [shapes]
+    declared = {i.name: i.type.tensor_type.shape.dim for i in onnx.load(models.fetch(name)).graph.input}
+    small = {
+        n: (1, *(d.dim_value or size // 2 for d, size in zip(declared[n][1:], s[1:], strict=True)))
+        for n, s in shapes.items()
+    }
+    return [shapes, small]
+
+
+def prepare(name: str, column: str, variant: str, folder: Path, verify: bool) -> dict[str, Any]:
+    """Writes one variant of a model."""
+    shapes, path = shape_sets(name, column)[0], folder / f"{name}.{column}.{variant}.onnx"
+    model, found = onnx.load(models.fetch(name)), {"path": str(path)}
+    for value in model.graph.input if column != "dynamic" else ():
+        for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
+            dim.dim_value = size
+    if variant in TARGETS:
+        result = rewriter.optimize(model, target=variant, shapes=shapes, verify=verify)
+        report, model = result.report.to_dict(), result.model
+        found["rewrites"] = dict(Counter(step["pass"] for step in report["rewrites"]))
+        found["verification"] = report["verification"] and report["verification"]["outcome"]
+    elif variant == "onnxslim":
+        import onnxslim
+
+        model = onnxslim.slim(model)
+    onnx.save(model, path)
+    return found
+
+
+def measure(
+    backend: Backend, name: str, column: str, variants: dict[str, dict[str, Any]], profile: bool
+) -> dict[str, Any]:
+    paths: list[Path] = []
+    places = {}
+    for variant, found in variants.items():  # equal files are built once
+        path = Path(found.pop("path"))
+        places[variant] = next((i for i, other in enumerate(paths) if filecmp.cmp(path, other, False)), len(paths))
+        paths += [path] * (places[variant] == len(paths))
+    timings = backend.run(Job(tuple(paths), tuple(shape_sets(name, column)), profile=profile, rounds=15, round_us=8000))
+    base = min(
+        (timings[places[p]] for p in PEERS if not timings[places[p]].error), key=lambda t: t.median(), default=None
+    )
+    for variant, found in variants.items():
+        timing = timings[places[variant]]
+        mismatch = timing.mismatch if math.isfinite(timing.mismatch or 0) else "not finite"
+        found |= {
+            "us": None if timing.error else round(timing.median(), 1),
+            "error": timing.error,
+            "mismatch": mismatch,
+        }
+        if base and not timing.error:
+            found["speedup"] = {
+                k: round(v, 3) for k, v in asdict(ratio(base.samples_us[0], timing.samples_us[0])).items()
+            }
+        if profile:
+            found["layers"] = [
+                (t.name, round(t.microseconds, 1), t.info.get("TacticName"), t.info.get("Metadata"))
+                for t in timing.layers
+            ]
+    return {"model": name, "column": column, "notes": timings[0].notes, "variants": variants}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--models", default=",".join(models.BENCHMARK_SET))
+    parser.add_argument("--columns", default=",".join(COLUMNS))
+    parser.add_argument("--profile", action="store_true", help="also record each layer's time")
+    parser.add_argument("--no-verify", action="store_true", help="for a quick look; the result says so")
+    args = parser.parse_args()
+    for name in args.models.split(","):
+        models.fetch(name)
+    cells = [(name, column) for column in args.columns.split(",") for name in args.models.split(",")]
+    rows, versions = [], {name: version(name) for name in ("onnx", "onnxruntime", "onnxslim", "polygraphy")}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_backend() as backend,
+        ProcessPoolExecutor(max((os.cpu_count() or 2) // 2, 1), multiprocessing.get_context("spawn")) as writers,
+        ThreadPoolExecutor(backend.workers) as timers,
+    ):
+        made = {
+            cell: {v: writers.submit(prepare, *cell, v, Path(folder), not args.no_verify) for v in (*PEERS, *TARGETS)}
+            for cell in cells
+        }
+
+        def run(cell: tuple[str, str]) -> dict[str, Any]:
+            try:
+                return measure(backend, *cell, {v: future.result() for v, future in made[cell].items()}, args.profile)
+            except rewriter.RewriterError as error:
+                return {"model": cell[0], "column": cell[1], "notes": [str(error)], "variants": {}}
+
+        for row in timers.map(run, cells):
+            rows.append(row)
+            args.output.write_text(json.dumps({"backend": backend.identity, "versions": versions, "rows": rows}))
+            figures = (f"{v} {f['us']} ({f.get('speedup', {}).get('value')})" for v, f in row["variants"].items())
+            print(row["model"], row["column"], ", ".join(figures) or row["notes"], flush=True)
+
+
+if __name__ == "__main__":
+    main()
