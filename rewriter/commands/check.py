@@ -1,24 +1,95 @@
-"""`trt-rewriter check`: list what could be improved."""
+"""`trt-rewriter check`: list what could be improved. The pre-commit hooks run it."""
 
 from __future__ import annotations
 
 import argparse
+import inspect
+import json
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 from rewriter.commands.options import add_options, settings
+from rewriter.errors import InputError, RewriterError, brief
+from rewriter.report.findings import FORMAT, VERSION, Finding, Findings
+from rewriter.report.findings_text import annotation, as_annotations, as_text
 from rewriter.report.text import plain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", metavar="MODEL", nargs="+")
-    add_options(parser, "target", "precision", "passes", "skip", "shape")
+    add_options(parser, "target", "precision", "tensorrt-version", "dla-limit", "passes", "skip", "multiple")
+    add_options(parser, "shape", "static", "ignore", "errors", "inputs")
+    parser.add_argument("--trtexec-log", metavar="FILE", help="explain the fallbacks in the log of a real DLA build")
+    parser.add_argument("--fix", action="store_true", help="rewrite the models in place, verified; status 1 if any was")
+    parser.add_argument("--format", choices=("text", "json", "github"), default="text", help="default: text")
+    parser.add_argument("-v", "--verbose", action="store_true", help="show every finding, its source and every node")
+
+
+def _accepted(function: Callable[..., object], options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in inspect.signature(function).parameters}
+
+
+def _examine(path: str, options: Mapping[str, Any]) -> Findings:
+    from rewriter.findings import check, matching_codes
+    from rewriter.graph.load import LfsPointerError
+
+    try:
+        return check(path, **_accepted(check, options))
+    except LfsPointerError:
+        severity = "error" if "lfs-pointer" in matching_codes(options.get("errors", ())) else "note"
+        note = Finding("lfs-pointer", severity, "", "skipped: a Git LFS pointer, not the model", "git lfs pull")
+        found = [] if note.code in matching_codes(options.get("ignore", ())) else [note]
+        return Findings(path, options.get("target", "tensorrt"), options.get("precision", "fp16"), found)
+
+
+def _fix(path: str, options: Mapping[str, Any]) -> Findings:
+    """Rewrite a model in place, and say what is left."""
+    from rewriter.findings import skipped_passes
+    from rewriter.pipeline import optimize
+
+    skip = skipped_passes(options.get("skip", ()), options.get("ignore", ()))
+    result = optimize(path, **_accepted(optimize, {**options, "skip": skip}))
+    result.save(path)
+    left = _examine(path, options)
+    applied = dict.fromkeys(remark.pass_name for remark in result.report.remarks if remark.kind == "applied")
+    done = Finding("fixed", "note", "", f"rewritten in place and verified: {', '.join(applied) or 'static'}")
+    return replace(left, findings=[done, *left.findings])
+
+
+def _show_failure(path: str, error: Exception, style: str) -> dict[str, Any]:
+    message = str(error) if isinstance(error, RewriterError) else f"{type(error).__name__}: {brief(error)}"
+    message = message if message.startswith(f"{path}: ") else f"{path}: {message}"
+    print(f"trt-rewriter: error: {plain(message)}", file=sys.stderr)
+    if style == "github":
+        print(annotation("error", path, "not-checked", message))
+    return {"model": path, "error": message, "passed": False}
 
 
 def run(args: argparse.Namespace) -> int:
-    from rewriter.findings import check
-
-    status = 0
-    for path in args.models:
-        for remark in check(path, **settings(args, path)):
-            print(plain(f"{path}: {remark.node}: {remark.message} [{remark.pass_name}]"))
-            status = 1
+    paths = list(dict.fromkeys(args.models))
+    if args.trtexec_log is not None and (len(paths) > 1 or args.fix):
+        raise InputError("--trtexec-log belongs to one model as it was built: give one MODEL, and no --fix")
+    chosen = {path: {**settings(args, path), "trtexec_log": args.trtexec_log} for path in paths}
+    status, records = 0, []
+    for path, options in chosen.items():
+        try:
+            result = _examine(path, options)
+            if args.fix and any(finding.fixable and finding.severity == "error" for finding in result.findings):
+                result, status = _fix(path, options), max(status, 1)
+        except Exception as error:  # one bad file must not hide the others' findings
+            if args.traceback:
+                raise
+            records.append(_show_failure(path, error, args.format))
+            status = max(status, error.status if isinstance(error, RewriterError) else 2)
+            continue
+        records.append(result.to_dict())
+        status = max(status, int(not result.passed))
+        if args.format != "json" and (
+            text := as_annotations(result) if args.format == "github" else as_text(result, args.verbose)
+        ):
+            print(text, flush=True)
+    if args.format == "json":
+        print(json.dumps({"format": FORMAT, "version": VERSION, "models": records}, indent=1))
     return status

@@ -41,7 +41,8 @@ def _sent_back(prediction: Prediction, why: Obstacle) -> Prediction:
     return replace(prediction, place="gpu", obstacles=(*prediction.obstacles, why))
 
 
-def place(model: Model, dla: Hardware) -> Placement:
+def place(model: Model, dla: Hardware, frozen: bool = False) -> Placement:
+    """With `frozen`, as if the sample shapes were the declared ones."""
     found: dict[Node, Prediction] = {}
     doubts: list[tuple[Node, Obstacle]] = []
     for graph in model.scopes():
@@ -52,7 +53,8 @@ def place(model: Model, dla: Hardware) -> Placement:
                 doubts += [(node, doubt) for doubt in convolutions.doubts(layer, dla)]
             elif each.place == "border":
                 doubts.append((node, _BORDER))
-            if each.place in ("dla", "gpu") and any(graph.info(name).static is None for name in layer.tensors):
+            dynamic = not frozen and any(graph.info(name).static is None for name in layer.tensors)
+            if dynamic and each.place in ("dla", "gpu"):
                 each = _sent_back(each, DYNAMIC)
             if each.place != "constant":
                 found[node] = each

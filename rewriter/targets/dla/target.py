@@ -12,6 +12,7 @@ from rewriter.graph.model import Model
 from rewriter.graph.tensors import Shape
 from rewriter.targets.base import Target, Verdict
 from rewriter.targets.dla import cbuf
+from rewriter.targets.dla.explain import totals
 from rewriter.targets.dla.hardware import Hardware, hardware
 from rewriter.targets.dla.judge import Judge
 from rewriter.targets.dla.placement import freezing_advice, place
@@ -35,8 +36,7 @@ class DlaTarget(Target):
         return self._judgement(edit, pass_name)
 
     def _placement(self, model: Model) -> dict[str, Any]:
-        found = place(model, self._hardware)
-        return {"flops_share": found.flops_share, "subgraphs": found.subgraphs, "fallbacks": len(found.fallbacks)}
+        return totals(place(model, self._hardware))
 
     def _notes(self, model: Model, applied: set[str]) -> list[str]:
         notes = [f"DLA placement is a prediction for TensorRT {self._hardware.release}; confirm it with a build"]

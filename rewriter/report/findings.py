@@ -1,0 +1,49 @@
+"""What `check` finds in one model."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+FORMAT, VERSION = "trt-rewriter-check", 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`severity` is "error" or "note". `fixable` says that `optimize`, with the same settings, removes it.
+
+    A DLA rule has a `source`, and a `basis`: "documented" or "inferred".
+    """
+
+    code: str
+    severity: str
+    node: str
+    message: str
+    fix: str = ""
+    fixable: bool = False
+    source: str = ""
+    basis: str = ""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The result of `check`. `dla` is the predicted placement, for a DLA target."""
+
+    model: str
+    target: str
+    precision: str
+    findings: list[Finding]
+    dla: dict[str, Any] | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The versioned form; the command's JSON lists one for each model."""
+        return {"format": FORMAT, "version": VERSION, **asdict(self), "passed": self.passed}
+
+    def __str__(self) -> str:
+        from rewriter.report.findings_text import as_text
+
+        return as_text(self)
