@@ -1,0 +1,87 @@
+"""Tune from the default target with an empty cache, and compare with the `tensorrt-rtx` rules.
+
+    python benchmarks/tuning.py OUT.json [--models A,B] [--budget SECONDS]
+
+The comparison is a fresh timing, apart from the one that the tuner chose by. The last rows are layers on which a
+rewrite is known to lose. The result holds each plan and its model's SHA-256, so a replay elsewhere can be checked.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import models
+from layers import Case
+
+import rewriter
+from rewriter.measure.jobs import Backend, Job, open_backend
+from rewriter.measure.statistics import ratio
+
+LOSERS = {
+    "20 channels": (Case(20, 20, (3, 3), (8, 112, 112)), "pad-channels"),
+    "3x3 stem": (Case(3, 16, (3, 3), (4, 640, 640), (2, 2), first=True), "fold-stride"),
+    "Conv3d": (Case(64, 64, (3, 3, 3), (1, 64, 64, 64)), "conv3d-to-conv2d"),
+}
+
+
+def tune_model(backend: Backend, name: str, budget: float, folder: Path) -> dict[str, Any]:
+    source, shapes = models.fetch(name), models.shapes(name)
+    paths = tuple(folder / f"{name}.{variant}.onnx" for variant in ("rules", "tuned"))
+    rewriter.optimize(source, target="tensorrt-rtx", shapes=shapes, static=True, verify=False).save(paths[0])
+    started = time.monotonic()
+    tuned = rewriter.optimize(
+        source, shapes=shapes, static=True, tune=True, tune_budget=budget, tune_cache=folder / name
+    )
+    seconds = time.monotonic() - started
+    tuned.save(paths[1])
+    tuned.plan.save(folder / "plan.json")
+    rules, own = backend.run(Job(paths, (shapes,), round_us=20000))
+    return {
+        "model": name,
+        "seconds": round(seconds),
+        "median_us": {"rules": rules.median(), "tuned": own.median()},
+        "over_rules": asdict(ratio(rules.samples_us[0], own.samples_us[0])),
+        "tuning": tuned.report.to_dict()["tuning"]["message"],
+        "sha256": hashlib.sha256(paths[1].read_bytes()).hexdigest(),
+        "remarks": [remark.to_dict() for remark in tuned.report.remarks if remark.kind != "refused"],
+        "plan": json.loads((folder / "plan.json").read_text()),
+    }
+
+
+def tune_layer(name: str, folder: Path) -> dict[str, Any]:
+    case, rewrite = LOSERS[name]
+    tuned = rewriter.optimize(case.model(), passes=[rewrite], tune=True, tune_cache=folder / name, verify=False)
+    return {
+        "model": name,
+        "changed": tuned.changed,
+        "tuning": [r.message for r in tuned.report.remarks if r.kind != "refused"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--models", default=",".join(["resnet18,resnext50,ppocr-det,dnsmos,basic-pitch", *LOSERS]))
+    parser.add_argument("--budget", type=float, default=180)
+    args, rows = parser.parse_args(), []
+    with open_backend() as backend, tempfile.TemporaryDirectory() as folder:
+        for name in args.models.split(","):
+            row = (
+                tune_layer(name, Path(folder))
+                if name in LOSERS
+                else tune_model(backend, name, args.budget, Path(folder))
+            )
+            rows.append(row)
+            args.output.write_text(json.dumps({"backend": backend.identity, "budget": args.budget, "rows": rows}))
+            print({key: value for key, value in row.items() if key not in ("plan", "remarks", "sha256")}, flush=True)
+
+
+if __name__ == "__main__":
+    main()
