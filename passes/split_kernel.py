@@ -13,7 +13,7 @@ from ._splitting import sum_of_kernel_pieces
 
 class SplitKernel(Pass):
     summary = "Split a kernel larger than the DLA's 32 into a sum of smaller ones"
-    order = 76
+    order = 72
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not (limit := context.target.dla_limits.get("kernel")):

@@ -86,11 +86,10 @@ class Judge:
 
         repairs = {RULES[obstacle.code].repair for each in removed if each.repairable for obstacle in each.obstacles}
         if not moved and new.stranded <= old.stranded and new.repairs < old.repairs:
-            if pass_name in repairs or new.gpu <= old.gpu:
+            if pass_name in repairs:
                 return verdict(True, "dla-placed", "predicted to move it onto the DLA")
-            return verdict(
-                False, "dla-better-repair", f"{' and '.join(sorted(repairs))} can do it with fewer GPU layers"
-            )
+            if new.gpu >= old.gpu:
+                return verdict(False, "dla-better-repair", f"left to {' and '.join(sorted(repairs))}")
         if not moved and (new.stranded > old.stranded or new.gpu >= old.gpu):
             return verdict(False, "dla-no-gain", "predicted to move no work onto the DLA")
         if any(each.alone and _hopeful(each) for each in removed) and not any(each.alone for each in added):
