@@ -17,6 +17,7 @@ from rewriter.graph.model import Graph, Model
 from rewriter.graph.tensors import Storage, is_external
 
 OLDEST_OPSET = 9
+FIRST_BYTE = b"\x08"  # every writer begins with the IR version
 
 
 class LfsPointerError(InputError):
@@ -46,6 +47,12 @@ def tensors_in(proto: ModelProto | GraphProto | FunctionProto) -> Iterator[Tenso
         yield from (tensor.values, tensor.indices)
 
 
+def decode(data: bytes) -> ModelProto:
+    proto = ModelProto()
+    proto.ParseFromString(data)
+    return proto
+
+
 def _parse(path: Path) -> ModelProto:
     try:
         if path.exists() and not path.is_file():
@@ -62,9 +69,9 @@ def _parse(path: Path) -> ModelProto:
     if b"version https://git-lfs" in data[:32]:
         raise LfsPointerError("this is a Git LFS pointer, not the model; run `git lfs pull`")
     try:
-        return ModelProto.FromString(data)
+        return decode(data)
     except (DecodeError, UnicodeDecodeError) as error:
-        if data[0] == 0x08:  # every writer begins with the IR version
+        if data.startswith(FIRST_BYTE):
             raise InputError("the ONNX file is truncated, corrupt or nested too deeply") from error
         raise InputError("not an ONNX model") from error
 
@@ -127,6 +134,8 @@ def load(source: Any) -> Model:
 def reload(model: Model) -> Model:
     """The model as it was before any edit, sharing its data."""
     fresh = Model(model.proto, model.storage, model.path)
+    if model.frozen:
+        infer_declared(fresh)  # frozen inputs take their types from the declared ones
     fresh.external, fresh.frozen, fresh.stamp = model.external, model.frozen, model.stamp
     infer_declared(fresh)
     return fresh
