@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -98,8 +99,10 @@ def _seeded(name: str) -> nn.Module:
 def export(name: str, shape: tuple[int, ...], path: Path, dynamo: bool) -> None:
     """Export with a dynamic batch, and for the waveform model a dynamic length too."""
     pretrained = {"wav2vec2-front": Wav2Vec2Front, "whisper-encoder": WhisperEncoder}
-    model = (pretrained[name]() if name in pretrained else _seeded(name)).eval()
+    model: nn.Module = pretrained[name]() if name in pretrained else _seeded(name)
+    model.eval()
     axes = {0: "batch", 1: "samples"} if name == "wav2vec2-front" else {0: "batch"}
+    options: dict[str, Any]
     if dynamo:
         options = {"dynamic_shapes": (axes,), "opset_version": 18}
     else:
