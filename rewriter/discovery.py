@@ -21,13 +21,15 @@ def installed() -> dict[str, EntryPoint]:
     return found
 
 
-def _load(entry: EntryPoint) -> Pass:
+def load_pass(entry: EntryPoint) -> Pass:
     try:
         loaded = entry.load()()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise PassError(f"pass '{entry.name}' cannot be loaded: {brief(error)}; leave it out with --skip") from error
     if not isinstance(loaded, Pass):
         raise PassError(f"pass '{entry.name}' ({entry.value}) is not a subclass of rewriter.pass_api.Pass")
+    if not isinstance(loaded.order, int):
+        raise PassError(f"pass '{entry.name}' has the order {loaded.order!r}; it must be a whole number")
     return loaded
 
 
@@ -42,5 +44,5 @@ def select(passes: Sequence[str] | None = None, skip: Sequence[str] = ()) -> dic
     for name in (*wanted, *skipped):
         if name not in entries:
             raise unknown("pass", name, entries)
-    loaded = {name: _load(entries[name]) for name in wanted if name not in skipped}
+    loaded = {name: load_pass(entries[name]) for name in wanted if name not in skipped}
     return dict(sorted(loaded.items(), key=lambda item: (item[1].order, item[0])))

@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,15 +38,49 @@ def read_json(path: PathLike) -> Any:
 
 def require_writable(path: PathLike) -> None:
     """Fail now, before minutes of work, if `path` plainly cannot be written."""
-    target = Path(path).resolve()
-    if target.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not target.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
-    if target.exists() and not target.is_file():
-        raise InputError(f"cannot write {path}: it is not a regular file")
+    try:
+        target = Path(path).resolve()
+        if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
+            raise InputError(f"cannot write {path}: it is a folder")
+        if not target.parent.is_dir():
+            raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
+        if target.exists() and not target.is_file():
+            raise InputError(f"cannot write {path}: it is not a regular file")
+    except (OSError, RuntimeError, ValueError) as error:  # a name too long, a loop of links, a null byte
+        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"cannot write {path}: permission denied")
+
+
+def _nameless(folder: Path) -> BinaryIO | None:
+    """A new file that not even SIGKILL can leave behind, where the system has such files."""
+    if not hasattr(os, "O_TMPFILE"):
+        return None
+    try:
+        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    except OSError:
+        return None
+
+
+def _give_name(stream: BinaryIO, path: Path) -> None:
+    try:  # `src_dir_fd` is unused, but makes Python follow the link
+        os.link(f"/proc/self/fd/{stream.fileno()}", path, src_dir_fd=stream.fileno())
+    except OSError:
+        stream.seek(0)
+        with path.open("xb") as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a renaming durable before the next file relies on it. Not every system can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
@@ -56,17 +90,22 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     target = Path(path).resolve()
     temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with temporary.open("xb") as stream:
+        nameless = _nameless(target.parent)
+        with nameless or temporary.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
+            if nameless:
+                _give_name(stream, temporary)
         if target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
+        _sync_folder(target.parent)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
 def write_text(path: PathLike, text: str) -> None:

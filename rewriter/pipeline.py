@@ -13,7 +13,7 @@ from rewriter.contract import Context
 from rewriter.errors import InputError
 from rewriter.files import PathLike
 from rewriter.graph.freeze import fold_shape_arithmetic
-from rewriter.graph.inputs import Shapes
+from rewriter.graph.inputs import Shapes, shape_sets
 from rewriter.graph.load import load, reload
 from rewriter.graph.model import Model
 from rewriter.graph.save import save, to_proto
@@ -22,6 +22,7 @@ from rewriter.report.records import Report
 from rewriter.targets import get_target
 
 _MAX_MULTIPLE = 1024
+_DEFAULTS = {"target": "tensorrt", "precision": "fp16", "static": False}
 
 
 class Result:
@@ -101,25 +102,33 @@ def optimize(
     if sum((force, tune, plan is not None)) > 1:
         raise InputError("--force, --tune and --plan each decide what is applied; give only one")
     given = {"target": target, "precision": precision, "multiple": multiple, "tensorrt_version": tensorrt_version}
-    settings = {key: value for key, value in {**given, "dla_limits": dla_limits or None}.items() if value is not None}
+    settings: dict[str, Any] = {k: v for k, v in {**given, "dla_limits": dla_limits or None}.items() if v is not None}
+    sampled, overridden = shapes, []
     if plan is not None:
         plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+        asked = {**settings, "static": static}
         settings, passes, skip = dict(plan._settings), [step.pass_name for step in plan._steps], ()
-        shapes, static = (settings["static"], True) if settings.get("static") else (shapes, False)
+        overridden = [key for key, value in asked.items() if value not in (_DEFAULTS.get(key), settings.get(key))]
+        sampled, static = settings.get("shapes"), settings.get("static", False)  # candidates depend on the sizes
+        shapes, to_fp16 = sampled if static else shapes or sampled, to_fp16 or settings.get("to_fp16", False)
     context, selected = make_context(settings), discovery.select(passes, skip)
     work = load(model)
     if plan is not None:
         plan._require_fit(work)
-    architecture, notes = fingerprint(work), work.assume(shapes, static)
-    if work.frozen:
-        settings["static"] = {name: list(shape) for name, shape in work.frozen.items()}
+    architecture, notes = fingerprint(work), work.assume(sampled, static)
+    notes += [f"the plan decides '{key}'; the value given was not used" for key in overridden]
+    if sampled:
+        settings["shapes"] = {name: list(shape) for name, shape in shape_sets(work, sampled)[0].items() if shape}
+    if shapes is not sampled:
+        shape_sets(work, shapes)
+    settings |= {key: True for key, value in (("static", static), ("to_fp16", to_fp16)) if value}
     feeds = None
     if inputs is not None:
         from rewriter.verify.data import checked_inputs
 
         feeds = checked_inputs(work, inputs)
     layers, before, placed = _layers(work), _counts(work), context.target._placement(work)
-    measuring = {"shapes": shapes, "plugins": plugins, "trtexec": trtexec}
+    measuring: dict[str, Any] = {"shapes": shapes, "plugins": plugins, "trtexec": trtexec}
     sections: dict[str, Any] = {}
     choose: driver.Chooser = choosers.by_force if force else choosers.by_cost(context.target)
     if plan is not None:

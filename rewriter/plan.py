@@ -21,7 +21,9 @@ _SETTINGS = {
     "target": str,
     "precision": str,
     "multiple": int,
-    "static": dict,
+    "shapes": dict,
+    "static": bool,
+    "to_fp16": bool,
     "tensorrt_version": str,
     "dla_limits": dict,
 }
@@ -74,7 +76,7 @@ def _mismatch(expected: Mapping[str, Any], found: Mapping[str, Any]) -> str | No
 
 
 def _field(record: Any, key: str, kind: type, where: str) -> Any:
-    if not isinstance(record, dict) or not isinstance(record.get(key), kind):
+    if not isinstance(record, dict) or type(record.get(key)) is not kind:
         raise InputError(f"{where} lacks a valid '{key}'")
     return record[key]
 
@@ -104,7 +106,9 @@ class Plan:
         for key, kind in (("opset", int), ("inputs", list), ("operators", dict), ("structure", str)):
             _field(graph, key, kind, where)
         for key in settings:
-            _field(settings, key, _SETTINGS.get(key, type(None)), where)
+            if key not in _SETTINGS:
+                raise InputError(f"{where} has the unknown setting '{key}'")
+            _field(settings, key, _SETTINGS[key], where)
         kinds = {"pass": str, "round": int, "site": str, "node": str, "params": dict, "summary": str}
         steps = [
             Step(*(_field(step, key, kind, f"step {i + 1} of {where}") for key, kind in kinds.items()))

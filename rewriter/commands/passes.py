@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from rewriter.errors import PassError
 from rewriter.report.text import table
 
 
@@ -14,7 +15,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from rewriter import discovery
 
-    packages = {name: entry.dist.name if entry.dist else "" for name, entry in discovery.installed().items()}
-    rows = [(name, packages[name], found.summary) for name, found in discovery.select().items()]
-    print(table(("pass", "package", "what it does"), rows))
-    return 0
+    rows, broken = [], []
+    for name, entry in discovery.installed().items():
+        package = entry.dist.name if entry.dist else ""
+        try:
+            found = discovery.load_pass(entry)
+            rows.append((found.order, name, package, found.summary))
+        except PassError as error:
+            broken.append((name, package, str(error)))
+    print(table(("pass", "package", "what it does"), [*(row[1:] for row in sorted(rows)), *broken]))
+    return PassError.status if broken else 0

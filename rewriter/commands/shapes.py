@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from rewriter.errors import InputError
 
 _SEPARATOR = re.compile(r"\s*[xX,*\N{MULTIPLICATION SIGN}]\s*|\s+")
+_ANOTHER_SHAPE = re.compile(r":\s*[\[(]?[0-9][0-9x, ]*[\])]?[,; ]\s*[^\s0-9]")
 
 
 def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -19,6 +20,8 @@ def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
     parts = _SEPARATOR.split(sizes.strip())
     if not name or not all(re.fullmatch(r"[0-9]{1,12}", part) and int(part) for part in parts):
         raise InputError(f"cannot read the shape '{text}': write NAME:1x3x224x224, with sizes above 0")
+    if _ANOTHER_SHAPE.search(name):
+        raise InputError(f"'{text}' holds several shapes; give one --shape for each input")
     if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"":  # as trtexec wants a name with colons
         name = name[1:-1]
     return name, tuple(map(int, parts))

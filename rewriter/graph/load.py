@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,6 +45,10 @@ def tensors_in(proto: ModelProto | GraphProto | FunctionProto) -> Iterator[Tenso
             for graph in attribute.graphs:
                 yield from tensors_in(graph)
     for tensor in sparse:
+        if math.prod(tensor.dims) > limits.MAX_ELEMENTS:
+            raise InputError(
+                f"sparse tensor '{tensor.values.name}' exceeds the limit of {limits.MAX_ELEMENTS} elements"
+            )
         yield from (tensor.values, tensor.indices)
 
 

@@ -17,7 +17,7 @@ from onnx import ModelProto, TensorProto
 
 from rewriter.files import PathLike, replacing
 from rewriter.graph import limits
-from rewriter.graph.load import tensors_in
+from rewriter.graph.load import FIRST_BYTE, decode, tensors_in
 from rewriter.graph.model import Model
 from rewriter.graph.serialize import Serializer, header, weight_bytes
 from rewriter.graph.tensors import Stored, byte_size, is_external
@@ -28,14 +28,14 @@ _ALIGNMENT = 64
 def to_proto(model: Model) -> ModelProto:
     """A new ModelProto with all weights inside it."""
     if weight_bytes(model) < limits.MAX_PROTOBUF_BYTES // 2:
-        return ModelProto.FromString(b"".join(Serializer(model).encode()))
+        return decode(b"".join(Serializer(model).encode()))
     aside: list[Stored] = []
 
     def place(name: str, tensor: Stored) -> TensorProto:
         aside.append(tensor)
         return _reference(name, tensor, "", len(aside) - 1)
 
-    proto = ModelProto.FromString(b"".join(Serializer(model, place).encode()))
+    proto = decode(b"".join(Serializer(model, place).encode()))
     for tensor in filter(is_external, tensors_in(proto)):
         tensor.raw_data = b"".join(model.storage.chunks(aside[int(tensor.external_data[1].value)]))
         tensor.ClearField("external_data")
@@ -51,20 +51,30 @@ def _reference(name: str, tensor: Stored, location: str, offset: int) -> TensorP
     return proto
 
 
+def _data_stem(path: Path) -> str:
+    """The model's file name as a location: UTF-8, short enough for a suffix, and without the ".." that ONNX refuses."""
+    return re.sub(r"\.{2,}", ".", path.name.encode(errors="replace")[:200].decode(errors="ignore")).rstrip(".")
+
+
 def _save_with_data(model: Model, path: Path) -> None:
     tensors: list[Stored] = []
-    Serializer(model, lambda name, tensor: tensors.append(tensor) or TensorProto()).encode()  # type: ignore[func-returns-value]
+
+    def collect(name: str, tensor: Stored) -> TensorProto:
+        tensors.append(tensor)
+        return TensorProto()
+
+    Serializer(model, collect).encode()
     digest, offsets = hashlib.sha256(), [0]
     for tensor in tensors:
         for chunk in model.storage.chunks(tensor):
             digest.update(chunk)
         offsets.append(offsets[-1] + byte_size(tensor) + -byte_size(tensor) % _ALIGNMENT)
     digest.update(repr(offsets).encode())
-    data, places = path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data"), iter(offsets)
+    data, places = path.with_name(f"{_data_stem(path)}.{digest.hexdigest()[:12]}.data"), iter(offsets)
     encoded = Serializer(model, lambda name, tensor: _reference(name, tensor, data.name, next(places))).encode()
     existed = data.exists()
     try:
-        if tensors:
+        if tensors and data not in model.storage._stamps:  # else it is the file that these very bytes were read from
             with replacing(data) as stream:
                 for tensor in tensors:
                     stream.writelines(model.storage.chunks(tensor))
@@ -78,22 +88,27 @@ def _save_with_data(model: Model, path: Path) -> None:
 
 
 def _mentions(path: Path, name: str) -> bool:
-    with suppress(OSError, ValueError), path.open("rb") as stream:
-        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ).find(name.encode(errors="replace")) >= 0
-    return False
+    """Whether a file is a model, under whatever name, that may refer to the data file `name`."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as stream:
+            if stream.read(1) != FIRST_BYTE:
+                return False
+            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                return content.find(name.encode()) >= 0
+    except OSError:
+        return True
 
 
 def _remove_superseded_data(model: Model, path: Path) -> None:
     """Delete data files that we once wrote for this path, if no model beside them refers to them any more."""
-    ours = re.compile(re.escape(path.name) + r"\.[0-9a-f]{12}\.data")
+    ours = re.compile(re.escape(_data_stem(path)) + r"\.[0-9a-f]{12}\.data")
     with suppress(OSError):
         files = list(path.parent.iterdir())
         for data in (file for file in files if ours.fullmatch(file.name)):
-            in_use = {model.storage.locate(t)[0] for t in tensors_in(model.proto) if is_external(t)}
-            others = (
-                file for file in files if file.suffix != ".data" and (file == path or ".onnx" in file.name.lower())
-            )
-            if data not in in_use and not any(_mentions(file, data.name) for file in others):
+            others = (file for file in files if file.suffix != ".data")
+            if data not in model.storage._stamps and not any(_mentions(file, data.name) for file in others):
                 data.unlink()
 
 

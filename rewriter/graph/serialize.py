@@ -49,15 +49,22 @@ def _varint(number: int) -> bytes:
     return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 
 
+def _prefix(field: int, size: int) -> bytes:
+    return _varint(field << 3 | 2) + _varint(size)
+
+
 def _patched(message: Any, **replaced: Iterable[bytes | Encoded]) -> Encoded:
     """A message with some of its submessage fields replaced, in the order that protobuf itself writes."""
     present = {field.name: value for field, value in message.ListFields()}
     parts: list[bytes | Encoded] = []
     for field in sorted(message.DESCRIPTOR.fields, key=lambda field: field.number):
         if field.name in replaced:
-            tag = _varint(field.number << 3 | 2)
             for item in replaced[field.name]:
-                parts += [tag + _varint(len(item) if isinstance(item, bytes) else item.size), item]
+                parts += [_prefix(field.number, len(item) if isinstance(item, bytes) else item.size), item]
+        elif isinstance(
+            raw := present.get(field.name), bytes
+        ):  # also text that is not UTF-8, which protobuf only reads
+            parts += [_prefix(field.number, len(raw)), raw]
         elif field.name in present:
             parts.append(type(message)(**{field.name: present[field.name]}).SerializeToString())
     return Encoded.of(parts)
@@ -119,11 +126,13 @@ class Serializer:
             return bytes(as_proto(name, tensor).SerializeToString())
         if self.place is not None and byte_size(tensor) >= _LARGE:
             return bytes(self.place(name, tensor).SerializeToString())
-
-        def produce() -> bytes:
-            return bytes(self.model.storage.loaded(as_proto(name, tensor)).SerializeToString())
-
-        return Encoded(len(produce()), (produce,))
+        storage = self.model.storage
+        if not isinstance(tensor, TensorProto):
+            head = header(name, tensor).SerializeToString() + _prefix(
+                TensorProto.RAW_DATA_FIELD_NUMBER, byte_size(tensor)
+            )
+            return Encoded(len(head) + byte_size(tensor), (head, lambda: b"".join(storage.chunks(tensor))))
+        return Encoded(storage.loaded(tensor).ByteSize(), (lambda: storage.loaded(tensor).SerializeToString(),))
 
 
 def header(name: str, tensor: Stored) -> TensorProto:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -76,8 +77,8 @@ def info_of_type(declared: TypeProto, name: str) -> Info:
     for axis, dim in enumerate(tensor.shape.dim):
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             shape.append(dim.dim_value)
-        elif dim.dim_param.isidentifier() and dim.dim_param != "None" and symbol(dim.dim_param) not in shape:
-            shape.append(symbol(dim.dim_param))
+        elif (label := str(dim.dim_param)).isidentifier() and label != "None" and symbol(label) not in shape:
+            shape.append(symbol(label))
         else:
             shape.append(symbol(f"{name}[{axis}]"))
     return Info(tensor.elem_type, tuple(shape))
@@ -92,12 +93,16 @@ def is_external(tensor: Stored) -> bool:
     return isinstance(tensor, TensorProto) and tensor.data_location == TensorProto.EXTERNAL
 
 
+@functools.cache
+def _bits(dtype: int) -> int:
+    packed = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
+    return packed.get(TensorProto.DataType.Name(dtype), 8 * numpy_type(dtype).itemsize)
+
+
 def byte_size(tensor: Stored) -> int:
     if not isinstance(tensor, TensorProto):
-        return tensor.nbytes
-    name = TensorProto.DataType.Name(tensor.data_type)
-    packed = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
-    return -(-math.prod(tensor.dims) * packed.get(name, 8 * numpy_type(tensor.data_type).itemsize) // 8)
+        return -(-tensor.size * _bits(helper.np_dtype_to_tensor_dtype(tensor.dtype)) // 8)
+    return -(-math.prod(tensor.dims) * _bits(tensor.data_type) // 8)
 
 
 @dataclass(frozen=True)
@@ -105,6 +110,7 @@ class Storage:
     """Reads tensors, whose external data must lie in `folder`."""
 
     folder: Path | None = None
+    _stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, compare=False)  # of data files when first seen
 
     def locate(self, tensor: TensorProto) -> tuple[Path, int, int]:
         """The file, offset and length of an external tensor."""
@@ -117,13 +123,18 @@ class Storage:
             path = (self.folder / location).resolve()
             offset, length = int(entries.get("offset", 0)), byte_size(tensor)
             declared = int(entries.get("length", length))
-        except ValueError as error:
+            status = path.stat() if path.is_file() else None
+        except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(f"{what} has a malformed location, offset or length") from error
+        except OSError as error:
+            raise InputError(f"{what} cannot be read: {error.strerror}") from error
         if not path.is_relative_to(self.folder.resolve()):
             raise InputError(f"{what} points outside the model's folder")
-        if not path.is_file():
+        if status is None:
             raise InputError(f"{what} is missing: no file {path}")
-        if offset < 0 or declared < length or offset + length > path.stat().st_size:
+        if self._stamps.setdefault(path, stamp := (status.st_size, status.st_mtime_ns)) != stamp:
+            raise InputError(f"{what} has changed since the model was loaded")
+        if offset < 0 or declared < length or offset + length > status.st_size:
             raise InputError(f"{what} is truncated: {length} bytes are needed at offset {offset}")
         return path, offset, length
 
@@ -147,7 +158,8 @@ class Storage:
     def chunks(self, tensor: Stored) -> Iterator[bytes]:
         """The raw bytes of a tensor, streamed if it is external."""
         if not isinstance(tensor, TensorProto):
-            yield numpy_helper.from_array(tensor).raw_data
+            plain = tensor.dtype in (np.float32, np.float16, np.int8) and np.little_endian
+            yield tensor.tobytes() if plain else numpy_helper.from_array(tensor).raw_data
         elif is_external(tensor):
             path, offset, length = self.locate(tensor)
             with path.open("rb") as stream:
