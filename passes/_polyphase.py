@@ -129,7 +129,7 @@ class Folded:
         array = array.reshape(conv.groups, conv.outputs // conv.groups, -1, *conv.kernel)
         array = np.pad(array, [(0, 0)] * 3 + [(0, 1)] * rank)  # index -1 finds this zero
         for i, taps in enumerate(self.taps):
-            array = np.take(array, taps.table, 3 + 3 * i)
+            array = array[(slice(None),) * (3 + 3 * i) + (taps.table,)]
         outs, ins, kernel = (list(range(3 + i, 3 + 3 * rank, 3)) for i in range(3))
         order = [
             0,

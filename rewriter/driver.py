@@ -47,9 +47,9 @@ class Site:
     def id(self) -> str:
         return self.candidates[0].nodes[0]._id
 
-    def draft(self, candidate: Candidate) -> Edit | None:
-        """The candidate written out; None if it turns out not to be legal."""
-        edit = Edit(self.graph, candidate.nodes[0], self.pass_name)
+    def draft(self, candidate: Candidate, sketch: bool = False) -> Edit | None:
+        """The candidate written out; None if it turns out not to be legal. A sketch may leave large weights blank."""
+        edit = Edit(self.graph, candidate.nodes[0], self.pass_name, sketch)
         try:
             with _blame(self.pass_name):
                 candidate.build(edit)
@@ -106,6 +106,8 @@ class _Run:
                 for found in rewrite.propose(graph, self.context):
                     if isinstance(found, Refusal):
                         declined.append(self.remark("refused", name, found.code, found.message, [found.node]))
+                    elif any(type(x) not in (int, str) for pair in found.params.items() for x in pair):
+                        raise TypeError("a candidate's params must be plain integers or strings, as plans store them")
                     else:
                         sites[found.nodes[0]].append(found)
             for candidates in sites.values():

@@ -42,9 +42,10 @@ def rewired(node: Node, inputs: Sequence[str], outputs: Sequence[str]) -> Node:
 class Draft:
     """Reads like the graph with the changes made. `Edit` adds the operators that passes write with."""
 
-    def __init__(self, graph: Graph, anchor: Node, tag: str) -> None:
+    def __init__(self, graph: Graph, anchor: Node, tag: str, sketch: bool = False) -> None:
         self.graph, self.opset = graph, graph.opset
         self._anchor, self._tag = anchor, tag
+        self._sketch, self._has_outlines = sketch, False  # with outlines for weights it can be judged, not committed
         self._added: list[Node] = []
         self._removed: dict[Node, None] = {}
         self._constants: dict[str, Array] = {}
@@ -80,8 +81,9 @@ class Draft:
 
     def store(self, array: Array, like: str = "") -> str:
         """Add a constant, named after the tensor `like`. Equal constants from one source are stored once."""
-        key = (like, array.dtype.name, array.shape, b"" if like else array.tobytes())
-        for name in (*self._stores.get(key, ()), *self.graph._stores.get(key, ())):
+        key = (like, array.dtype, array.shape, b"" if like else array.tobytes())
+        candidates: list[str] = [*self._stores.get(key, ()), *self.graph._stores.get(key, ())]
+        for name in candidates:
             earlier = self.constant(name) if name in self._constants or self.graph._defines(name) else None
             if earlier is not None and earlier.tobytes() == array.tobytes():
                 return name

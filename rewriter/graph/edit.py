@@ -12,6 +12,8 @@ from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.extent import Extent, Size, dim_of
 from rewriter.graph.tensors import Array, Info, numpy_type
 
+_OUTLINED = 2**14  # elements; smaller weights are computed even for a sketch
+
 
 class Edit(Draft):
     """Every method takes and returns tensor names. Nothing reaches the graph unless the candidate is chosen."""
@@ -21,12 +23,29 @@ class Edit(Draft):
 
         Quantized weights stay quantized, and their scales and zero points follow.
         """
+        if self._sketch and (outline := self._outlined(name, rearrange)):
+            return outline
         array = self.constant(name)
         if array is None:
             return quantized.rearranged(self, name, rearrange)
         result = rearrange(array)
-        unchanged = result.shape == array.shape and result.tobytes() == array.tobytes()
+        unchanged = result is array or (result.shape == array.shape and result.tobytes() == array.tobytes())
         return name if unchanged else self.store(result, name)
+
+    def _outlined(self, name: str, rearrange: Callable[[Array], Array]) -> str | None:
+        """A stand-in with the shape that large weights will have, found on elements that take no memory."""
+        info = self.info(name)
+        if info.static is None or (info.size or 0) < _OUTLINED or not self.is_constant(name):
+            return None
+        try:
+            shape = rearrange(np.empty(info.static, [])).shape
+        except (TypeError, ValueError):
+            return None
+        outline = self._fresh(f"{name}/{self._tag}")
+        self._constants[outline] = np.broadcast_to(np.zeros((), numpy_type(info.dtype)), shape)
+        self._infos[outline] = self._samples[outline] = Info(info.dtype, shape)
+        self._has_outlines = True
+        return outline
 
     def beneath_quantizers(self, name: str, move: Callable[[str], str]) -> str:
         """Apply `move`, which only moves or zero-pads data, ahead of the Q/DQ pair that makes `name`, if one does."""

@@ -88,6 +88,13 @@ class Convolution:
 
     @staticmethod
     def of(node: Node, data: Info, weights: Info) -> Convolution | None:
+        key = data.shape, weights.shape
+        if node._geometry is None or node._geometry[0] != key:
+            node._geometry = key, Convolution._read(node, data, weights)
+        return node._geometry[1]
+
+    @staticmethod
+    def _read(node: Node, data: Info, weights: Info) -> Convolution | None:
         shape, groups = weights.static, node.attribute("group", 1)
         if shape is None or len(shape) < 3 or groups < 1 or 0 in shape or shape[0] % groups:
             return None

@@ -10,6 +10,7 @@ from onnx import AttributeProto, NodeProto, helper
 from rewriter.errors import InputError
 
 if TYPE_CHECKING:
+    from rewriter.graph.geometry import Convolution
     from rewriter.graph.model import Graph
 
 
@@ -20,7 +21,18 @@ class Node:
     prefix, so that a table of standard operators never matches such a node.
     """
 
-    __slots__ = ("_attributes", "_id", "_origins", "_place", "_proto", "_subgraphs", "inputs", "op", "outputs")
+    __slots__ = (
+        "_attributes",
+        "_geometry",
+        "_id",
+        "_origins",
+        "_place",
+        "_proto",
+        "_subgraphs",
+        "inputs",
+        "op",
+        "outputs",
+    )
 
     def __init__(self, proto: NodeProto, identity: str = "") -> None:
         self._proto = proto
@@ -28,6 +40,7 @@ class Node:
         self._origins: tuple[str, ...] = ()  # the ids of the input model's convolutions that this node stands for
         self._place = 0  # where it goes in the node list, as far as the topological order allows
         self._subgraphs: list[Graph] = []
+        self._geometry: tuple[object, Convolution | None] | None = None  # remembered with the shapes it is for
         self._attributes = {a.name: a for a in proto.attribute}
         self.inputs: tuple[str, ...] = tuple(proto.input)
         self.outputs: tuple[str, ...] = tuple(proto.output)

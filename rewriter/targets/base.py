@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from rewriter.graph.edit import Edit
@@ -33,6 +33,7 @@ class Target(ABC):
 
     name: str
     precision: str
+    _judges_locally: ClassVar[bool] = False  # whether a verdict depends only on the edit and its neighbours
 
     @property
     def multiples(self) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ from rewriter.targets.gpu_time import estimate
 
 
 class GpuTarget(Target):
+    _judges_locally = True
+
     def _judge(self, edit: Edit, pass_name: str, kind: str) -> Verdict:
         engine = gpu_rules.ENGINES[self.name]
         before = estimate(edit.graph, list(edit._removed), self.precision, engine)

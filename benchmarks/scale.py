@@ -1,0 +1,152 @@
+"""What rewriting costs in time and memory, beside onnxslim and onnxsim.
+
+    python benchmarks/scale.py [--repeat N] [--no-peers] [MODEL ...]
+
+Each tool loads, rewrites and saves a model, without verification, in a fresh process. Time is CPU time and memory is
+the peak resident size, both counted from the end of the imports. The status is 1 if a target is missed. Linux only.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+OURS, PEERS = "trt-rewriter", ("onnxslim", "onnxsim")
+MAX_GROWTH, MAX_MEMORY = 12, 3
+_NODES = (2_000, 20_000)
+_PEER_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int
+    import_seconds: float
+
+
+def _job(tool: str) -> Callable[[str, str], object]:
+    """Import a tool, and return its main job."""
+    if tool == OURS:
+        import rewriter
+        from rewriter import discovery, targets
+
+        discovery.select()
+        targets.get_target("tensorrt", "fp16")
+        optimize = rewriter.optimize
+        return lambda source, output: optimize(source, verify=False).save(output)
+    peer = importlib.import_module(tool)
+    if tool == "onnxslim":
+        return lambda source, output: peer.slim(source, output)
+    return lambda source, output: onnx.save(peer.simplify(source)[0], output)
+
+
+def _memory(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _measure_here(tool: str, source: str, folder: str) -> None:
+    job = _job(tool)
+    resident, start = _memory("VmRSS"), time.process_time()
+    job(source, f"{folder}/out.onnx")
+    Path(folder, "cost.json").write_text(json.dumps([time.process_time() - start, _memory("VmHWM") - resident, start]))
+
+
+def measure(tool: str, source: Path, repeat: int = 1) -> Cost | None:
+    """The fastest of several runs; None if a peer fails."""
+    costs = []
+    for _ in range(repeat):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, __file__, "--child", tool, str(source), folder]
+            try:
+                subprocess.run(command, check=True, capture_output=tool != OURS, timeout=_PEER_SECONDS)
+            except subprocess.SubprocessError:
+                if tool == OURS:
+                    raise
+                return None
+            costs.append(Cost(*json.loads(Path(folder, "cost.json").read_text())))
+    return min(costs, key=lambda cost: cost.seconds)
+
+
+def chain(nodes: int) -> onnx.ModelProto:
+    """Residual blocks of ragged 1D convolutions: one region, as long as the model, for both lifting and padding."""
+    random, made, weights = np.random.default_rng(0), [], []
+    for i in range(nodes // 4):
+        weights.append(numpy_helper.from_array(random.normal(0, 0.1, (45, 45, 3)).astype(np.float32), f"w{i}"))
+        made += [
+            helper.make_node("Conv", [f"x{i}", f"w{i}"], [f"c{i}"], pads=[1, 1]),
+            helper.make_node("Relu", [f"c{i}"], [f"r{i}"]),
+            helper.make_node("Add", [f"r{i}", f"x{i}"], [f"a{i}"]),
+            helper.make_node("Tanh", [f"a{i}"], [f"x{i + 1}"]),
+        ]
+    first, last = (helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, [8, 45, 4096]) for i in (0, nodes // 4))
+    graph = helper.make_graph(made, "chain", [first], [last], weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def _row(name: str, path: Path, tools: Sequence[str], repeat: int) -> tuple[float, list[str]]:
+    """Print a model's figures; return our time and the targets missed."""
+    size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+    ours, *peers = costs = [measure(tool, path, repeat) for tool in tools]
+    assert ours is not None
+    cells = [f"{cost.seconds:.2f} s, {cost.peak_bytes / size:.1f}x" if cost else "fails" for cost in costs]
+    print(f"| {name} | {size / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
+    missed = {
+        "slower than a peer": any(peer and peer.seconds <= ours.seconds for peer in peers),
+        f"{ours.peak_bytes / 1e6:.1f} MB is over {MAX_MEMORY}x its size": ours.peak_bytes > MAX_MEMORY * size,
+    }
+    return ours.seconds, [f"{name}: {what}" for what, happened in missed.items() if happened]
+
+
+def main() -> int:
+    import models
+
+    parser = argparse.ArgumentParser(description="What rewriting costs in time and memory.")
+    parser.add_argument("names", metavar="MODEL", nargs="*", help="from models.py, or 'chain' (default: all)")
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--no-peers", action="store_true")
+    args = parser.parse_args()
+    tools = [OURS] if args.no_peers else [OURS, *PEERS]
+    print(f"Python {platform.python_version()},", ", ".join(f"{name} {version(name)}" for name in (*tools, "onnx")))
+    print(f"\n| Model | MB | {' | '.join(tools)} |\n|---|--:|{'--:|' * len(tools)}")
+    missed, times = [], []
+    for name in args.names or [*models.SOURCES, "chain"]:
+        if name != "chain":
+            missed += _row(name, models.fetch(name), tools, args.repeat)[1]
+            continue
+        for nodes in _NODES:
+            with tempfile.TemporaryDirectory() as folder:
+                onnx.save(chain(nodes), Path(folder, "chain.onnx"))
+                seconds, misses = _row(f"chain of {nodes:,} nodes", Path(folder, "chain.onnx"), tools, args.repeat)
+            times.append(seconds)
+            missed += misses
+    if times:
+        print(f"\nTen times the nodes take {times[1] / times[0]:.1f} times as long.")
+        missed += [f"chain: grows by more than {MAX_GROWTH}x"] * (times[1] > MAX_GROWTH * times[0])
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(chain(4), Path(folder, "tiny.onnx"))
+        starts = {tool: measure(tool, Path(folder, "tiny.onnx"), args.repeat) for tool in tools}
+    print("Start and imports:", ", ".join(f"{tool} {c.import_seconds:.2f} s" for tool, c in starts.items() if c))
+    print("\n".join(f"missed: {miss}" for miss in missed) or "Every target holds.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        _measure_here(*sys.argv[2:])
+    else:
+        sys.exit(main())
