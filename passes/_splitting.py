@@ -11,12 +11,20 @@ from ._nodes import emit_convolution
 from ._polyphase import with_explicit_pads
 
 
-def sum_of_kernel_pieces(edit: Edit, node: Node, conv: Convolution, index: int, taps: int) -> str:
-    """Cut the kernel of a Conv along spatial axis `index` into pieces of at most `taps`. The bias is added once."""
+def sum_of_kernel_pieces(
+    edit: Edit, node: Node, conv: Convolution, index: int, taps: int, limit: int | None = None
+) -> str:
+    """Cut the kernel of a Conv along spatial axis `index` into pieces of at most `taps`. The bias is added once.
+
+    If a piece would pad by more than `limit`, or by as much as its kernel, one Pad serves them all.
+    """
     axis, rank = conv.axes[index], len(conv.axes) + 2
     length = edit.sizes(node.inputs[0], rank)[index + 2]
     # A piece may pad for itself only if it is sure to see some of the input.
     inline = not axis.same and isinstance(length, int) and length >= axis.span - min(axis.begin, axis.end)
+    if limit is not None:
+        last = (axis.kernel - 1) % taps + 1
+        inline = inline and axis.begin <= min(limit, taps - 1) and axis.end <= min(limit, last - 1)
     begin, end = (axis.begin, axis.end) if inline else (0, 0)
     others = [replace(each, same="") for each in conv.axes]
     pieces = []

@@ -18,7 +18,7 @@ def overpadded(axis: Axis, limit: int) -> bool:
 
 class MovePads(Pass):
     summary = "Move padding beyond the DLA's limit into a Pad node, or fill a dilated kernel until it covers it"
-    order = 74
+    order = 71
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not (limits := context.target.dla_limits):

@@ -26,11 +26,11 @@ class SplitCbuf(Pass):
             if refusal := weights_refusal(graph, node):
                 yield refusal
             else:
-                yield from _splits(graph, node, conv, fits)
+                yield from _splits(graph, node, conv, fits, context.target.dla_limits["pad"])
 
 
 def _splits(
-    graph: Graph, node: Node, conv: Convolution, fits: Callable[[Convolution], bool]
+    graph: Graph, node: Node, conv: Convolution, fits: Callable[[Convolution], bool], pad: int
 ) -> Iterator[Candidate | Refusal]:
     """One step: pieces that are still too large are split again in the next round."""
     height = conv.axes[0]
@@ -53,8 +53,8 @@ def _splits(
         rows = min(range(1, largest(height.kernel, lambda count: channels(count) > 0) + 1), key=pieces)
         count = -(-height.kernel // rows)
         summary = f"split {conv} into {count} by kernel rows"
-        yield Candidate([node], partial(_build_rows, node, conv, rows), summary, {"form": "rows", "pieces": count})
+        yield Candidate([node], partial(_build_rows, node, conv, rows, pad), summary, {"form": "rows", "pieces": count})
 
 
-def _build_rows(node: Node, conv: Convolution, rows: int, edit: Edit) -> None:
-    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, 0, rows))
+def _build_rows(node: Node, conv: Convolution, rows: int, pad: int, edit: Edit) -> None:
+    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, 0, rows, pad))

@@ -24,7 +24,9 @@ class SplitChannels(Pass):
                 continue
             node, conv = found
             widest = max(conv.inputs, conv.outputs) // conv.groups
-            if conv.groups == 1 and conv.outputs > limit:
+            if node.inputs[1].count("/split-channels") > 1:  # by outputs and by inputs; another pass has widened it
+                yield Refusal(node, "already-split", f"{conv} is a piece of an earlier split")
+            elif conv.groups == 1 and conv.outputs > limit:
                 bounds = even_bounds(conv.outputs, limit)
                 summary = f"split {conv} into {len(bounds) - 1} by output channels"
                 yield Candidate([node], partial(_build, node, conv, bounds), summary, {"form": "outputs"})

@@ -27,8 +27,13 @@ class SplitKernel(Pass):
             count = -(-conv.kernel[index] // limit)
             for taps in dict.fromkeys((-(-conv.kernel[index] // count), limit)):
                 summary = f"split the kernel of {conv} into {count}"
-                yield Candidate([node], partial(_build, node, conv, index, taps), summary, {"taps": taps})
+                yield Candidate(
+                    [node],
+                    partial(_build, node, conv, index, taps, context.target.dla_limits["pad"]),
+                    summary,
+                    {"taps": taps},
+                )
 
 
-def _build(node: Node, conv: Convolution, index: int, taps: int, edit: Edit) -> None:
-    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, index, taps))
+def _build(node: Node, conv: Convolution, index: int, taps: int, pad: int, edit: Edit) -> None:
+    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, index, taps, pad))

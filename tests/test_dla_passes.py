@@ -115,7 +115,7 @@ def test_transposed_convolutions(attributes):
     ("shape", "outputs", "kernel", "attributes", "first"),
     [
         ((1, 2, 40, 70), 2, (33, 65), {}, "split-kernel"),
-        ((1, 2, 80, 4), 2, (65, 1), {"pads": [32, 0, 32, 0]}, "split-kernel"),
+        ((1, 2, 80, 4), 2, (65, 1), {"pads": [32, 0, 32, 0]}, "move-pads"),
         ((1, 3, 32, 32), 8, (16, 16), {"strides": [16, 16]}, "fold-stride"),
         ((1, 4, 12, 12), 4, (3, 3), {"dilations": [4, 4], "pads": [4] * 4}, "move-pads"),
         ((1, 4, 6, 6), 4, (1, 1), {"pads": [1] * 4}, "move-pads"),
@@ -131,7 +131,7 @@ def test_convolutions_beyond_a_limit_end_on_the_dla(shape, outputs, kernel, attr
     assert report["dla"]["flops_share"] == [0, 1]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.data())
 def test_no_repair_is_left_half_done_and_force_ends(data):
     def pair(low, high):

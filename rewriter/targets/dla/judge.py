@@ -20,7 +20,7 @@ from rewriter.targets.dla.subgraphs import subgraphs
 from rewriter.targets.dla.verdicts import Prediction, predict
 
 # The order of repairs: each may bring about, or multiply, only those after it.
-_REPAIRS = ("deconv-pad", "deconv-groups", "kernel", "channels", "cbuf-grouped", "cbuf", "pad")
+_REPAIRS = ("deconv-pad", "deconv-groups", "pad", "kernel", "channels", "cbuf-grouped", "cbuf")
 # The weight of a GPU layer. A bare reshape is lighter, and lighter still than the pair hidden around a 1D convolution.
 _RESHAPE, _LAYER, _HIDDEN_PAIR = 1, 2, 3
 
