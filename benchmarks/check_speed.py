@@ -19,7 +19,7 @@ from pathlib import Path
 
 import models
 
-ROUNDS = 3
+ROUNDS = 5
 MOST = 0.5
 
 
@@ -38,6 +38,9 @@ def main() -> int:
     parser.add_argument("name", nargs="?", default="resnet50")
     model, scripts = models.fetch(parser.parse_args().name), Path(sys.executable).parent
     with tempfile.TemporaryDirectory() as folder:
+        # Both tools run from cached bytecode, as after an ordinary install; the warm-up writes it.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = f"{folder}/bytecode"
         commands: dict[str, tuple[list[str], tuple[int, ...]]] = {
             f"onnxslim {version('onnxslim')}": ([f"{scripts}/onnxslim", str(model), f"{folder}/out.onnx"], (0,))
         }
