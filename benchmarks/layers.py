@@ -165,11 +165,21 @@ def transposed() -> Iterator[Case]:
         yield Case(*case, transposed=True, rewrite="deconv-to-conv")
 
 
+def audio() -> Iterator[Case]:
+    yield Case(1, 1, (1, 256), (8, 1, 22050), (1, 2), rewrite="fold-stride", first=True)
+    yield Case(1, 36, (1, 256), (8, 1, 600), (1, 2), rewrite="fold-stride", first=True)
+    yield Case(8, 8, (3, 39), (8, 172, 264), rewrite="fold-width")
+    yield Case(768, 768, (127,), (4, 500), groups=16, rewrite="fold-width")
+    yield Case(1, 128, (3, 3), (4, 900, 161), rewrite="pad-channels", first=True)
+    for inputs in (45, 48):
+        yield Case(inputs, inputs, (4, 4), (8, 56, 56), (2, 2), transposed=True)
+
+
 def depth() -> Iterator[Case]:
     yield Case(64, 64, (3, 3, 3), (1, 64, 64, 64), rewrite="conv3d-to-conv2d")
 
 
-SWEEPS = {sweep.__name__: sweep for sweep in (channels, kernels, groups, strides, widths, transposed, depth)}
+SWEEPS = {sweep.__name__: sweep for sweep in (channels, kernels, groups, strides, widths, transposed, audio, depth)}
 
 
 def variants(case: Case) -> Iterator[tuple[dict, onnx.ModelProto]]:

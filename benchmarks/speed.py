@@ -15,8 +15,9 @@ import math
 import multiprocessing
 import os
 import tempfile
+import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -110,6 +111,7 @@ def main() -> None:
     for name in args.models.split(","):
         models.fetch(name)
     cells = [(name, column) for column in args.columns.split(",") for name in args.models.split(",")]
+    started = time.monotonic()
     rows, versions = [], {name: version(name) for name in ("onnx", "onnxruntime", "onnxslim", "polygraphy")}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -128,11 +130,18 @@ def main() -> None:
             except rewriter.RewriterError as error:
                 return {"model": cell[0], "column": cell[1], "notes": [str(error)], "variants": {}}
 
-        for row in timers.map(run, cells):
-            rows.append(row)
+        for done in as_completed([timers.submit(run, cell) for cell in cells]):
+            rows.append(row := done.result())
+            rows.sort(key=lambda each: cells.index((each["model"], each["column"])))
             args.output.write_text(json.dumps({"backend": backend.identity, "versions": versions, "rows": rows}))
             figures = (f"{v} {f['us']} ({f.get('speedup', {}).get('value')})" for v, f in row["variants"].items())
-            print(row["model"], row["column"], ", ".join(figures) or row["notes"], flush=True)
+            print(
+                f"{time.monotonic() - started:.0f} s",
+                row["model"],
+                row["column"],
+                ", ".join(figures) or row["notes"],
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

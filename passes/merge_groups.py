@@ -18,7 +18,7 @@ _MAX_WEIGHTS = 2**24
 
 class MergeGroups(Pass):
     summary = "Merge narrow groups into fewer, wider ones with block-diagonal weights"
-    order = 50
+    order = 22
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for found in convolutions(graph, lambda conv: conv.groups > 1):

@@ -26,7 +26,8 @@ class Candidate:
 
     Candidates with the same first node are alternatives for one site: at most one is applied, and `--force` takes the
     first. `params` tells them apart in plans, so it must not depend on the weights' values. `kind` is a finer name
-    than the pass's, for targets that trust only some kinds of a rewrite.
+    than the pass's, for targets that trust only some kinds of a rewrite. A `late` candidate is offered only after
+    every pass has had one turn, since another pass may serve the site better.
     """
 
     nodes: Sequence[Node]
@@ -34,6 +35,7 @@ class Candidate:
     summary: str
     params: Mapping[str, int | str] = field(default_factory=dict)
     kind: str = ""
+    late: bool = False
 
 
 @dataclass(frozen=True)

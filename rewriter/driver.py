@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -90,6 +91,7 @@ class _Run:
         self.model, self.context, self.choose, self.keep_cutouts = model, context, choose, keep_cutouts
         self.outcome = Outcome()
         self.layers = {node._id: node.name for graph in model.scopes() for node in graph.nodes if node._origins}
+        self.seen: dict[str, int] = {}  # how many steps there were when each pass last began
         self.applied: list[Remark] = []
         self.declined: dict[str, list[Remark]] = {}
 
@@ -108,6 +110,8 @@ class _Run:
                         declined.append(self.remark("refused", name, found.code, found.message, [found.node]))
                     elif any(type(x) not in (int, str) for pair in found.params.items() for x in pair):
                         raise TypeError("a candidate's params must be plain integers or strings, as plans store them")
+                    elif found.late and not number:
+                        self.seen[name] = -1
                     else:
                         sites[found.nodes[0]].append(found)
             for candidates in sites.values():
@@ -149,15 +153,27 @@ class _Run:
         return self.outcome
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Drafts make many objects and few cycles; at the usual rate, collecting takes a fifth of a large graph's time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 50_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_rare_collections()
 def run(
     model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_cutouts: bool = False
 ) -> Outcome:
     """Rewrite the model in memory. At the end no pass would change it again."""
     state = _Run(model, context, choose, keep_cutouts)
-    steps, seen = state.outcome.steps, dict.fromkeys(passes, -1)
+    steps, seen = state.outcome.steps, state.seen
     for number in range(MAX_ROUNDS):
         for name, rewrite in passes.items():
-            if seen[name] != len(steps):
+            if seen.get(name) != len(steps):
                 seen[name] = len(steps)
                 state.sweep(name, rewrite, number)
         if all(count == len(steps) for count in seen.values()):

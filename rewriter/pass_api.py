@@ -2,6 +2,7 @@
 
 from rewriter.contract import Candidate, Context, Pass, Refusal
 from rewriter.graph import operators
+from rewriter.graph.dims import Dim, product, quotient
 from rewriter.graph.draft import Refused
 from rewriter.graph.edit import Edit
 from rewriter.graph.extent import Size
@@ -19,6 +20,7 @@ __all__ = [
     "Carrier",
     "Context",
     "Convolution",
+    "Dim",
     "Edit",
     "Graph",
     "Node",
@@ -30,5 +32,7 @@ __all__ = [
     "grow_regions",
     "is_weight",
     "operators",
+    "product",
+    "quotient",
     "window",
 ]

@@ -16,11 +16,12 @@ from .spaces import Layouts, Space
 
 # Which borders may get a node: a Pad where a tensor enters, a Slice where one leaves.
 _BORDERS = {"both": (True, True), "none": (False, False), "pad": (True, False), "slice": (False, True)}
+_THIN_INPUT = 4  # channels; engines have kernels of their own for such inputs
 
 
 class PadChannels(Pass):
     summary = "Pad channels to the multiples that Tensor Cores need, growing the weights of whole regions"
-    order = 70
+    order = 28
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         analysis, geometry = Analysis(graph), {}
@@ -68,7 +69,15 @@ def _candidates(
             grown = list(dict.fromkeys(f"{s.size} to {n}" for s, n in zip(spaces, sizes, strict=True) if n != s.size))
             summary = f"pad channels {', '.join(grown[:4])}{', ...' * (len(grown) > 4)}"
             params: dict[str, int | str] = {"multiple": multiple, "border": border}
-            yield Candidate([weighted[0], *nodes], partial(_build, analysis, nodes, layouts), summary, params)
+            thin = any(s.entered and s.size <= _THIN_INPUT and layouts(s).padded for s in spaces)
+            yield Candidate(
+                [weighted[0], *nodes],
+                partial(_build, analysis, nodes, layouts),
+                summary,
+                params,
+                "thin-input" * thin,
+                late=thin,
+            )
 
 
 def _build(analysis: Analysis, nodes: Sequence[Node], layouts: Layouts, edit: Edit) -> None:
@@ -76,14 +85,14 @@ def _build(analysis: Analysis, nodes: Sequence[Node], layouts: Layouts, edit: Ed
         port = analysis.ports[name]
         return port.space, port.axis + len(edit.sizes(name, 1 - port.axis))
 
-    def enter(name: str) -> str:
+    def enter(name: str, data: str) -> str:
         space, axis = place(name)
         layout = layouts(space)
         rank = axis - analysis.ports[name].axis
         if layout.at_end:
-            return edit.pad(name, {axis: (0, layout.size - space.size)}, rank)
+            return edit.pad(data, {axis: (0, layout.size - space.size)}, rank)
         sources = layout.spread(np.arange(space.size), 0, fill=space.size)
-        return edit.op("Gather", edit.pad(name, {axis: (0, 1)}, rank), edit.ints(sources.tolist()), axis=axis)
+        return edit.op("Gather", edit.pad(data, {axis: (0, 1)}, rank), edit.ints(sources.tolist()), axis=axis)
 
     def leave(name: str, twin: str) -> str:
         space, axis = place(name)

@@ -21,7 +21,8 @@ from rewriter.targets.base import Target
 from rewriter.targets.gpu_time import estimate
 
 NOISE = 0.01  # a change must win by this share, with 95% confidence
-_PER_JOB = 4
+_PER_JOB = 3
+_HOPELESS = 0.3  # a site whose candidates are all estimated to add this share waits for the others
 
 
 def _signature(cutout: Cutout, after: bool) -> str:
@@ -104,7 +105,9 @@ class SiteChooser:
                     time = estimate(
                         site.graph, list(edit._removed), self._rules.precision, gpu_rules.ENGINES["tensorrt-rtx"]
                     )
-                    self._costs[group] = time.total if time else 0
+                    cost = time.total if time else 0
+                    hopeless = verdict.gain < -_HOPELESS * cost
+                    self._costs[group] = max(self._costs.get(group, 0), cost / 20 if hopeless else cost)
             elif trial.problem:
                 dropped.append(f"dropped {dict(candidate.params)} [{trial.problem}]: {trial.detail}")
                 rank, decision = (-2, 0), Decision(trial.problem, "no candidate is usable", candidate)

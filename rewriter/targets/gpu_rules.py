@@ -1,14 +1,18 @@
-"""What the GPU cost model knows, as data."""
+"""What the GPU cost model knows, as data. docs/cost-model.md has the method.
+
+benchmarks/layers.py repeats the sweep that each rule names, and benchmarks/fit.py fits the rates to its result.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 LAUNCH_US = 2.5
-BYTES_PER_US = 2.2e6
-COPY_BYTES_PER_US = 1.2e6
-MARGIN = 0.1
+BYTES_PER_US = 2.6e6  # what a layer's reads and writes achieve
+COPY_BYTES_PER_US = 1.6e6  # what a transposing copy achieves
+PAD_SHARE = 0.5  # of a copy, added to it where it also pads
+MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
 
 
 @dataclass(frozen=True)
@@ -18,30 +22,67 @@ class Kernel:
     name: str
     sweep: str
     bounds: Mapping[str, tuple[float, float]]
+    input_tile: int  # a group's channels are computed in whole tiles
+    output_tile: int
     tflops: float
-    input_tile: int = 1
-    output_tile: int = 1
-    step_us: float = 0.002
+    traffic: float  # how many times over it moves its input and output
+    step_us: float  # for each product in one output's sum: what a small layer waits for
 
 
-ANY = float("inf")
+_ANY = float("inf")
+_YES, _GROUPED = (1, 1), (2, _ANY)
+# fmt: off
 KERNELS = (
-    Kernel("depthwise", "groups", {"depthwise": (1, 1)}, 8),
-    Kernel("thin transposed", "transposed", {"transposed": (1, 1), "alignment": (0, 4)}, 2, 1, 8),
-    Kernel("transposed", "transposed", {"transposed": (1, 1)}, 200, 32, 64),
-    Kernel("long", "kernels", {"taps": (64, ANY)}, 20, 1, 32, 0.02),
-    Kernel("tensor core", "channels", {"alignment": (8, ANY)}, 400, 32, 32),
-    Kernel("unaligned", "channels", {}, 60, 8, 32, 0.01),
+    Kernel("depthwise",        "groups",     {"depthwise": _YES},                              1,  1, 7.01, 1.1, 0.069),
+    Kernel("thin transposed",  "transposed", {"transposed": _YES, "outputs": (1, 15)},        32, 16, 26.2, 1, 0.0014),
+    Kernel("3D transposed",    "transposed", {"transposed": _YES, "rank": (3, 3)},            32, 32, 2.58, 1, 0.002),
+    Kernel("ragged transposed", "transposed", {"transposed": _YES, "alignment": (0, 4)},      32, 64, 30, 2, 0.002),
+    Kernel("transposed",       "transposed", {"transposed": _YES},                            32, 64, 136, 3, 0.0033),
+    Kernel("narrow groups",    "groups",     {"groups": _GROUPED, "inputs": (1, 15)},          1,  1, 5.48, 0.9, 0.058),
+    Kernel("few channels",     "strides",    {"inputs": (1, 4)},                               4,  8, 20.1, 0.22, 0.076),
+    Kernel("very long",        "kernels",    {"longest": (65, _ANY), "inputs": (9, _ANY)},     8,  8, 11.9, 1, 0.074),
+    Kernel("long and thin",    "kernels",    {"longest": (16, _ANY), "inputs": (5, 8)},        8, 64, 45.6, 1, 0.049),
+    Kernel("thin",             "channels",   {"inputs": (5, 8)},                               8, 32, 95.7, 1.6, 0.01),
+    Kernel("odd",              "channels",   {"input_alignment": (0, 1)},                     32, 64, 84.2, 7.7, 0.031),
+    Kernel("unaligned",        "channels",   {"input_alignment": (0, 4)},                     16, 32, 92.2, 1.1, 0.026),
+    Kernel("unaligned output", "channels",   {"output_alignment": (0, 4), "outputs": (17, _ANY)}, 32, 64, 280, 2.7, 0.011),
+    Kernel("wide groups",      "groups",     {"groups": _GROUPED},                            32, 64, 248, 0.88, 0.0097),
+    Kernel("16 channels",      "strides",    {"inputs": (9, 16)},                             16, 64, 197, 0.62, 0.021),
+    Kernel("aligned to 8",     "channels",   {"input_alignment": (8, 8)},                     32, 64, 258, 1, 0.0063),
+    Kernel("aligned to 16",    "channels",   {"input_alignment": (16, 16)},                   16, 64, 255, 1.1, 0.0049),
+    Kernel("aligned to 32",    "channels",   {"input_alignment": (32, 32)},                   32, 64, 292, 0.68, 0.0035),
+    Kernel("aligned to 64",    "channels",   {},                                              64, 64, 472, 0.53, 0.0027),
 )
+# fmt: on
 
 
 @dataclass(frozen=True)
 class Engine:
+    """`wrapper_us` is for the reshapes that the parser puts around a 1D convolution, `border_us` for one of ours.
+
+    `unproven` gives, by pass and kind (empty for all kinds), why the rules leave a rewrite to the tuner.
+    """
+
     wrapper_us: float
-    unproven: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    border_us: float
+    unproven: Mapping[tuple[str, str], str]
 
 
+_ON_BOTH = {
+    ("conv3d-to-conv2d", ""): "it loses on current GPUs",
+    ("fold-affine", ""): "TensorRT usually fuses these nodes itself",
+}
+_RTX_ONLY = "it was only seen to win under TensorRT for RTX"
+_RTX_KINDS = (
+    ("deconv-to-conv", "wide"),
+    ("fold-stride", "stem"),
+    ("fold-width", "split-kernel"),
+    ("merge-groups", ""),
+    ("merge-siblings", ""),
+    ("pad-channels", "thin-input"),
+)
 ENGINES = {
-    "tensorrt-rtx": Engine(0),
-    "tensorrt": Engine(5, {("fold-stride", "stem"): "x", ("merge-groups", ""): "x", ("deconv-to-conv", "wide"): "x"}),
+    # Lifting is neutral here, so only long stacks are lifted: some of those do not build otherwise.
+    "tensorrt-rtx": Engine(0.1, 0.45, _ON_BOTH),
+    "tensorrt": Engine(5, 2.25, _ON_BOTH | dict.fromkeys(_RTX_KINDS, _RTX_ONLY)),
 }

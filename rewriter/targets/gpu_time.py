@@ -36,18 +36,16 @@ def _up(count: int, multiple: int) -> int:
 
 
 def features(conv: Convolution, precision: str) -> dict[str, float]:
-    """What the rules may ask of a layer. Channels are those of one group; alignments count FP16 elements."""
+    """What the rules may ask of a layer. Channels are those of one group; INT8 needs four times the alignment."""
     inputs, outputs = conv.inputs // conv.groups, conv.outputs // conv.groups
-    scale = {"fp16": 1, "tf32": 1, "int8": 0.25}[precision]
+    scale = 0.25 if precision == "int8" else 1
     return {
         "inputs": inputs,
         "outputs": outputs,
         "input_alignment": math.gcd(inputs, 256) * scale,
         "output_alignment": math.gcd(outputs, 256) * scale,
         "alignment": math.gcd(inputs, outputs, 256) * scale,
-        "taps": conv.taps,
         "longest": max(conv.kernel),
-        "stride": max(axis.stride for axis in conv.axes),
         "rank": len(conv.axes),
         "groups": conv.groups,
         "depthwise": conv.depthwise,
@@ -60,22 +58,28 @@ def kernel_for(conv: Convolution, precision: str) -> rules.Kernel:
     return next(k for k in rules.KERNELS if all(low <= found[name] <= high for name, (low, high) in k.bounds.items()))
 
 
-def convolution_us(
-    conv: Convolution, data: Shape, result: Shape, precision: str, kernel: rules.Kernel | None = None
-) -> float:
-    """The longest of three: the arithmetic in whole tiles, the memory traffic, and one tile's chain of steps."""
-    kernel = kernel or kernel_for(conv, precision)
+def work_of(conv: Convolution, data: Shape, result: Shape, precision: str, kernel: rules.Kernel) -> tuple[float, ...]:
+    """A layer's arithmetic in whole tiles (MFLOP), its memory traffic (microseconds), and the length of its sums."""
     depth = conv.taps * _up(conv.inputs // conv.groups, kernel.input_tile)
     width = _up(conv.outputs // conv.groups, kernel.output_tile) * conv.groups
     positions = math.prod(data if conv.transposed else result) // (conv.inputs if conv.transposed else conv.outputs)
-    size = _BYTES[precision]
-    arithmetic = 2 * positions * depth * width / (kernel.tflops * 1e6) * size / 2
-    weights = conv.taps * conv.inputs * conv.outputs // conv.groups
+    weights, size = conv.taps * conv.inputs * conv.outputs // conv.groups, _BYTES[precision]
     traffic = (math.prod(data) + math.prod(result) + weights) * size / rules.BYTES_PER_US
-    return rules.LAUNCH_US + math.hypot(arithmetic, traffic, depth * kernel.step_us)
+    return positions * depth * width * size / 1e6, traffic, depth
 
 
-def _layer(view: View, node: Node) -> tuple[Convolution, Shape, Shape] | None:
+def convolution_us(conv: Convolution, data: Shape, result: Shape, precision: str) -> float:
+    """Whichever is largest of arithmetic, traffic and waiting sets the time."""
+    kernel = kernel_for(conv, precision)
+    arithmetic, traffic, depth = work_of(conv, data, result, precision, kernel)
+    return rules.LAUNCH_US + math.hypot(arithmetic / kernel.tflops, traffic * kernel.traffic, depth * kernel.step_us)
+
+
+def copy_us(size: float) -> float:
+    return rules.LAUNCH_US + 2 * size / rules.COPY_BYTES_PER_US
+
+
+def layer_of(view: View, node: Node) -> tuple[Convolution, Shape, Shape] | None:
     """A node with weights as a convolution, with its input and output shapes."""
     data, result = view.sample(node.inputs[0]), view.sample(node.outputs[0])
     if not data or not result or 0 in data or 0 in result:
@@ -94,35 +98,53 @@ def _moves_data(view: View, node: Node) -> bool:
     return order != sorted(order)
 
 
+def _source(view: View, name: str) -> Node | None:
+    """The node that makes a tensor's data, looking through reshapes; None for an input."""
+    node = view.producer(name)
+    for _ in range(8):
+        if node is not None and node.op in operators.RESHAPES:
+            node = view.producer(node.inputs[0])
+    return node
+
+
 def estimate(view: View, nodes: Sequence[Node], precision: str, engine: rules.Engine) -> Estimate | None:
     """None if the size of a layer is not known. A run of moves and reshapes counts as one copy, as TensorRT fuses it."""
     times: dict[str, float] = {}
-    feeds_a_move = set[str]()
-    for node in nodes:
-        if _moves_data(view, node):
-            source = node.inputs[0]
-            while (maker := view.producer(source)) is not None and maker.op in operators.RESHAPES:
-                source = maker.inputs[0]
-            feeds_a_move.add(source)
+    members, constants = set(nodes), set[str]()
+    fused = (_source(view, node.inputs[0]) for node in nodes if _moves_data(view, node))
+    feeds_a_move = {source.outputs[0] for source in fused if source}
     for node in nodes:
         name = node.outputs[0]
-        if is_weight(view, name) or (view.info(name).dtype not in FLOATS and node.op not in operators.QUANTIZERS):
+        if node.inputs and all(not each or each in constants or is_weight(view, each) for each in node.inputs):
+            constants.update(node.outputs)
+        if (
+            name in constants
+            or is_weight(view, name)
+            or (view.info(name).dtype not in FLOATS and node.op not in operators.QUANTIZERS)
+        ):
             continue
         size = sum(math.prod(view.sample(each) or ()) for each in node.outputs) * _BYTES[precision]
         time = _TRIFLE_US
         if node.op in operators.WEIGHTED:
             one_dimensional = node.op in operators.CONVOLUTIONS and view.info(node.inputs[1]).rank == 3
-            layer = _layer(view, node)
+            layer = layer_of(view, node)
             if layer is None and not one_dimensional and view.info(node.inputs[1]).static is None:
                 return None
-            time = (convolution_us(*layer, precision) if layer else 0) + engine.wrapper_us * one_dimensional
+            time = convolution_us(*layer, precision) if layer else 0
+            times[f"{node._id}/wrapper"] = engine.wrapper_us * one_dimensional
+            if layer and node.op in operators.CONVOLUTIONS and _source(view, node.inputs[0]) is None:
+                times[f"{node._id}/format"] = copy_us(math.prod(layer[1]) * _BYTES[precision])  # to channels-last
         elif node.op in operators.RESHAPES:
-            time += engine.wrapper_us * 0.45 * (node.op != "Reshape")
+            time += engine.border_us * (node.op != "Reshape")
         elif _moves_data(view, node):
-            time += 0 if name in feeds_a_move else rules.LAUNCH_US + 2 * size / rules.COPY_BYTES_PER_US
+            earlier = _source(view, node.inputs[0])
+            if name in feeds_a_move or (earlier and earlier not in members and earlier.op == "Transpose" == node.op):
+                time += (copy_us(size) - rules.LAUNCH_US) * rules.PAD_SHARE * (node.op == "Pad")
+            else:
+                time += copy_us(size)
         elif node.op not in _FUSED:
             time += rules.LAUNCH_US + 2 * size / rules.BYTES_PER_US
-        elif node.op in ("Add", "Sum") and not any(is_weight(view, each) for each in node.inputs):
+        elif node.op in ("Add", "Sum") and not any(each in constants or is_weight(view, each) for each in node.inputs):
             time += size / rules.BYTES_PER_US
         times[node._id] = time
     return Estimate(times)

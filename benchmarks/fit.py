@@ -1,0 +1,83 @@
+"""Fit the rates of rewriter/targets/gpu_rules.py to the results of benchmarks/layers.py, and print them.
+
+python benchmarks/fit.py RESULT.json...
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from layers import Case, variants
+
+from rewriter.graph import operators
+from rewriter.graph.load import load
+from rewriter.targets import gpu_rules as rules
+from rewriter.targets import gpu_time
+
+Sample = tuple[float, float, list[tuple[float, ...]]]  # measured time, time that no rate affects, each layer's work
+
+
+def sample_of(proto: onnx.ModelProto, measured: float) -> Sample:
+    graph = load(proto).graph
+    estimate = gpu_time.estimate(graph, graph.nodes, "fp16", rules.ENGINES["tensorrt-rtx"])
+    fixed, layers = estimate.total + sum(gpu_time.copy_us(2 * graph.info(name).size) for name in graph.outputs), []
+    for node in graph.nodes:
+        if node.op in operators.WEIGHTED:
+            layer = gpu_time.layer_of(graph, node)
+            kernel = gpu_time.kernel_for(layer[0], "fp16")
+            fixed += rules.LAUNCH_US - estimate.by_node[node._id]
+            layers.append((rules.KERNELS.index(kernel), *gpu_time.work_of(*layer, "fp16", kernel)))
+    return measured, fixed, layers
+
+
+def samples_in(path: Path) -> list[Sample]:
+    made = functools.cache(lambda case: list(variants(case)))
+    samples = []
+    for row in json.loads(path.read_text())["rows"]:
+        case = Case(**{key: tuple(value) if isinstance(value, list) else value for key, value in row["case"].items()})
+        samples += [
+            sample_of(proto, row["us"]) for params, proto in made(case) if row["us"] and params == row["params"]
+        ]
+    return samples
+
+
+def fit(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray]:
+    """Each kernel class's three rates, by coordinate descent from the present ones, and each sample's log error."""
+    owner = np.array([i for i, sample in enumerate(samples) for _ in sample[2]])
+    work = np.array([layer for sample in samples for layer in sample[2]])
+    measured, fixed = (np.array([sample[i] for sample in samples]) for i in (0, 1))
+    start = np.array([(1 / kernel.tflops, kernel.traffic, kernel.step_us) for kernel in rules.KERNELS])
+
+    def errors(rates: np.ndarray) -> np.ndarray:
+        times = np.linalg.norm(work[:, 1:] * rates[work[:, 0].astype(int)], axis=1)
+        return np.log((fixed + np.bincount(owner, times, len(samples))) / measured)
+
+    def loss(rates: np.ndarray) -> float:  # a rate that the samples say little about stays near where it was
+        return float(np.sqrt(errors(rates) ** 2 + 0.01).sum() + 0.1 * (np.log(rates / start) ** 2).sum())
+
+    rates = start
+    for step in np.geomspace(1.5, 1.01, 40):
+        for place in np.ndindex(*rates.shape):
+            trials = [rates, rates.copy(), rates.copy()]
+            trials[1][place] *= step
+            trials[2][place] /= step
+            rates = min(trials, key=loss)
+    return rates, errors(rates)
+
+
+def show(samples: list[Sample]) -> None:
+    rates, errors = fit(samples)
+    for kernel, (per_flop, traffic, step) in zip(rules.KERNELS, rates, strict=True):
+        print(f"{kernel.name:18} tflops {1 / per_flop:.3g}, traffic {traffic:.2g}, step_us {step:.2g}")
+    median, high = (math.exp(value) - 1 for value in np.percentile(abs(errors), (50, 90)))
+    print(f"{len(samples)} timings: median error {median:.0%}, 90th percentile {high:.0%}")
+
+
+if __name__ == "__main__":
+    show([sample for name in sys.argv[1:] for sample in samples_in(Path(name))])
