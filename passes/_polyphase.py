@@ -127,14 +127,16 @@ class Folded:
         if conv.transposed:
             array = array.reshape(conv.groups, -1, *array.shape[1:]).swapaxes(1, 2)
         array = array.reshape(conv.groups, conv.outputs // conv.groups, -1, *conv.kernel)
-        array = np.pad(array, [(0, 0)] * 3 + [(0, 1)] * rank)  # index -1 finds this zero
+        group, output, source = channels = range(3 * rank, 3 * rank + 3)
+        array = np.moveaxis(array, (0, 1, 2), (-3, -2, -1))  # with the taps outermost, `take` copies whole blocks
+        array = np.pad(array, [(0, 1)] * rank + [(0, 0)] * len(channels))  # index -1 finds this zero
         for i, taps in enumerate(self.taps):
-            array = array[(slice(None),) * (3 + 3 * i) + (taps.table,)]
-        outs, ins, kernel = (list(range(3 + i, 3 + 3 * rank, 3)) for i in range(3))
+            array = np.take(array, taps.table, 3 * i)
+        outs, ins, kernel = (list(range(i, 3 * rank, 3)) for i in range(3))
         order = [
-            0,
-            *([*outs, 1] if self.result.groups else [1, *outs]),
-            *([*ins, 2] if self.source.groups else [2, *ins]),
+            group,
+            *([*outs, output] if self.result.groups else [output, *outs]),
+            *([*ins, source] if self.source.groups else [source, *ins]),
         ]
         shape = (conv.outputs * self.result.count, -1, *(array.shape[i] for i in kernel))
         return array.transpose(order + kernel).reshape(shape)
@@ -145,12 +147,13 @@ class Folded:
         axes = tuple(taps.axis(end) for taps, end in zip(self.taps, ends, strict=True))
         conv = Convolution(inputs or real_inputs, outputs or real_outputs, self.conv.groups, axes)
         extra = [(0, conv.outputs - real_outputs), (0, conv.inputs - real_inputs)]
+        grows = any(after for _, after in extra)
         return emit_convolution(
             edit,
             node,
             conv,
             data,
-            lambda array: np.pad(self.weights(array), extra + [(0, 0)] * len(axes)),
+            (lambda array: np.pad(self.weights(array), extra + [(0, 0)] * len(axes))) if grows else self.weights,
             lambda bias: np.pad(self.result.per_channel(bias), extra[0]),
         )
 

@@ -44,7 +44,7 @@ def sum_of_kernel_pieces(
             return edit.slice(padded(data), {index + 2: (max(-before, 0), size + min(after, 0))})
 
         def weights(array: Array, start: int = start, stop: int = stop) -> Array:
-            return array.take(range(start, stop), index + 2)
+            return array[(slice(None),) * (index + 2) + (slice(start, stop),)]
 
         others[index] = replace(axis, kernel=stop - start, begin=max(before, 0), end=max(after, 0), same="")
         data, piece = edit.beneath_quantizers(node.inputs[0], cut), replace(conv, axes=tuple(others))

@@ -11,6 +11,8 @@ from rewriter.graph.model import Graph
 from rewriter.graph.node import Node
 from rewriter.targets.base import Target, Verdict
 
+_REGION = 8  # nodes; the only candidate for a region this large usually pays, so it is written in full at once
+
 
 def _surroundings(graph: Graph, nodes: Collection[Node]) -> list[object]:
     """Compares equal later if no edit has touched the nodes' neighbours, or a Q/DQ pair ahead of them."""
@@ -30,7 +32,7 @@ def by_cost(target: Target) -> Chooser:
         judged: list[tuple[Verdict, Candidate, Edit | None]] = []
         touched = dict.fromkeys(node for candidate in site.candidates for node in candidate.nodes)
         for candidate in site.candidates:
-            if edit := site.draft(candidate, sketch=len(site.candidates) > 1):
+            if edit := site.draft(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION):
                 judged.append((target._judge(edit, site.pass_name, candidate.kind), candidate, edit))
                 touched |= edit._removed
                 judged.sort(key=lambda each: (each[0].pays, each[0].gain), reverse=True)

@@ -91,9 +91,8 @@ class Layout:
         shape = list(array.shape)
         shape[axis] = self.size
         result = np.full(shape, fill, array.dtype)
-        np.moveaxis(result, axis, 0)[slice(len(self.positions)) if self.at_end else self.positions] = np.moveaxis(
-            array, axis, 0
-        )
+        real = slice(len(self.positions)) if self.at_end else self.positions
+        result.swapaxes(axis, 0)[real] = array.swapaxes(axis, 0)
         return result
 
 
@@ -122,5 +121,5 @@ class Layouts:
             repeated = joined[:, None] * space.repeat + np.arange(space.repeat)
             return Layout(repeated.reshape(-1), int(offsets[-1]) * space.repeat)
         width = space.size // space.groups
-        padded = width if space in self._fixed else round_up(width, self._multiple)
+        padded = width if space.fixed or space in self._fixed else round_up(width, self._multiple)
         return Layout((np.arange(space.groups)[:, None] * padded + np.arange(width)).reshape(-1), padded * space.groups)

@@ -12,7 +12,7 @@ from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.extent import Extent, Size, dim_of
 from rewriter.graph.tensors import Array, Info, numpy_type
 
-_OUTLINED = 2**14  # elements; smaller weights are computed even for a sketch
+_OUTLINED = 2**10  # elements; smaller weights are computed even for a sketch
 
 
 class Edit(Draft):
@@ -48,8 +48,12 @@ class Edit(Draft):
         return outline
 
     def beneath_quantizers(self, name: str, move: Callable[[str], str]) -> str:
-        """Apply `move`, which only moves or zero-pads data, ahead of the Q/DQ pair that makes `name`, if one does."""
+        """Apply `move`, which only moves or zero-pads data. If a Q/DQ pair makes `name`, one makes the result too."""
         return quantized.moved(self, name, move)
+
+    def requantized(self, name: str, twin: str) -> str:
+        """`twin` has the values of the graph's tensor `name`. If a layer read those from a Q/DQ pair, add that pair."""
+        return quantized.requantized(self, name, twin)
 
     def literal(self, value: float | Sequence[float] | Array, like: str) -> str:
         """A constant of the same type as the tensor `like`."""
@@ -124,7 +128,7 @@ class Edit(Draft):
             result = self.op("Slice", name, starts=starts, ends=ends, axes=axes)
         else:
             raise Refused("opset-too-old", "a Slice with a step or a dynamic bound needs opset 10")
-        if shape:
+        if shape and self.info(result).value is None:
             for axis, (start, end) in cuts.items():
                 shape[axis] = (dim_of(end) - dim_of(start) + step - 1) // step
             self._infos[result] = Info(before.dtype, tuple(shape))

@@ -37,6 +37,13 @@ def _common(infos: Sequence[Info], name: str) -> Info:
     return Info(dtype, tuple(c[0] if len(set(c)) == 1 else symbol(f"{name}[{i}]") for i, c in enumerate(columns)))
 
 
+def _from_caller(info: Info) -> Info:
+    """Symbols are named after tensors, and a function may give its own tensors the names of its caller's."""
+    if info.shape is None:
+        return info
+    return Info(info.dtype, tuple(d if isinstance(d, int) else symbol(f"caller({d})") for d in info.shape))
+
+
 class _Inference:
     def __init__(self, model: Model, sampling: bool) -> None:
         self.model, self.sampling = model, sampling
@@ -48,7 +55,7 @@ class _Inference:
         for body in self.model.functions:
             calls = [arguments for arguments, _ in self.calls.get(body, {}).values()]
             merged = [_common(column, name) for name, *column in zip(body.inputs, *calls, strict=False) if column]
-            self.scope(body, dict(zip(body.inputs, merged, strict=False)), {})
+            self.scope(body, dict(zip(body.inputs, map(_from_caller, merged), strict=False)), {})
         return self.results
 
     def scope(self, graph: Graph, inputs: Infos, outer: Mapping[str, Info]) -> list[Info]:
@@ -102,6 +109,10 @@ class _Inference:
             if node.op == "If":
                 return self.outside(node, [_common(column, "") for column in zip(*results, strict=False)])
             return self.outside(node, [Info(info.dtype) for info in results[0][1:]] if node.op == "Loop" else [])
+        if self.sampling and all(info is graph.info(name) for name, info in zip(node.inputs, inputs, strict=True)):
+            declared = [graph.info(name) for name in node.outputs]
+            if all(info.static is not None for info in declared):  # nothing here depends on the sample
+                return declared
         stored = literal(node) if node.op == "Constant" and len(node.outputs) == 1 else None
         return infer(node, inputs, graph.opset) if stored is None else [self.model.storage.info(stored)]
 

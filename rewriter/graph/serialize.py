@@ -57,7 +57,8 @@ def _patched(message: Any, **replaced: Iterable[bytes | Encoded]) -> Encoded:
     """A message with some of its submessage fields replaced, in the order that protobuf itself writes."""
     present = {field.name: value for field, value in message.ListFields()}
     parts: list[bytes | Encoded] = []
-    for field in sorted(message.DESCRIPTOR.fields, key=lambda field: field.number):
+    fields = map(message.DESCRIPTOR.fields_by_name.__getitem__, {*present, *replaced})
+    for field in sorted(fields, key=lambda field: field.number):
         if field.name in replaced:
             for item in replaced[field.name]:
                 parts += [_prefix(field.number, len(item) if isinstance(item, bytes) else item.size), item]
@@ -65,9 +66,15 @@ def _patched(message: Any, **replaced: Iterable[bytes | Encoded]) -> Encoded:
             raw := present.get(field.name), bytes
         ):  # also text that is not UTF-8, which protobuf only reads
             parts += [_prefix(field.number, len(raw)), raw]
-        elif field.name in present:
+        else:
             parts.append(type(message)(**{field.name: present[field.name]}).SerializeToString())
     return Encoded.of(parts)
+
+
+def _is_small(tensor: Stored) -> bool:
+    """Whether a tensor always stays in the model file as it is."""
+    text = isinstance(tensor, TensorProto) and tensor.data_type == TensorProto.STRING
+    return text or (byte_size(tensor) < _LARGE and not is_external(tensor))
 
 
 class Serializer:
@@ -85,6 +92,8 @@ class Serializer:
         before = {name for node in proto.node for name in node.output}
         before |= {tensor.name for tensor in getattr(proto, "initializer", ())}
         kept = [value for value in proto.value_info if value.name not in before or graph._defines(value.name)]
+        declared = {value.name for value in kept}
+        kept += graph._rank_hints(node for node in nodes if "/" in node._id and declared.isdisjoint(node.outputs))
         fields["value_info"] = [self.value(graph, value) for value in kept]
         if not isinstance(proto, FunctionProto):
             fields["initializer"] = [self.tensor(name, tensor) for name, tensor in graph._initializers.items()]
@@ -105,7 +114,9 @@ class Serializer:
 
     def node(self, node: Node) -> bytes | Encoded:
         proto: NodeProto = node._proto
-        if not node._subgraphs and not any(a.HasField("t") or a.tensors for a in node._attributes.values()):
+        if not node._subgraphs and all(
+            not a.tensors and (not a.HasField("t") or _is_small(a.t)) for a in node._attributes.values()
+        ):
             return bytes(proto.SerializeToString())
         bodies = iter(node._subgraphs)
         attributes = [
@@ -121,8 +132,7 @@ class Serializer:
         return _patched(proto, attribute=attributes)
 
     def tensor(self, name: str, tensor: Stored) -> bytes | Encoded:
-        text = isinstance(tensor, TensorProto) and tensor.data_type == TensorProto.STRING
-        if text or (byte_size(tensor) < _LARGE and not is_external(tensor)):
+        if _is_small(tensor):
             return bytes(as_proto(name, tensor).SerializeToString())
         if self.place is not None and byte_size(tensor) >= _LARGE:
             return bytes(self.place(name, tensor).SerializeToString())

@@ -36,18 +36,15 @@ class Info:
     dtype: int = 0
     shape: tuple[Dim, ...] | None = None
     value: Array | None = None
+    static: Shape | None = field(init=False, repr=False, compare=False)  # the shape, if all of it is known
+
+    def __post_init__(self) -> None:
+        numbers = self.shape is not None and all(isinstance(d, int) for d in self.shape)
+        object.__setattr__(self, "static", tuple(self.shape or ()) if numbers else None)
 
     @property
     def rank(self) -> int | None:
         return None if self.shape is None else len(self.shape)
-
-    @property
-    def static(self) -> Shape | None:
-        """The shape, if all of it is known."""
-        if self.shape is None:
-            return None
-        numbers = tuple(d for d in self.shape if isinstance(d, int))
-        return numbers if len(numbers) == len(self.shape) else None
 
     @property
     def size(self) -> int | None:
@@ -60,6 +57,7 @@ class Info:
         return None if self.value is None or self.value.dtype == object else self.value
 
 
+@functools.cache
 def numpy_type(dtype: int) -> np.dtype[Any]:
     return np.dtype(helper.tensor_dtype_to_np_dtype(dtype))
 

@@ -93,13 +93,11 @@ class Report:
 
     def save(self, path: PathLike) -> None:
         """Write JSON or HTML, by the file's suffix."""
-        from rewriter.report import html
+        from rewriter.report.html import render
 
         require_report_path(path)
         data = self.to_dict()
-        write_text(
-            path, json.dumps(data, indent=1) + "\n" if Path(path).suffix.lower() == ".json" else html.render(data)
-        )
+        write_text(path, json.dumps(data, indent=1) + "\n" if Path(path).suffix.lower() == ".json" else render(data))
 
     def __str__(self) -> str:
         from rewriter.report import text
