@@ -135,7 +135,7 @@ def make_job(
     shapes: Shapes | None,
     precision: str,
     inputs: Any,
-    plugins: Sequence[str],
+    plugins: Sequence[PathLike],
     trtexec: Sequence[str] | None,
 ) -> tuple[Job, list[str]]:
     """A job for whole models, with the files that it needs written to `folder`, and notes on what was assumed."""

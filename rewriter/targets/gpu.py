@@ -17,15 +17,10 @@ class GpuTarget(Target):
         after = estimate(edit, edit._added, self.precision, engine)
         if before is None or after is None:
             return Verdict(False, 0, "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
-        gain, figures = (
-            before.total - after.total,
-            f"estimated {before.total:.0f} us before and {after.total:.0f} us after",
-        )
+        gain = before.total - after.total
+        figures = f"estimated {before.total:.1f} us before and {after.total:.1f} us after"
         # Work that both sides share cancels, so the margin is asked only of what differs.
-        changed = (
-            before.by_node.get(node, 0) for node, time in after.by_node.items() if time != before.by_node.get(node)
-        )
-        at_stake = max(sum(changed), sum(time for node, time in before.by_node.items() if node not in after.by_node))
+        at_stake = sum(time for node, time in before.by_node.items() if time != after.by_node.get(node))
         if gain <= gpu_rules.MARGIN * at_stake:
             return Verdict(False, gain, "not-profitable", figures)
         if doubt := engine.unproven.get((pass_name, kind)) or engine.unproven.get((pass_name, "")):

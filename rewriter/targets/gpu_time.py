@@ -86,7 +86,7 @@ def layer_of(view: View, node: Node) -> tuple[Convolution, Shape, Shape] | None:
         return None
     if node.op in operators.CONVOLUTIONS:
         conv = view.convolution(node)
-        return conv and (conv, data, result)
+        return None if conv is None else (conv, data, result)
     return Convolution(data[0 if node.attribute("transA") else -1], result[-1], 1, (Axis(),)), data, result
 
 
