@@ -1,0 +1,46 @@
+"""The cost chooser's shortcuts, sketches and remembered verdicts, change no decision."""
+
+import gc
+import runpy
+import tracemalloc
+
+import pytest
+from samples import ROOT, ragged
+
+import rewriter
+from rewriter import choosers
+from rewriter.driver import Decision
+
+DEMO = runpy.run_path(ROOT / "examples" / "demo.py")["build"]()
+
+
+def exhaustive(target):
+    def choose(site):
+        judged = [(target._judge(edit, site.pass_name, each.kind), each, edit) for each, edit in site.drafts()]
+        if not judged:
+            return None
+        verdict, candidate, edit = max(judged, key=lambda entry: (entry[0].pays, entry[0].gain))
+        return Decision(verdict.code, verdict.message, candidate, edit if verdict.pays else None)
+
+    return choose
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "tensorrt-rtx", "orin-dla"])
+@pytest.mark.parametrize("model", [DEMO, ragged(widths=(1, 4, 45, 179, 2))], ids=["demo", "thin"])
+def test_the_result_is_that_of_drafting_everything_in_full(monkeypatch, model, target):
+    quick = rewriter.optimize(model, target=target, verify=False)
+    monkeypatch.setattr(choosers, "by_cost", exhaustive)
+    full = rewriter.optimize(model, target=target, verify=False)
+    assert quick.model == full.model and quick.report.to_dict() == full.report.to_dict()
+
+
+def test_losing_candidates_take_no_memory_for_their_weights():
+    model, usual = ragged(widths=(1001, 1003, 1005)), gc.get_threshold()
+    rewriter.optimize(ragged(), verify=False)  # imports
+    tracemalloc.start()
+    try:
+        assert rewriter.optimize(model, passes=["pad-channels"], shapes={"x": (8, 1001, 4000)}, verify=False).changed
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2.5 * model.ByteSize() and gc.get_threshold() == usual
