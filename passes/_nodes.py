@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 
 from rewriter.pass_api import Array, Convolution, Edit, Graph, Node, Refusal, is_weight, operators
 
+_MOST_EXPANDED = 4096  # elements
+
 
 def integers(graph: Graph, node: Node, index: int, name: str) -> list[int] | None:
     """A list held in an attribute or an input, by opset: empty if absent, None if computed at run time."""
@@ -13,6 +15,20 @@ def integers(graph: Graph, node: Node, index: int, name: str) -> list[int] | Non
         return list(node.attribute(name, ()))
     value = graph.constant(node.input(index))
     return None if value is None else list(value.reshape(-1).tolist())
+
+
+def is_expanded(view: Graph | Edit, name: str) -> bool:
+    """Whether a constant is a large one that the graph blows up from little data, and so is not worth storing."""
+    pending, seen = [name], set()
+    while pending:
+        tensor = pending.pop()
+        node = view.producer(tensor) if (view.info(tensor).size or 0) > _MOST_EXPANDED else None
+        if node is not None and node not in seen:
+            if node.op in ("ConstantOfShape", "Expand", "Tile"):
+                return True
+            seen.add(node)
+            pending += node.inputs
+    return False
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from rewriter.pass_api import Edit, Graph, Node, Size, is_weight, operators
+import numpy as np
+
+from rewriter.pass_api import Array, Edit, Graph, Node, Size, is_weight, operators
 
 from ._polyphase import Fold
 
@@ -37,29 +39,41 @@ def operands(graph: Graph, node: Node) -> list[str] | None:
     return found or None
 
 
-def emit(edit: Edit, node: Node, fold: Fold, folded: Callable[[str], str]) -> str:
-    """The node on folded operands."""
+def emit(edit: Edit, node: Node, fold: Fold, folded: Callable[[str], str], surplus: int = 0) -> str:
+    """The node on folded operands, which end in `surplus` channels whose values do not matter."""
     carried = operands(edit.graph, node) or ()
     axis = 0 if node.op == "BatchNormalization" else -1 - len(fold.factors)
+
+    def spread(array: Array) -> Array:
+        ends = [(0, surplus * (i == axis % array.ndim)) for i in range(array.ndim)]
+        return np.pad(fold.per_channel(array, axis), ends, "edge")
 
     def convert(name: str) -> str:
         if name in carried:
             return folded(name)
         if not name or (edit.info(name).size == 1 and axis):
             return name
-        return edit.weight(name, lambda array: fold.per_channel(array, axis))
+        return edit.weight(name, spread)
 
     return edit.clone(node, [convert(name) for name in node.inputs])[0]
+
+
+def follower(graph: Graph, name: str) -> Node | None:
+    """The pointwise node that alone reads a tensor, and that TensorRT can therefore fuse into the layer ahead."""
+    reader = graph.sole_consumer(name)
+    if reader is None or set(operands(graph, reader) or ()) != {name} or reader.op == "Cast":
+        return None
+    return reader if graph.info(reader.outputs[0]).shape == graph.info(name).shape else None
 
 
 def unfold_after_activation(
     edit: Edit, node: Node, folded: str, fold: Fold, channels: int, lengths: Sequence[Size]
 ) -> None:
-    """Replace a convolution's output, unfolding only after the pointwise nodes that TensorRT fuses into it."""
-    graph, name = edit.graph, node.outputs[0]
-    while (reader := graph.sole_consumer(name)) and set(operands(graph, reader) or ()) == {name}:
-        if graph.info(reader.outputs[0]).shape != graph.info(name).shape:
-            break
-        folded, name = emit(edit, reader, fold, {name: folded}.__getitem__), reader.outputs[0]
+    """Replace a convolution's output. Surplus channels are cut, and the rest unfolded, only after its followers."""
+    name, real, width = node.outputs[0], channels * fold.count, edit.sizes(folded)[1]
+    assert isinstance(width, int)
+    while reader := follower(edit.graph, name):
+        folded, name = emit(edit, reader, fold, {name: folded}.__getitem__, width - real), reader.outputs[0]
+    plain = fold.unfold(edit, edit.slice(folded, {1: (0, real)}), channels)
     cuts = {axis: (0, length) for axis, length in enumerate(lengths, 2)}
-    edit.replace(name, edit.slice(fold.unfold(edit, folded, channels), cuts))
+    edit.replace(name, edit.requantized(name, edit.slice(plain, cuts)))

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Size
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Size, operators
 
 from ._nodes import convolutions, emit_convolution
+from ._pointwise import follower
 from ._polyphase import output_length, with_explicit_pads
 
 _MOST_TAPS = 64
@@ -46,5 +47,8 @@ def _build(node: Node, conv: Convolution, edit: Edit) -> None:
     data = edit.beneath_quantizers(node.inputs[0], stack)
     flat = replace(conv, inputs=conv.inputs * depth.kernel, axes=tuple(replace(a, same="") for a in conv.axes[1:]))
     result = emit_convolution(edit, node, flat, data, lambda array: array.reshape(conv.outputs, -1, *flat.kernel))
+    name = node.outputs[0]
+    while (reader := follower(edit.graph, name)) and reader.op in operators.UNARY | operators.QUANTIZERS:
+        result, name = edit.clone(reader, [result, *reader.inputs[1:]])[0], reader.outputs[0]
     result = edit.reshape(result, [*leading, *edit.sizes(result)[1:]])
-    edit.replace(node.outputs[0], edit.transpose(result, [0, 2, 1, 3, 4]))
+    edit.replace(name, edit.requantized(name, edit.transpose(result, [0, 2, 1, 3, 4])))

@@ -59,13 +59,11 @@ def _build(node: Node, conv: Convolution, multiple: int, overlap_add: bool, edit
     # The blocks of output outnumber the input's positions by a constant.
     surplus = [-((a.begin + a.end + a.stride - a.span - a.output_padding) // a.stride) for a in conv.axes]
     ends = [extra + taps.last for extra, taps in zip(surplus, folded.taps, strict=True)]
-    channels = conv.outputs * folded.result.count
     if overlap_add:
         blocks = [length + extra for length, extra in zip(lengths, surplus, strict=True)]
         result = _overlap_add(edit, node, folded, ends, blocks)
     else:
         result = folded.emit(edit, node, node.inputs[0], [max(end, 0) for end in ends], 0, folded.aligned(multiple)[1])
-        result = edit.slice(result, {1: (0, channels)})
     unfold_after_activation(edit, node, result, folded.result, conv.outputs, results)
 
 
@@ -76,8 +74,8 @@ def _overlap_add(edit: Edit, node: Node, folded: Folded, ends: Sequence[int], bl
     bias = edit.constant(node.inputs[2]) if node.input(2) else None
     if len(shifts) > _MOST_SHIFTS:
         raise Refused("too-large", f"{len(shifts)} frames overlap")
-    if node.input(2) and bias is None:
-        raise Refused("quantization-would-change", "its quantized bias would have to be added separately")
+    if not all(edit.is_constant(name) for name in node.inputs[1:] if name):
+        raise Refused("quantization-would-change", "the frames would be summed between the layer and its quantizer")
     channels = conv.outputs * folded.result.count
 
     def weights(array: Array) -> Array:

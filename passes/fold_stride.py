@@ -75,8 +75,8 @@ def _build(node: Node, conv: Convolution, width: int, multiple: int, least: int,
         return edit.pad(data, {1: (0, channels - conv.inputs * folded.source.count)})
 
     data = edit.beneath_quantizers(node.inputs[0], fold)
-    result = edit.slice(folded.emit(edit, node, data, ends, channels, padded), {1: (0, conv.outputs * width)})
-    if width == 1:
+    result = folded.emit(edit, node, data, ends, channels, padded)
+    if width == 1 and padded == conv.outputs:
         edit.replace(node.outputs[0], result)
     else:
-        unfold_after_activation(edit, node, result, folded.result, conv.outputs, results)
+        unfold_after_activation(edit, node, result, folded.result, conv.outputs, results if width > 1 else ())

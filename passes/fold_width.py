@@ -82,7 +82,7 @@ class FoldWidth(Pass):
                 families[axis, conv.groups][node] = conv
         if not families:
             return
-        pointwise = {node: found for node in graph.nodes if (found := _pointwise.operands(graph, node))}
+        pointwise = {node: names for node in graph.nodes if (names := _pointwise.operands(graph, node))}
         for (axis, _), convs in families.items():
             ports = {
                 node: (*pointwise.get(node, node.inputs[:1]), node.outputs[0])
@@ -98,11 +98,12 @@ def _candidates(region: Sequence[Node], convs: Mapping[Node, Convolution], axis:
     what = str(conv) if len(convs) == 1 else f"a stack of {len(convs)} convolutions"
     widest = max(max(c.inputs, c.outputs) // c.groups for c in convs.values())
     thinnest = min(min(c.inputs, c.outputs) // c.groups for c in convs.values())
+    kind = "grouped" if conv.groups > 1 and not any(map(_is_long, convs.values())) else ""
     for factor in (4, 2, 8, 16, 32):
         useful = factor == 4 or factor * thinnest <= 128 or (factor <= 8 and any(map(_is_long, convs.values())))
         if useful and factor * widest <= max(_WIDEST, 4 * widest):
             build = partial(_build, region, convs, axis, factor)
-            yield Candidate([first, *region], build, f"fold the width of {what} by {factor}", {"factor": factor})
+            yield Candidate([first, *region], build, f"fold the width of {what} by {factor}", {"factor": factor}, kind)
     for taps in (16, 32) if len(convs) == 1 and _is_long(conv) else ():
         summary = f"split the kernel of {conv} into summed pieces of {taps} taps"
         yield Candidate([first], partial(_split, first, conv, axis, taps), summary, {"taps": taps}, "split-kernel")
@@ -139,10 +140,11 @@ class _Stack:
             self.edit, resized(self.edit, name, whole, [self.factor - 1] * len(whole)), channels, blocks
         )
 
-    def enter(self, name: str) -> str:
+    def enter(self, name: str, data: str) -> str:
+        self.lengths.setdefault(name, self.length(data))
         channels = self.channels.get(name) or self.edit.sizes(name)[1]
         assert isinstance(channels, int)
-        return self.folded(name, channels, self.length(name))
+        return self.folded(data, channels, self.length(name))
 
     def leave(self, name: str, twin: str) -> str:
         channels = self.edit.sizes(twin)[1]
@@ -174,8 +176,12 @@ class _Stack:
             end = n + taps.last - have
             most = (each.begin + each.end - each.span + self.factor) // self.factor + taps.last
             ends.append(max(end if isinstance(end, int) else most, 0))
-        result = folded.emit(edit, node, data, ends)
-        return edit.slice(result, {i + 2: (0, n) for i, n in enumerate(wanted)})
+        return folded.emit(edit, node, data, ends)
+
+    def cropped(self, name: str, twin: str) -> str:
+        """Without the blocks that a convolution makes beyond the end."""
+        cuts = {axis: (0, count) for axis, count in enumerate(self.blocks(self.length(name)), 2)}
+        return self.edit.requantized(name, self.edit.slice(twin, cuts))
 
 
 def _build(region: Sequence[Node], convs: Mapping[Node, Convolution], axis: int, factor: int, edit: Edit) -> None:
@@ -183,11 +189,18 @@ def _build(region: Sequence[Node], convs: Mapping[Node, Convolution], axis: int,
     stack = _Stack(
         edit, region, Fold.of([factor if i == axis else 1 for i in range(len(first.axes))], first.groups), axis
     )
+    members, uncropped = set(region), set(convs)  # a crop waits for the nodes that TensorRT fuses into a convolution
     for node in region:
         if node in convs:
             twin = stack.convolution(node, convs[node])
         else:
             twin = _pointwise.emit(edit, node, stack.fold, stack.carrier.carried)
             stack.lengths[node.outputs[0]] = stack.length((_pointwise.operands(edit.graph, node) or node.inputs)[0])
+        if node in uncropped:
+            reader = _pointwise.follower(edit.graph, node.outputs[0])
+            if reader is not None and reader in members:
+                uncropped.add(reader)
+            else:
+                twin = stack.cropped(node.outputs[0], twin)
         stack.carrier.made(node.outputs[0], twin)
     stack.carrier.close()

@@ -33,9 +33,9 @@ def _is_1d(graph: Graph, node: Node) -> bool:
 
 
 def _build(region: Sequence[Node], steps: Mapping[Node, Step], edit: Edit) -> None:
-    def enter(name: str) -> str:
-        lifted = edit.with_axes("Unsqueeze", name, [3])
-        edit.declare(lifted, [*edit.sizes(name, 3), 1])
+    def enter(name: str, data: str) -> str:
+        lifted = edit.with_axes("Unsqueeze", data, [3])
+        edit.declare(lifted, [*edit.sizes(data, 3), 1])
         return lifted
 
     carrier = Carrier(edit, region, enter, lambda _, twin: edit.with_axes("Squeeze", twin, [3]))

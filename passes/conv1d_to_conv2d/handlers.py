@@ -8,7 +8,7 @@ from typing import Any
 
 from rewriter.pass_api import Carrier, Edit, Graph, Node, is_weight, operators
 
-from .._nodes import integers
+from .._nodes import integers, is_expanded
 
 Rewrite = Callable[[Carrier], Sequence[str]]
 
@@ -32,10 +32,10 @@ class _Scope:
 
 def _with_trailing_axis(edit: Edit, name: str) -> str:
     """An operand from outside that must broadcast, or weigh, as before."""
-    info, source = edit.info(name), edit.producer(name)
+    info = edit.info(name)
     if not name or (info.size == 1 and (info.rank or 0) < 3):
         return name
-    if is_weight(edit, name) and (source is None or source.op != "ConstantOfShape"):
+    if is_weight(edit, name) and not is_expanded(edit, name):
         return edit.weight(name, lambda array: array[..., None])
     return edit.with_axes("Unsqueeze", name, [info.rank if info.rank is not None else 3])
 
@@ -53,7 +53,7 @@ def _on_first(node: Node, others: Callable[[Carrier], Sequence[str]] | None = No
 def _with_list(node: Node, index: int, name: str, values: Sequence[int]) -> Step:
     """Like `_on_first`, with new values for a list that is an attribute or an input, by opset."""
     if not node.input(index):
-        return _on_first(node, **{name: list(values)})
+        return _on_first(node, None, **{name: list(values)})
     return _on_first(
         node, lambda c: [c.edit.ints(values) if i == index else c.plain(n) for i, n in enumerate(node.inputs) if i]
     )
@@ -76,7 +76,7 @@ def _convolution(node: Node) -> Step:
 
 
 def _same(scope: _Scope, node: Node) -> Step | None:
-    return _on_first(node, **_window(node)) if len(node.outputs) == 1 else None
+    return _on_first(node, None, **_window(node)) if len(node.outputs) == 1 else None
 
 
 def _along_axis(scope: _Scope, node: Node) -> Step | None:
@@ -154,7 +154,7 @@ def _resize(scope: _Scope, node: Node) -> Step | None:
         return _on_first(node, axes=[axis % 3 for axis in axes])
     if len(vectors) != 1:
         return None
-    return _on_first(node, lambda c: [_extended(c.edit, n) if n in vectors else n for n in node.inputs[1:]])
+    return _on_first(node, lambda c: [_extended(c.edit, c.plain(n)) if n in vectors else n for n in node.inputs[1:]])
 
 
 def _repeat(scope: _Scope, node: Node) -> Step | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rewriter.pass_api import Carrier, Node, is_weight, operators
 
-from .._nodes import integers
+from .._nodes import integers, is_expanded
 from .analysis import Analysis, Port, Step
 from .spaces import Layouts, Space, unify
 
@@ -176,20 +176,19 @@ def _reshape(analysis: Analysis, node: Node, port: Port) -> Step | None:
     before, after = graph.info(node.inputs[0]).shape, graph.info(node.outputs[0]).shape
     if before is None or after is None or sum(not isinstance(d, int) for d in after) > 1:
         return None
-    ahead, size = math.prod(before[: port.axis]), port.space.size  # type: ignore[type-var]
+    ahead, size = math.prod(before[: port.axis]), port.space.size
     for i, dim in enumerate(after):
-        if (
-            math.prod(after[:i]) == ahead
-            and isinstance(dim, int)
-            and dim % size == 0 < dim
-            and (dim == size) >= (size == 1)
-        ):  # type: ignore[type-var]
+        if not isinstance(dim, int) or math.prod(after[:i]) != ahead:
+            continue
+        if dim == size or (1 < size < dim and dim % size == 0):
             space = port.space if dim == size else Space(dim, parts=(port.space,), repeat=dim // size)
             break
     else:
         return None
 
     def rewrite(carrier: Carrier, layouts: Layouts) -> list[str]:
+        if node.op != "Reshape" and size > 1:
+            return carrier.edit.clone(node, [carrier.carried(node.inputs[0]), *map(carrier.plain, node.inputs[1:])])
         sizes = [layouts(space).size if a == i else d if isinstance(d, int) else -1 for a, d in enumerate(after)]
         return [carrier.edit.reshape(carrier.carried(node.inputs[0]), sizes)]
 
@@ -245,7 +244,7 @@ def _operands(analysis: Analysis, node: Node) -> Step | None:
             if value is not None and not np.all(np.isfinite(value)):
                 return None
             fillers.append(float(value.reshape(())) if value is not None and value.size == 1 else None)
-        elif is_weight(graph, name):
+        elif is_weight(graph, name) and not is_expanded(graph, name):
             fill = float(i == 1 and node.op in ("Div", "Pow"))
             if fill and not graph.is_constant(name):
                 return None

@@ -32,7 +32,7 @@ def _chain(start: Node | None, following: Callable[[Node], Node | None]) -> list
 class Cutout:
     """Taken from a finished edit before it is committed. It refers to the model's weights and copies none.
 
-    With `neighbours`, both sides also get the adjoining layers, which decide the formats and fusions that a timing sees.
+    With `neighbours`, both sides also get the adjoining layers, which decide a timing's formats and fusions.
     """
 
     def __init__(self, edit: Draft, neighbours: Iterable[Node] = ()) -> None:
@@ -69,6 +69,12 @@ class Cutout:
             else:
                 self.inputs[name] = owner.info(name)
         self.samples = {name: graph._sample_info(name) for name in self.inputs}
+        # For an input that a convolution reads: its geometry, and the type of its weights.
+        self.readers = {
+            node.inputs[0]: (conv, graph.info(node.inputs[1]).dtype)
+            for node in edit._removed
+            if node.input(0) in self.inputs and (conv := graph.convolution(node))
+        }
         results = dict.fromkeys([*edit._replaced, *(name for node in shared for name in node.outputs)])
         self.outputs = {
             name: graph.info(name).dtype

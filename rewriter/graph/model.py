@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from rewriter.errors import InputError
 from rewriter.graph import limits
@@ -119,6 +119,14 @@ class Graph:
         if node.op not in CONVOLUTIONS:
             return None
         return Convolution.of(node, self.info(node.input(0)), self.info(node.input(1)))
+
+    def _rank_hints(self, nodes: Iterable[Node]) -> Iterator[ValueInfoProto]:
+        """ONNX's inference can lose the rank at a Reshape by a computed shape, and then rejects a valid later node."""
+        for node in nodes if isinstance(self._proto, GraphProto) else ():
+            if node.op == "Reshape" and node.outputs[0] not in self._output_set and not self.is_constant(node.input(1)):
+                info = self.info(node.outputs[0])
+                if info.dtype and info.rank is not None:
+                    yield helper.make_tensor_value_info(node.outputs[0], info.dtype, [None] * info.rank)
 
     def _sample_info(self, name: str) -> Info:
         return self._owner(name)._samples.get(name, _UNKNOWN)

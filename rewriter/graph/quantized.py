@@ -9,8 +9,10 @@ import numpy as np
 from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.model import Graph
 from rewriter.graph.node import Node
-from rewriter.graph.operators import QUANTIZERS
+from rewriter.graph.operators import QUANTIZERS, RESHAPES, WEIGHTED
 from rewriter.graph.tensors import Array
+
+_MOVES = RESHAPES | {"Gather", "Pad", "Slice", "Transpose"}
 
 
 def is_per_tensor(view: Graph | Draft, node: Node) -> bool:
@@ -38,19 +40,40 @@ def is_weight(view: Graph | Draft, name: str) -> bool:
     return all(view.is_constant(n) for n in (chain[0].input(0), *(n for node in chain for n in node.inputs[1:])) if n)
 
 
+def _is_plain_pair(edit: Draft, chain: list[Node]) -> bool:
+    """Whether a Q and a DQ share one scale and zero point, so that applying them again changes no value."""
+    if len(chain) != 2 or not all(is_per_tensor(edit, node) for node in chain):
+        return False
+    pairs = [(chain[0].input(i), chain[1].input(i)) for i in (1, 2)]
+    values = [[edit.constant(name) if name else np.zeros(()) for name in pair] for pair in pairs if pair[0] != pair[1]]
+    return all(a is not None and b is not None and a.item() == b.item() for a, b in values)
+
+
+def _repeated(edit: Draft, chain: list[Node], name: str) -> str:
+    for node in chain:
+        name = edit.clone(node, [name, *node.inputs[1:]])[0]
+    return name
+
+
 def moved(edit: Draft, name: str, move: Callable[[str], str]) -> str:
     chain = _chain(edit, name)
     if not chain:
         return move(name)
-    source = chain[0].input(0)
+    # TensorRT fuses a quantizer into the layer ahead of it, so only a pair that follows none may be moved past.
+    ahead = edit.producer(chain[0].input(0))
+    source = chain[0].input(0) if ahead is None or ahead.op in _MOVES else name
     result = move(source)
     if result == source:
         return name
-    if not all(is_per_tensor(edit, node) for node in chain) or len(chain) == 1:
+    if not _is_plain_pair(edit, chain):
         raise Refused("quantization-would-change", f"'{name}' is not quantized by a per-tensor Q/DQ pair")
-    for node in chain:
-        result = edit.clone(node, [result, *node.inputs[1:]])[0]
-    return result
+    return _repeated(edit, chain, result)
+
+
+def requantized(edit: Draft, name: str, twin: str) -> str:
+    chain, source = _chain(edit.graph, name), edit.producer(twin)
+    needed = source is not None and source.op in _MOVES and any(n.op in WEIGHTED for n in edit.graph.consumers(name))
+    return _repeated(edit, chain, twin) if needed and _is_plain_pair(edit, chain) else twin
 
 
 def _channel_map(shape: tuple[int, ...], axis: int, rearrange: Callable[[Array], Array]) -> tuple[int, Array]:
@@ -87,5 +110,5 @@ def rearranged(edit: Draft, name: str, rearrange: Callable[[Array], Array]) -> s
                 zero = zero.reshape([-1 if i == axis else 1 for i in range(values.ndim)])
                 values = np.where(rearrange(np.ones(data.shape, np.int8)) == 1, values, zero).astype(data.dtype)
             result = edit.store(values, chain[0].input(0))
-        result = edit.clone(node, [result, *names], **({} if axis is None else {"axis": axis}))[0]
+        result = edit.clone(node, [result, *names], axis=node.attribute("axis") if axis is None else axis)[0]
     return result

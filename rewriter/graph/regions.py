@@ -73,7 +73,7 @@ def _saturate(edges: dict[Hashable, dict[Hashable, int]], source: Hashable, sink
 def grow_regions(graph: Graph, ports: Mapping[Node, Sequence[str]], seeds: Collection[Node]) -> list[list[Node]]:
     """The regions around `seeds` that have the fewest border tensors, and among those the most nodes.
 
-    `ports` is in topological order, and so is each region. The choice is a minimum cut between the seeds and the borders.
+    `ports` is in topological order, and so is each region. The choice is a minimum cut between seeds and borders.
     """
     chosen: dict[Node, Sequence[str]] = {}
     for group in connected(ports):
@@ -103,12 +103,12 @@ def grow_regions(graph: Graph, ports: Mapping[Node, Sequence[str]], seeds: Colle
 class Carrier:
     """Maps each tensor of a region to its twin in the new layout while the region is rewritten, in order.
 
-    `enter(name)` converts a tensor that comes from outside; `leave(name, twin)` converts one back. Both return the
-    new tensor.
+    `enter(name, data)` converts a tensor that comes from outside, where `data` is that tensor or, if a Q/DQ pair makes
+    it, maybe the pair's input. `leave(name, twin)` converts one back. Both return the new tensor.
     """
 
     def __init__(
-        self, edit: Edit, nodes: Sequence[Node], enter: Callable[[str], str], leave: Callable[[str, str], str]
+        self, edit: Edit, nodes: Sequence[Node], enter: Callable[[str, str], str], leave: Callable[[str, str], str]
     ) -> None:
         self.edit, self._nodes, self._enter, self._leave = edit, dict.fromkeys(nodes), enter, leave
         self._twins: dict[str, str] = {}
@@ -118,13 +118,13 @@ class Carrier:
     def carried(self, name: str) -> str:
         """A tensor in the new layout."""
         if name not in self._twins:
-            self._twins[name] = self.edit.beneath_quantizers(self.plain(name), self._enter)
+            self._twins[name] = self.edit.beneath_quantizers(self.plain(name), lambda data: self._enter(name, data))
         return self._twins[name]
 
     def plain(self, name: str) -> str:
         """A tensor in its original layout."""
         if name in self._inner and name not in self._plain:
-            self._plain[name] = self._leave(name, self._twins[name])
+            self._plain[name] = self.edit.requantized(name, self._leave(name, self._twins[name]))
         return self._plain.get(name, name)
 
     def made(self, name: str, twin: str, carried: bool = True) -> None:

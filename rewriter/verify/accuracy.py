@@ -1,4 +1,4 @@
-"""Compares two runs' outputs in Polygraphy's comparator, with tolerances that follow the type and each output's scale."""
+"""Compares two runs' outputs in Polygraphy's comparator, with tolerances that follow the type and the scale."""
 
 from __future__ import annotations
 

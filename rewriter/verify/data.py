@@ -22,6 +22,7 @@ from rewriter.graph.tensors import FLOATS, Array, Info, Shape, numpy_type
 Feed = dict[str, Array]
 # Sizes for dynamic dimensions. The first are awkward on purpose; the later ones suit models that need more.
 _LENGTHS = (37, 50, 64, 96, 224, 256, 512, 576, 4001, 16000)
+_TOKENS = (11, 14)  # tried first for sequences of ids, each of which a model may turn into thousands of samples
 _MOST_GENERATED = 2**24
 _SETTING = 8  # an input with no more elements is likely a speed or a scale, which must not be near zero
 
@@ -87,9 +88,10 @@ def checked_inputs(model: Model, inputs: Any) -> list[Feed]:
 
 def size_ladder(inputs: Mapping[str, Info]) -> Iterator[dict[str, Shape]]:
     """Shapes to try for inputs of known rank, until the model accepts two: first with distinct sizes, then alike."""
-    seen = []
+    seen: list[dict[str, Shape]] = []
+    tokens = all(info.dtype not in FLOATS for info in inputs.values() if info.static is None)
     for style in ("distinct", "alike", "last"):
-        for step, length in enumerate(_LENGTHS):
+        for step, length in enumerate(_TOKENS * tokens + _LENGTHS):
             sizes: dict[Dim, int] = {}
             for info in inputs.values():
                 for axis, dim in enumerate(info.shape or ()):

@@ -121,19 +121,18 @@ class Regions:
 
 
 def _completed(cutout: Cutout, inputs: dict[str, Info], number: int) -> dict[str, Info]:
-    """Makes up the inputs of which nothing is known, such as a plugin's output, from the convolutions that read them."""
-    for name, info in inputs.items():  # what the rewrite relied on outranks a guessed size
-        sure = cutout.inputs[name]
-        if sure.shape is not None and info.value is None:
-            guess = info.shape if info.shape is not None and info.rank == sure.rank else concrete(sure).shape or ()
+    """Corrects guessed sizes, and makes up unknown ones, as of a plugin's output, from the layers that read them."""
+    for name, info in inputs.items():
+        sure, shape, dtype = cutout.inputs[name], info.shape, cutout.inputs[name].dtype or info.dtype
+        if info.value is not None:
+            continue
+        if name in cutout.readers:
+            conv, weights = cutout.readers[name]
+            made_up = (2, conv.inputs, *(axis.span + 13 + 5 * number for axis in conv.axes))
+            shape = (shape[0], conv.inputs, *shape[2:]) if shape and len(shape) == len(made_up) else made_up
+            dtype = dtype or weights
+        if sure.shape is not None:  # what the rewrite relied on outranks a guess
+            guess = shape if shape is not None and len(shape) == sure.rank else concrete(sure).shape or ()
             shape = tuple(d if isinstance(d, int) else g for d, g in zip(sure.shape, guess, strict=True))
-            inputs[name] = Info(sure.dtype or info.dtype, shape)
-    unknown = [name for name, info in inputs.items() if info.shape is None or not info.dtype]
-    for node in cutout.nodes(after=False) if unknown else ():
-        weights = cutout.constants.get(node.input(1))
-        if node.op in ("Conv", "ConvTranspose") and node.input(0) in unknown and weights is not None:
-            info = cutout._storage.info(weights)
-            dims = info.static or ()
-            channels = dims[0] if node.op == "ConvTranspose" else dims[1] * node.attribute("group", 1)
-            inputs[node.input(0)] = Info(info.dtype, (2, channels, *(4 * k + 13 + 5 * number for k in dims[2:])))
+        inputs[name] = Info(dtype, shape)
     return inputs

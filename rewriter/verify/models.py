@@ -26,6 +26,8 @@ from rewriter.verify.runtime import RunError, Runner, quiet
 EQUIVALENT, DIFFERENT, UNCHECKED = "equivalent", "different", "could not be checked"
 _UNSTABLE = 0.05  # an output that rounding noise moves by more proves nothing
 _QUANTIZED = 0.1  # relative L2 error that tipped quantization steps may cause
+_MOST_UNSTABLE = 2  # trials
+_NOISY_RUNS = 3  # one alone may happen to move the output little
 _THOROUGH, _BRIEF = ("signed", "signed", "wide", "zero"), ("signed", "wide")
 
 
@@ -76,6 +78,10 @@ class _Differs(Exception):
         self.feed = feed
 
 
+class _Chaotic(Exception):
+    """Further trials would prove no more than those so far."""
+
+
 class _Comparison:
     """Runs trials, and keeps what they showed. A trial that proves nothing is set aside with its reason."""
 
@@ -83,12 +89,12 @@ class _Comparison:
         self.a, self.b, self.cleanup, self.overall = a, b, cleanup, tolerance
         self.tolerance, self.noise = accuracy.precision_of(a)
         self.errors: dict[str, tuple[float, float]] = {}
-        self.passed, self.doubts = 0, dict[str, None]()
+        self.passed, self.unstable, self.doubts = 0, 0, dict[str, None]()
         self.responses: set[bytes] = set()
         self.accepted: list[Feed] = []
         self.quantized = any(node.op == "QuantizeLinear" for graph in a.scopes() for node in graph.nodes)
         self.runner = functools.cache(self._runner)
-        self.jitter = variants.jittered(self.noise)
+        self.jitters = [variants.jittered(self.noise, seed) for seed in range(_NOISY_RUNS)]
         self.wide = self.tolerance > 0.02  # NumPy's bfloat16 cannot be fed to ONNX Runtime
         try:
             self.runner(a)
@@ -96,7 +102,7 @@ class _Comparison:
             self.wide = True
             self.runner(a)
 
-    def _runner(self, model: Model, replace: variants.Replacement = variants.undilated) -> Runner:
+    def _runner(self, model: Model, replace: variants.Replacement = variants.repeatable) -> Runner:
         return Runner(model, self.cleanup, replace, self.wide)
 
     def trial(self, feed: Feed, counts: bool = True) -> bool:
@@ -128,23 +134,28 @@ class _Comparison:
             if found > self.overall:
                 raise _Differs(f"the relative L2 error is {found:.3g}, above {self.overall:g}", feed)
             return True
-        allowed = dict.fromkeys(expected, self.tolerance)
+        allowed, unstable = dict.fromkeys(expected, self.tolerance), max(_UNSTABLE, 2 * self.tolerance)
         within, errors = accuracy.compare(expected, actual, allowed)
         try:
             if not within and self.quantized and accuracy.overall_error(expected, actual) <= _QUANTIZED:
                 smooth = [self.runner(model, variants.unrounded)(feed) for model in (self.a, self.b)]
-                within, errors = accuracy.compare(smooth[0], smooth[1], allowed)
-            if not within:
-                noise = accuracy.compare(expected, self.runner(self.a, self.jitter)(feed), allowed)[1]
-                allowed = {name: max(self.tolerance, 2 * noise[name]) for name in expected}
-                within, errors = accuracy.compare(expected, actual, allowed)
+                expected, actual = smooth if accuracy.compare(smooth[0], smooth[1], allowed)[0] else (expected, actual)
+                errors = accuracy.compare(expected, actual, allowed)[1]
+            for jitter in self.jitters:
+                if any(errors[name] > allowed[name] <= unstable for name in errors):
+                    noise = accuracy.compare(expected, self.runner(self.a, jitter)(feed), allowed)[1]
+                    allowed = {name: max(allowed[name], 2 * noise[name]) for name in expected}
+                    errors = accuracy.compare(expected, actual, allowed)[1]
         except RunError:
             pass
-        if not within:
-            name = max(errors, key=lambda name: (errors[name] > allowed[name], errors[name]))
+        if wrong := [name for name in errors if errors[name] > allowed[name] <= unstable]:
+            name = max(wrong, key=errors.__getitem__)
             raise _Differs(_describe(name, expected, actual, errors[name], allowed[name]), feed)
-        if any(errors[name] > self.tolerance and allowed[name] > max(_UNSTABLE, 2 * self.tolerance) for name in errors):
+        if any(errors[name] > self.tolerance and allowed[name] > unstable for name in errors):
             self.doubts["the reference's output is random, or rounding noise changes it too much"] = None
+            self.unstable += 1
+            if self.unstable == _MOST_UNSTABLE and not self.passed:
+                raise _Chaotic
             return False
         for name, found in errors.items():
             self.errors[name] = max(self.errors.get(name, (0.0, 0.0)), (found, allowed[name]))
@@ -217,6 +228,8 @@ def compare_models(
             return Verification(UNCHECKED, f"ONNX Runtime cannot load the reference: {error}")
         try:
             state.run(given, feeds, brief)
+        except _Chaotic:
+            pass
         except _Differs as found:
             return Verification(DIFFERENT, str(found), state.errors, found.feed, tuple(state.accepted))
         finally:

@@ -45,8 +45,8 @@ def _converted(proto: ModelProto) -> Model:
 
 
 def to_fp16(proto: ModelProto) -> ModelProto:
-    """A copy that computes in FP16 and keeps its inputs and outputs. A model with no FP32 weights is returned as it is."""
-    sizes = {TensorProto.FLOAT: 0, TensorProto.FLOAT16: 0, TensorProto.BFLOAT16: 0}
+    """A copy that computes in FP16 and keeps its inputs and outputs. A model with no FP32 weights is not copied."""
+    sizes: dict[int, int] = {TensorProto.FLOAT: 0, TensorProto.FLOAT16: 0, TensorProto.BFLOAT16: 0}
     for tensor in tensors_in(proto):
         if tensor.data_type in sizes and len(tensor.dims) > 1:
             sizes[tensor.data_type] += 1

@@ -1,11 +1,12 @@
-"""Runs a model through Polygraphy on ONNX Runtime, with its optimizer off, so that what runs is the graph as written."""
+"""Runs a model through Polygraphy on ONNX Runtime, with its optimizer off, so that the graph runs as written."""
 
 from __future__ import annotations
 
+import functools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from rewriter.verify import variants
 from rewriter.verify.data import Feed
 
 _NEWEST_IR = 10  # every ONNX Runtime that we support reads this; later versions only add element types
+_SAFE_OPSET = 21  # and this
+_PROVIDERS = ["CPUExecutionProvider"]
 
 
 class RunError(Exception):
@@ -32,7 +35,7 @@ class RunError(Exception):
 def quiet() -> Iterator[None]:
     from polygraphy.logger import G_LOGGER
 
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
         yield
 
 
@@ -46,6 +49,22 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, Array]]:
         yield name, np.asarray(value)
 
 
+@functools.cache
+def _runnable_opset(wanted: int) -> int:
+    """ONNX Runtime lags behind ONNX. Both models are then run under its newest opset, whose schemas it enforces."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    for opset in range(min(wanted, onnx.defs.onnx_opset_version()), _SAFE_OPSET, -1):
+        header = f'<ir_version: {_NEWEST_IR}, opset_import: ["": {opset}]>'
+        probe = onnx.parser.parse_model(header + "probe (float[1] x) => (float[1] y) { y = Relu(x) }")
+        with suppress(Exception):
+            onnxruntime.InferenceSession(probe.SerializeToString(), options, _PROVIDERS, enable_fallback=0)
+            return opset
+    return min(wanted, _SAFE_OPSET)
+
+
 class Runner:
     """`extra` is nodes to append whose outputs are to be returned too."""
 
@@ -53,7 +72,7 @@ class Runner:
         self,
         model: Model,
         cleanup: ExitStack,
-        replace: variants.Replacement = variants.undilated,
+        replace: variants.Replacement = variants.repeatable,
         wide: bool = False,
         extra: Sequence[onnx.NodeProto] = (),
     ) -> None:
@@ -71,6 +90,8 @@ class Runner:
         variants.substitute(proto, model, replace)
         if wide:
             variants.widen(proto)
+        for entry in (entry for owner in (proto, *proto.functions) for entry in owner.opset_import):
+            entry.version = _runnable_opset(entry.version) if entry.domain in ("", "ai.onnx") else entry.version
         proto.ir_version = min(proto.ir_version, _NEWEST_IR)
         proto.graph.node.extend(extra)
         proto.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in extra)
@@ -84,7 +105,7 @@ class Runner:
             options.intra_op_num_threads = 1
         try:
             source = str(path) if path else proto.SerializeToString()
-            session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=0)
+            session = onnxruntime.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
         except Exception as error:  # its exceptions share no base
             raise RunError(brief(error)) from error
         self._runner = cleanup.enter_context(OnnxrtRunner(session, name="onnxruntime"))
