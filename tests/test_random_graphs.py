@@ -1,0 +1,39 @@
+"""Random graphs through random passes. tests/random_graphs.py runs the same trial at length."""
+
+import random
+
+import oracle
+import pytest
+import random_graphs
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+
+import rewriter
+from rewriter.measure.process import installed_engines
+
+SEEDS = st.integers(0, 2**32)
+
+
+@settings(max_examples=8 * settings.default.max_examples)
+@given(SEEDS)
+@example(7635)
+@example(11692)
+def test_any_passes_keep_a_graph_valid_and_equivalent(seed):
+    assume(random_graphs.trial(seed))
+
+
+@pytest.mark.skipif(not installed_engines(), reason="needs TensorRT")
+def test_tensorrt_parses_the_result_if_it_parsed_the_input(tmp_path):
+    pairs = {seed: pair for seed in range(120) if (pair := random_graphs.trial(seed))}
+    errors = random_graphs.parser_errors(pairs, tmp_path)
+    assert len(errors) > 60
+    assert {seed: error for seed, error in errors.items() if error} == {}
+
+
+@given(SEEDS)
+def test_the_verifier_accepts_right_rewrites_and_has_evidence_for_each(seed):
+    assume(random_graphs.trial(seed))
+    model = random_graphs.grow(random.Random(seed))[1]
+    report = rewriter.optimize(model, passes=oracle.GPU_PASSES, force=True).report.to_dict()
+    assert report["verification"]["outcome"] == "equivalent"
+    assert all(step["evidence"] for step in report["rewrites"])
