@@ -13,6 +13,7 @@ import hashlib
 import json
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -31,27 +32,33 @@ LOSERS = {
 }
 
 
-def tune_model(backend: Backend, name: str, budget: float, folder: Path) -> dict[str, Any]:
+def tune_model(name: str, budget: float, folder: Path) -> dict[str, Any]:
     source, shapes = models.fetch(name), models.shapes(name)
-    paths = tuple(folder / f"{name}.{variant}.onnx" for variant in ("rules", "tuned"))
-    rewriter.optimize(source, target="tensorrt-rtx", shapes=shapes, static=True, verify=False).save(paths[0])
+    rules = rewriter.optimize(source, target="tensorrt-rtx", shapes=shapes, static=True, verify=False)
+    rules.save(folder / f"{name}.rules.onnx")
     started = time.monotonic()
     tuned = rewriter.optimize(
         source, shapes=shapes, static=True, tune=True, tune_budget=budget, tune_cache=folder / name
     )
     seconds = time.monotonic() - started
-    tuned.save(paths[1])
+    tuned.save(output := folder / f"{name}.tuned.onnx")
     tuned.plan.save(folder / "plan.json")
-    rules, own = backend.run(Job(paths, (shapes,), round_us=20000))
     return {
         "model": name,
         "seconds": round(seconds),
-        "median_us": {"rules": rules.median(), "tuned": own.median()},
-        "over_rules": asdict(ratio(rules.samples_us[0], own.samples_us[0])),
         "tuning": tuned.report.to_dict()["tuning"]["message"],
-        "sha256": hashlib.sha256(paths[1].read_bytes()).hexdigest(),
+        "sha256": hashlib.sha256(output.read_bytes()).hexdigest(),
         "remarks": [remark.to_dict() for remark in tuned.report.remarks if remark.kind != "refused"],
         "plan": json.loads((folder / "plan.json").read_text()),
+    }
+
+
+def compare(backend: Backend, name: str, folder: Path) -> dict[str, Any]:
+    paths = tuple(folder / f"{name}.{variant}.onnx" for variant in ("rules", "tuned"))
+    rules, own = backend.run(Job(paths, (models.shapes(name),), round_us=20000))
+    return {
+        "median_us": {"rules": rules.median(), "tuned": own.median()},
+        "over_rules": asdict(ratio(rules.samples_us[0], own.samples_us[0])),
     }
 
 
@@ -68,19 +75,25 @@ def tune_layer(name: str, folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--models", default=",".join(["resnet18,resnext50,ppocr-det,dnsmos,basic-pitch", *LOSERS]))
+    parser.add_argument("--models", default=",".join(["resnet18,resnet50,resnext50,ppocr-det,dnsmos", *LOSERS]))
     parser.add_argument("--budget", type=float, default=180)
     args, rows = parser.parse_args(), []
-    with open_backend() as backend, tempfile.TemporaryDirectory() as folder:
-        for name in args.models.split(","):
-            row = (
-                tune_layer(name, Path(folder))
-                if name in LOSERS
-                else tune_model(backend, name, args.budget, Path(folder))
-            )
-            rows.append(row)
+    with open_backend() as backend, tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
+        folder = Path(name)
+
+        def record(row: dict[str, Any]) -> None:
             args.output.write_text(json.dumps({"backend": backend.identity, "budget": args.budget, "rows": rows}))
             print({key: value for key, value in row.items() if key not in ("plan", "remarks", "sha256")}, flush=True)
+
+        for model in args.models.split(","):
+            rows.append(tune_layer(model, folder) if model in LOSERS else tune_model(model, args.budget, folder))
+            record(rows[-1])
+        whole = [row for row in rows if row["model"] not in LOSERS]
+        for row, figures in zip(
+            whole, pool.map(lambda row: compare(backend, row["model"], folder), whole), strict=True
+        ):
+            row.update(figures)
+            record(row)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import numpy as np
 
 from rewriter.graph.tensors import Array, Shape
 
+_SMALLEST_SCALE = 1e-3
+
 
 def matching(feeds: Sequence[Mapping[str, Array]], shapes: Mapping[str, Shape]) -> Mapping[str, Array]:
     """The first of the user's feeds that has these shapes; empty if none has."""
@@ -38,6 +40,7 @@ def mismatch(reference: Mapping[str, Array], other: Mapping[str, Array]) -> floa
             expected, actual = expected[finite], actual[finite]
         if expected.size:
             distance, scale = float(np.linalg.norm(actual - expected)), float(np.linalg.norm(expected))
-            scale = scale or math.sqrt(expected.size)  # against zeros, the root mean square
+            # Against zeros, the root mean square. Far below 1, FP16 loses digits and only noise would be compared.
+            scale = max(scale, _SMALLEST_SCALE * math.sqrt(expected.size)) if scale else math.sqrt(expected.size)
             errors.append(distance / scale if math.isfinite(distance) else math.inf)
     return max(errors, default=None)

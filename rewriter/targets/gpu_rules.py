@@ -76,6 +76,7 @@ _RTX_ONLY = "it was only seen to win under TensorRT for RTX"
 _RTX_KINDS = (
     ("deconv-to-conv", "wide"),
     ("fold-stride", "stem"),
+    ("fold-width", "grouped"),
     ("fold-width", "split-kernel"),
     ("merge-groups", ""),
     ("merge-siblings", ""),
