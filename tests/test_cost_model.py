@@ -26,6 +26,9 @@ WINS_ON_RTX = [
     (Case(64, 32, (2, 2, 2), (1, 32, 32, 32), (2, 2, 2), transposed=True), "deconv-to-conv"),
 ]
 LOSES = [
+    (Case(128, 128, (3, 3), (1, 56, 56), groups=32), "merge-groups"),
+    (Case(20, 20, (3, 3), IMAGES), "pad-channels"),
+    (Case(12, 12, (3, 3), IMAGES), "pad-channels"),
     (Case(3, 16, (3, 3), (4, 640, 640), (2, 2), first=True), "fold-stride"),
     (Case(3, 16, (3, 3), (4, 640, 640), (2, 2), first=True), "pad-channels"),
     (Case(64, 128, (3, 3), IMAGES, (2, 2)), "fold-stride"),
