@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import oracle
 import pytest
-from nets import FP16, FP32, Net
+from nets import FP16, FP32, NEWEST_OPSET, Net
 from onnx import TensorProto
 
 import rewriter
@@ -80,6 +80,16 @@ def test_a_second_reader_does_not_come_between_a_convolution_and_its_quantizer()
     y = net.qdq(net.op("Relu", quantized_conv(net, x, 5)), 0.0513)
     after = oracle.checked(net, [net.op("Softmax", y, axis=1), net.op("Tanh", x)], "pad-channels", precision="int8")
     assert fusions(after) == [FUSED]
+
+
+@pytest.mark.parametrize("opset", [13, NEWEST_OPSET])
+def test_a_fold_between_two_quantized_layers_leaves_both_fused_and_is_verified(opset):
+    net = Net(opset)
+    x = net.qdq(net.op("Relu", quantized_conv(net, net.qdq(net.input(2, 3, 14, 14)), 4)), 0.0513)
+    model = net.model(net.qdq(net.op("Relu", quantized_conv(net, x, 6, strides=[2, 2])), 0.0437))
+    result = rewriter.optimize(model, passes=["fold-stride"], force=True, precision="int8")
+    assert fusions(result.model) == [FUSED] * 2
+    assert result.report.to_dict()["rewrites"][0]["evidence"] == ["whole-model", "region"]
 
 
 def test_int8_has_its_own_multiples():

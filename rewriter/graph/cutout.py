@@ -60,7 +60,11 @@ class Cutout:
             stored = owner.info(name).known if stored is None else stored
             if stored is not None:
                 self.constants[name] = stored
-            elif source is not None and (is_weight(owner, name) or _leads_to(owner, source, known)):
+            elif source is not None and (
+                source.op in operators.QUANTIZERS  # a rewrite may rely on the values being rounded already
+                or is_weight(owner, name)
+                or _leads_to(owner, source, known)
+            ):
                 for side, own in zip(self._sides, made, strict=True):
                     if name not in own:
                         side[source] = None

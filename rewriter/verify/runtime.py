@@ -25,6 +25,8 @@ from rewriter.verify.data import Feed
 _NEWEST_IR = 10  # every ONNX Runtime that we support reads this; later versions only add element types
 _SAFE_OPSET = 21  # and this
 _PROVIDERS = ["CPUExecutionProvider"]
+# Operators that nearly every opset redefines, and whose kernels therefore come last.
+_PROBE = "probe (float x) => (float y) { q = QuantizeLinear(x, x) d = DequantizeLinear(q, x) y = Cast<to = 1>(d) }"
 
 
 class RunError(Exception):
@@ -58,7 +60,7 @@ def _runnable_opset(wanted: int) -> int:
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     for opset in range(min(wanted, onnx.defs.onnx_opset_version()), _SAFE_OPSET, -1):
         header = f'<ir_version: {_NEWEST_IR}, opset_import: ["": {opset}]>'
-        probe = onnx.parser.parse_model(header + "probe (float[1] x) => (float[1] y) { y = Relu(x) }")
+        probe = onnx.parser.parse_model(header + _PROBE)
         with suppress(Exception):
             onnxruntime.InferenceSession(probe.SerializeToString(), options, _PROVIDERS, enable_fallback=0)
             return opset
