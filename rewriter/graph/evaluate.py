@@ -84,6 +84,13 @@ def _fill(node: Node, values: _Values) -> Any:
     return np.full(values[0].tolist(), 0 if value is None else numpy_helper.to_array(value).reshape(()))
 
 
+def _norm(node: Node, values: _Values) -> Any:
+    axes = argument(node, values, 1, "axes")
+    over = tuple(axes) if axes else () if node.attribute("noop_with_empty_axes") else None
+    squares = np.square(values[0].astype(np.float64))
+    return np.sqrt(squares.sum(over, keepdims=bool(node.attribute("keepdims", 1))))
+
+
 # These also work on object arrays of symbolic dimensions.
 _SYMBOLIC: dict[str, Callable[[Node, _Values], Any]] = {
     "Identity": lambda n, v: v[0],
@@ -105,7 +112,10 @@ _SYMBOLIC: dict[str, Callable[[Node, _Values], Any]] = {
 _NUMERIC = _SYMBOLIC | {
     "ConstantOfShape": _fill,
     "Equal": lambda n, v: v[0] == v[1],
+    "Exp": lambda n, v: np.exp(v[0]),
     "Not": lambda n, v: ~v[0],
+    "Range": lambda n, v: np.arange(*(each.item() for each in v)),
+    "ReduceL2": _norm,
     "Sqrt": lambda n, v: np.sqrt(v[0]),
     "Where": lambda n, v: np.where(v[0], v[1], v[2]),
 }
