@@ -31,22 +31,9 @@ from ._splitting import sum_of_kernel_pieces
 _THIN = 32  # channels of a group, on either side
 _LONG = 32  # taps
 _WIDEST = 1024  # channels of a group after folding
-_PARTIAL = {
-    "Acos",
-    "Acosh",
-    "Asin",
-    "Atanh",
-    "Cosh",
-    "Div",
-    "Exp",
-    "Log",
-    "Mod",
-    "Pow",
-    "Reciprocal",
-    "Sinh",
-    "Sqrt",
-    "Tan",
-}
+# Operators that can turn a finite value into an infinite one, or into NaN.
+_PARTIAL = {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Div", "Exp", "Log", "Mod", "Pow", "Reciprocal", "Sinh"}
+_PARTIAL |= {"Sqrt", "Tan"}
 
 
 def _is_long(conv: Convolution) -> bool:

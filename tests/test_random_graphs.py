@@ -9,6 +9,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import rewriter
+from rewriter.graph.load import load
 from rewriter.measure.process import installed_engines
 
 SEEDS = st.integers(0, 2**32)
@@ -37,3 +38,13 @@ def test_the_verifier_accepts_right_rewrites_and_has_evidence_for_each(seed):
     report = rewriter.optimize(model, passes=oracle.GPU_PASSES, force=True).report.to_dict()
     assert report["verification"]["outcome"] == "equivalent"
     assert all(step["evidence"] for step in report["rewrites"])
+
+
+@settings(max_examples=4 * settings.default.max_examples)
+@given(SEEDS)
+def test_what_inference_claims_of_a_dimension_holds_at_both_sizes(seed):
+    net, model = random_graphs.grow(random.Random(seed))
+    graph, sizes = load(model).graph, {}
+    for name in (name for node in model.graph.node for name in node.output):
+        for dim, *pair in zip(graph.info(name).shape, *net.shapes[name], strict=True):
+            assert pair == ([dim, dim] if isinstance(dim, int) else sizes.setdefault(dim, pair)), name

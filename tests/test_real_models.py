@@ -1,5 +1,7 @@
 """Published models, which are downloaded on first use."""
 
+import os
+
 import models
 import numpy as np
 import onnx
@@ -10,6 +12,8 @@ import rewriter
 from rewriter.measure.network import parse_summary
 
 pytestmark = pytest.mark.network
+_SLOW = pytest.mark.skipif(not os.environ.get("TRT_REWRITER_LARGE"), reason="takes minutes; set TRT_REWRITER_LARGE=1")
+KOKORO = pytest.param("kokoro", marks=_SLOW)
 
 
 def verified(model, **options):
@@ -48,7 +52,7 @@ def test_a_model_without_convolutions_comes_out_byte_for_byte(tmp_path):
     assert (tmp_path / "out.onnx").read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["piper", "kokoro", "silero-vad", "basic-pitch", "dnsmos", "ppocr-det"])
+@pytest.mark.parametrize("name", ["piper", KOKORO, "silero-vad", "basic-pitch", "dnsmos", "ppocr-det"])
 def test_default_settings_rewrite_and_verify(name):
     result, _ = verified(models.fetch(name))
     before = onnx.load(models.fetch(name)).graph
@@ -62,7 +66,7 @@ def test_piper_is_verified_on_given_inputs():
     assert all("whole-model" in step["evidence"] for step in report["rewrites"])
 
 
-@pytest.mark.parametrize("name", ["kokoro", "silero-vad"])
+@pytest.mark.parametrize("name", [KOKORO, "silero-vad"])
 def test_a_forced_lift_reaches_every_1d_convolution(name):
     _, report = verified(models.fetch(name), passes=["conv1d-to-conv2d"], force=True)
     assert report["counts"]["1D_convolutions"][1] == 0

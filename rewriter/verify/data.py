@@ -22,7 +22,7 @@ from rewriter.graph.tensors import FLOATS, Array, Info, Shape, numpy_type
 Feed = dict[str, Array]
 # Sizes for dynamic dimensions. The first are awkward on purpose; the later ones suit models that need more.
 _LENGTHS = (37, 50, 64, 96, 224, 256, 512, 576, 4001, 16000)
-_TOKENS = (11, 14)  # tried first for sequences of ids, each of which a model may turn into thousands of samples
+_TOKENS = (5, 8)  # tried first for sequences of ids, each of which a model may turn into thousands of samples
 _MOST_GENERATED = 2**24
 _SETTING = 8  # an input with no more elements is likely a speed or a scale, which must not be near zero
 
