@@ -65,6 +65,16 @@ def test_the_data_is_signed():
     assert outcome(plain, lambda n, x: n.op("Relu", x)) == "different"
 
 
+def test_a_small_second_input_is_signed_too_but_stays_near_one():
+    def by_setting(change):
+        return lambda n, x: n.op("Mul", x, change(n, n.input(1, name="speed")))
+
+    assert outcome(by_setting(plain), by_setting(lambda n, s: n.op("Abs", s))) == "different"
+    assert (
+        outcome(by_setting(plain), by_setting(lambda n, s: n.op("Clip", s, *map(n.constant, (-2, 2))))) == "equivalent"
+    )
+
+
 def test_the_data_includes_large_values():
     assert outcome(plain, lambda n, x: n.op("Min", x, n.constant(6))) == "different"
 

@@ -32,30 +32,30 @@ class Kernel:
 
 _ANY = float("inf")
 _YES, _GROUPED = (1, 1), (2, _ANY)
-# fmt: off
 KERNELS = (
-    Kernel("depthwise",        "groups",     {"depthwise": _YES},                              1,  1, 6.94, 1.1, 0.085),
-    Kernel("thin transposed",  "transposed", {"transposed": _YES, "outputs": (1, 15)},        32, 16, 26.2, 1, 0.0014),
-    Kernel("3D transposed",    "transposed", {"transposed": _YES, "rank": (3, 3)},            32, 32, 2.58, 1, 0.002),
-    Kernel("ragged transposed", "transposed", {"transposed": _YES, "alignment": (0, 4)},      32, 64, 30, 2, 0.002),
-    Kernel("transposed",       "transposed", {"transposed": _YES},                            32, 64, 139, 3, 0.0039),
-    Kernel("narrow groups",    "groups",     {"groups": _GROUPED, "inputs": (1, 15)},          1,  1, 5.43, 0.86, 0.059),
-    Kernel("few channels",     "strides",    {"inputs": (1, 4)},                               4,  8, 20.1, 0.17, 0.076),
-    Kernel("very long",        "kernels",    {"longest": (65, _ANY), "inputs": (9, _ANY)},     8,  8, 11.9, 1, 0.074),
-    Kernel("long and thin",    "kernels",    {"longest": (16, _ANY), "inputs": (5, 8)},        8, 64, 45.6, 1, 0.049),
-    Kernel("thin",             "channels",   {"inputs": (5, 8)},                               8, 32, 95.7, 1.6, 0.0086),
-    Kernel("odd",              "channels",   {"input_alignment": (0, 1)},                     32, 64, 84.2, 8, 0.031),
-    Kernel("thin, by 4",       "channels",   {"input_alignment": (4, 4), "inputs": (9, 28)},   4, 32, 103, 0.72, 0.011),
-    Kernel("unaligned",        "channels",   {"input_alignment": (0, 4)},                     16, 32, 93.1, 1.9, 0.029),
-    Kernel("unaligned output", "channels",   {"output_alignment": (0, 4), "outputs": (29, _ANY)}, 32, 64, 283, 2.4, 0.011),
-    Kernel("wide groups",      "groups",     {"groups": _GROUPED},                            32, 64, 248, 0.85, 0.0097),
-    Kernel("16 channels",      "strides",    {"inputs": (9, 16)},                             16, 64, 199, 0.6, 0.022),
-    Kernel("aligned to 8",     "channels",   {"input_alignment": (8, 8)},                     32, 64, 261, 1.1, 0.0063),
-    Kernel("aligned to 16",    "channels",   {"input_alignment": (16, 16)},                   16, 64, 255, 1.1, 0.0045),
-    Kernel("aligned to 32",    "channels",   {"input_alignment": (32, 32)},                   32, 64, 292, 0.67, 0.0034),
-    Kernel("aligned to 64",    "channels",   {},                                              64, 64, 472, 0.55, 0.0027),
+    Kernel("depthwise", "groups", {"depthwise": _YES}, 1, 1, 6.94, 1.1, 0.085),
+    Kernel("thin transposed", "transposed", {"transposed": _YES, "outputs": (1, 15)}, 32, 16, 26.2, 1, 0.0014),
+    Kernel("3D transposed", "transposed", {"transposed": _YES, "rank": (3, 3)}, 32, 32, 2.58, 1, 0.002),
+    Kernel("ragged transposed", "transposed", {"transposed": _YES, "alignment": (0, 4)}, 32, 64, 30, 2, 0.002),
+    Kernel("transposed", "transposed", {"transposed": _YES}, 32, 64, 139, 3, 0.0039),
+    Kernel("narrow groups", "groups", {"groups": _GROUPED, "inputs": (1, 15)}, 1, 1, 5.43, 0.86, 0.059),
+    Kernel("few channels", "strides", {"inputs": (1, 4)}, 4, 8, 20.1, 0.17, 0.076),
+    Kernel("very long", "kernels", {"longest": (65, _ANY), "inputs": (9, _ANY)}, 8, 8, 11.9, 1, 0.074),
+    Kernel("long and thin", "kernels", {"longest": (16, _ANY), "inputs": (5, 8)}, 8, 64, 45.6, 1, 0.049),
+    Kernel("thin", "channels", {"inputs": (5, 8)}, 8, 32, 95.7, 1.6, 0.0086),
+    Kernel("odd", "channels", {"input_alignment": (0, 1)}, 32, 64, 84.2, 8, 0.031),
+    Kernel("thin, by 4", "channels", {"input_alignment": (4, 4), "inputs": (9, 28)}, 4, 32, 103, 0.72, 0.011),
+    Kernel("unaligned", "channels", {"input_alignment": (0, 4)}, 16, 32, 93.1, 1.9, 0.029),
+    Kernel(
+        "unaligned output", "channels", {"output_alignment": (0, 4), "outputs": (29, _ANY)}, 32, 64, 283, 2.4, 0.011
+    ),
+    Kernel("wide groups", "groups", {"groups": _GROUPED}, 32, 64, 248, 0.85, 0.0097),
+    Kernel("16 channels", "strides", {"inputs": (9, 16)}, 16, 64, 199, 0.6, 0.022),
+    Kernel("aligned to 8", "channels", {"input_alignment": (8, 8)}, 32, 64, 261, 1.1, 0.0063),
+    Kernel("aligned to 16", "channels", {"input_alignment": (16, 16)}, 16, 64, 255, 1.1, 0.0045),
+    Kernel("aligned to 32", "channels", {"input_alignment": (32, 32)}, 32, 64, 292, 0.67, 0.0034),
+    Kernel("aligned to 64", "channels", {}, 64, 64, 472, 0.55, 0.0027),
 )
-# fmt: on
 
 
 @dataclass(frozen=True)

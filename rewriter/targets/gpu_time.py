@@ -108,7 +108,7 @@ def _source(view: View, name: str) -> Node | None:
 
 
 def estimate(view: View, nodes: Sequence[Node], precision: str, engine: rules.Engine) -> Estimate | None:
-    """None if the size of a layer is not known. A run of moves and reshapes counts as one copy, as TensorRT fuses it."""
+    """None if the size of a layer is not known. A run of moves and reshapes is one copy, as TensorRT fuses it."""
     times: dict[str, float] = {}
     members, constants = set(nodes), set[str]()
     fused = (_source(view, node.inputs[0]) for node in nodes if _moves_data(view, node))

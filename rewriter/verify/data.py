@@ -24,7 +24,7 @@ Feed = dict[str, Array]
 _LENGTHS = (37, 50, 64, 96, 224, 256, 512, 576, 4001, 16000)
 _TOKENS = (5, 8)  # tried first for sequences of ids, each of which a model may turn into thousands of samples
 _MOST_GENERATED = 2**24
-_SETTING = 8  # an input with no more elements is likely a speed or a scale, which must not be near zero
+_SETTING = 8  # an input with no more elements is likely a speed or a scale, which must stay near 1 in size
 
 
 def _from_json(value: Any) -> Array:
@@ -112,8 +112,8 @@ def generate(inputs: Mapping[str, Info], shapes: Mapping[str, Sequence[int]], ki
     for name, info in inputs.items():
         shape, dtype = tuple(shapes[name]), numpy_type(info.dtype)
         values: Any
-        if info.dtype in FLOATS and math.prod(shape) <= _SETTING and len(inputs) > 1 and kind != "wide":
-            values = random.uniform(0.5, 1.5, shape)
+        if info.dtype in FLOATS and math.prod(shape) <= _SETTING and len(inputs) > 1:
+            values = random.uniform(0.5, 1.5, shape) * (-1 if kind == "wide" else 1)
         elif kind == "zero":
             values = np.zeros(shape)
         elif info.dtype in FLOATS:
