@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
@@ -32,6 +33,7 @@ class Source:
 
     make: Callable[[Path], None]
     shapes: tuple[Shape, ...] = ()
+    masks: tuple[str, ...] = ()  # inputs that are all ones
 
 
 def from_hub(repo: str, name: str, path: Path) -> None:
@@ -72,7 +74,7 @@ def _torch(name: str, shape: Shape, dynamo: bool = False) -> Source:
 
 _IMAGES = (32, 3, 224, 224)
 BENCHMARK_SET = {
-    "piper-decoder": Source(piper_decoder, ((1, 192, 512), (1, 1, 512))),
+    "piper-decoder": Source(piper_decoder, ((1, 192, 512), (1, 1, 512)), ("/Cast_2_output_0",)),
     "wav2vec2-front": _torch("wav2vec2-front", (4, 160000)),
     "whisper-encoder": _torch("whisper-encoder", (4, 80, 3000)),
     "basic-pitch": Source(
@@ -119,6 +121,16 @@ def shapes(name: str, batch: int | None = None) -> dict[str, Shape]:
     """A model's benchmark shapes by input name, optionally at another batch size."""
     inputs = onnx.load(fetch(name), load_external_data=False).graph.input
     return {i.name: (batch or s[0], *s[1:]) for i, s in zip(inputs, SOURCES[name].shapes, strict=False)}
+
+
+def inputs(name: str, sizes: dict[str, Shape], path: Path) -> Path | None:
+    """Write the data to time a model on, if normal noise will not do: as a mask, it overflows FP16."""
+    if not (masks := SOURCES[name].masks):
+        return None
+    random = np.random.default_rng(0)
+    arrays = {n: np.ones(s) if n in masks else random.standard_normal(s) for n, s in sizes.items()}
+    np.savez(path, **{n: array.astype(np.float32) for n, array in arrays.items()})
+    return path
 
 
 if __name__ == "__main__":

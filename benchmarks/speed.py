@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import filecmp
+import hashlib
 import json
 import math
 import multiprocessing
@@ -64,7 +65,7 @@ def prepare(name: str, column: str, variant: str, folder: Path, verify: bool) ->
 
         model = onnxslim.slim(model)
     onnx.save(model, path)
-    return found
+    return found | {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
 
 
 def measure(
@@ -76,7 +77,9 @@ def measure(
         path = Path(found.pop("path"))
         places[variant] = next((i for i, other in enumerate(paths) if filecmp.cmp(path, other, False)), len(paths))
         paths += [path] * (places[variant] == len(paths))
-    timings = backend.run(Job(tuple(paths), tuple(shape_sets(name, column)), profile=profile, rounds=15, round_us=8000))
+    sets = tuple(shape_sets(name, column))
+    data = models.inputs(name, sets[0], paths[0].with_suffix(".npz"))
+    timings = backend.run(Job(tuple(paths), sets, inputs=data, profile=profile, rounds=15, round_us=8000))
     base = min(
         (timings[places[p]] for p in PEERS if not timings[places[p]].error), key=lambda t: t.median(), default=None
     )

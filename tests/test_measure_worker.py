@@ -7,8 +7,11 @@ import ctypes
 import json
 import math
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -138,6 +141,10 @@ def build(path, job, feeds, fold):
         Path(spec["meet"], str(os.getpid())).touch()
         while len(os.listdir(spec["meet"])) < 2:
             time.sleep(0.001)
+    while "until" in spec and not Path(spec["until"]).exists():
+        with open(spec["beat"], "a") as trace:
+            trace.write(f"{os.getpid()} building\n")
+        time.sleep(0.001)
     return spec
 
 
@@ -246,6 +253,53 @@ def test_builds_overlap_but_no_launch_falls_inside_a_timing(backend, job, tmp_pa
     for process in processes:
         timed = [i for i, launch in enumerate(launches) if launch == [process, "True"]]
         assert {other for other, _ in launches[timed[0] : timed[-1]]} == {process}
+
+
+def test_a_build_is_paused_during_a_timing(backend, job, tmp_path):
+    trace, stop = tmp_path / "trace", tmp_path / "stop"
+    both = job({"beat": str(trace), "until": str(stop)}, {"trace": str(trace)})
+    with ThreadPoolExecutor(1) as threads:
+        slow = threads.submit(backend.run, replace(both, models=both.models[:1]))
+        while not trace.exists():
+            time.sleep(0.01)
+        backend.run(replace(both, models=both.models[1:]))
+        stop.touch()
+        assert slow.result()[0].median() == 400
+    events = [line.split()[1] for line in trace.read_text().splitlines()]
+    timed = [i for i, event in enumerate(events) if event == "True"]
+    assert "building" not in events[timed[2] : timed[-1]]
+
+
+@pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
+def test_a_paused_worker_does_not_outlive_a_killed_parent(tmp_path):
+    script = f"""
+import os, pathlib, time
+from rewriter.measure.process import Worker
+worker = Worker({__name__!r}, "tensorrt-rtx")
+worker.receive(60)
+with worker.paused():
+    print(worker._process.pid, flush=True)
+    time.sleep(0.2)
+    os.kill(os.getpid(), 9)
+"""
+    environment = dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), TMPDIR=str(tmp_path))
+    pid = int(subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=False).stdout)
+
+    def state():
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rsplit(") ")[-1][0]
+        except OSError:
+            return "Z"
+
+    deadline = time.monotonic() + 10
+    while state() != "Z" and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert state() == "Z"
+
+
+def test_outputs_that_overflow_are_not_compared(backend, job):
+    second = backend.run(job({"gain": math.nan}, {}))[1]
+    assert second.mismatch is None and "--inputs" in second.notes[0]
 
 
 def test_a_hang_is_an_error_and_a_closed_pool_starts_nothing(job):

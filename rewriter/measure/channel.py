@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -41,6 +42,9 @@ class Channel:
 
 def serve(main: Callable[[Channel], None]) -> None:
     """Run a worker until its parent leaves or it cannot go on."""
+    if sys.platform != "win32":
+        # Ctrl-C is for the parent. Staying in its session lets the system end a paused worker whose parent was killed.
+        os.setpgid(0, 0)
     channel = Channel()
     try:
         main(channel)

@@ -29,13 +29,18 @@ def generated(name: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
 
 
 def mismatch(reference: Mapping[str, Array], other: Mapping[str, Array]) -> float | None:
-    """The largest relative L2 error of any output, where the reference is finite; None if it is finite nowhere."""
+    """The largest relative L2 error of any output, where the reference is finite; None if nothing can be compared.
+
+    An output in which the reference has a NaN is left out: the data made it overflow, and a rewrite may spread that.
+    """
     if {name: a.shape for name, a in reference.items()} != {name: a.shape for name, a in other.items()}:
         return math.inf
     errors = []
     for name, array in reference.items():
         expected, actual = array.astype(np.float64).ravel(), other[name].astype(np.float64).ravel()
         finite = np.isfinite(expected)
+        if np.isnan(expected).any():
+            continue
         if not finite.all():
             expected, actual = expected[finite], actual[finite]
         if expected.size:

@@ -103,6 +103,8 @@ class LocalBackend:
                     raise
                 if kind == "acquire":
                     held.enter_context(self._gate.hold(exclusive=value))
+                    if value:
+                        self._pause_others(worker, held)
                     worker.send("granted")
                 elif kind == "release":
                     held.close()
@@ -112,6 +114,13 @@ class LocalBackend:
                     progress.timings = value
                 else:
                     return list(value)
+
+    def _pause_others(self, worker: Worker, until: ExitStack) -> None:
+        """A build loads kernels and weights onto the GPU, which moves a timing beside it by up to a tenth."""
+        with self._lock:
+            others = self._all - {worker}
+        for other in others:
+            until.enter_context(other.paused())
 
     def _start(self) -> Worker:
         with self._lock:

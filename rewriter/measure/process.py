@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,6 @@ class Worker:
                 stderr=log,
                 cwd=self._folder.name,
                 env=_environment(engine, self._folder.name),
-                start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers
             )
         assert self._process.stdin and self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
@@ -100,6 +100,18 @@ class Worker:
         with suppress(OSError):
             lines = self._log.read_text(errors="replace").strip().splitlines()
         return ": ".join([f"TensorRT's process ended ({cause})", *(line[:300] for line in lines[-1:])])
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Suspend the process, where the system can."""
+        if sys.platform == "win32":
+            yield
+            return
+        try:
+            self._process.send_signal(signal.SIGSTOP)
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
         self._process.kill()

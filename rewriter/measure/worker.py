@@ -25,6 +25,10 @@ _BUILD_THREADS = 4
 _FOLDED = "every model had its shapes frozen and its constants folded, because the first does not build as it is"
 _PLAIN = "timed with plain launches, which include the CPU's overhead, because an engine cannot run as a CUDA graph"
 
+_OVERFLOW = (
+    "the first model's outputs are empty or not finite on this data; give real data with --inputs to compare them"
+)
+
 
 class Run:
     """One job. A model that fails gets its error and drops out; the others go on."""
@@ -127,16 +131,19 @@ class Run:
             error = None if 0 not in outputs else mismatch(outputs[0], outputs[index]) if index else 0.0
             worst = max((e for e in (error, timing.mismatch) if e is not None), default=None)
             self.timings[index] = replace(timing, samples_us=(*timing.samples_us, figures), mismatch=worst)
+            if error is None and 0 in outputs:
+                self._note(index, _OVERFLOW)
             if not graphs:
                 self._note(index, _PLAIN)
 
     def profile(self) -> None:
         if len(self._job.shapes) > 1:
             self._feed(0, profiling=True)
+            for index, engine in sorted(self._engines.items()):
+                with self._channel.gpu(exclusive=False), self._on(index, profiling=True):
+                    engine.bind()
         for index, engine in sorted(self._engines.items()):
             with self._channel.gpu(exclusive=True), self._on(index, profiling=True):
-                if len(self._job.shapes) > 1:
-                    engine.bind()
                 self.timings[index] = replace(self.timings[index], layers=engine.profile(), card=self._cuda.card())
             self._channel.send("timed", self.timings)
 
