@@ -184,16 +184,17 @@ SWEEPS = {sweep.__name__: sweep for sweep in (channels, kernels, groups, strides
 
 def variants(case: Case) -> Iterator[tuple[dict, onnx.ModelProto]]:
     """The case as it is, and after each candidate."""
-    proto, steps = case.model(), []
+    proto, steps = case.model(), {}
     yield {}, proto
 
     def note(site: driver.Site) -> None:
         if any(node.name == "layer" for node in site.candidates[0].nodes):
-            steps.extend(Step(site.pass_name, 0, site.id, "", dict(c.params), "") for c, _ in site.drafts())
+            for params in [dict(candidate.params) for candidate, _ in site.drafts()]:
+                steps.setdefault(str(params), Step(site.pass_name, site.round, site.id, "", params, ""))
 
     if case.rewrite:
         driver.run(load(proto), discovery.select([case.rewrite]), make_context({}), note)
-    for step in steps:
+    for step in steps.values():
         yield (
             step.params or {"forced": 1},
             rewriter.optimize(proto, plan=Plan(fingerprint(load(proto)), {}, (step,)), verify=False).model,
