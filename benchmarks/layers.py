@@ -42,6 +42,7 @@ class Case:
     transposed: bool = False
     rewrite: str = ""  # the pass whose candidates are timed too
     first: bool = False  # reads the model's input, as a stem does
+    dilation: int = 1
 
     def model(self) -> onnx.ModelProto:
         random, rank = np.random.default_rng(0), len(self.kernel)
@@ -58,7 +59,8 @@ class Case:
         if not self.first:
             layer("Conv", "before", "x", (self.inputs, 16, *ones), self.inputs)
         channels = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-        pads = [max(k - s + (not self.transposed), 0) // 2 for k, s in zip(self.kernel, strides, strict=True)] * 2
+        spans = [(k - 1) * self.dilation + 1 for k in self.kernel]
+        pads = [max(span - s + (not self.transposed), 0) // 2 for span, s in zip(spans, strides, strict=True)] * 2
         shape, op = (channels[0], channels[1] // self.groups, *self.kernel), "Conv" + "Transpose" * self.transposed
         layer(
             op,
@@ -68,6 +70,7 @@ class Case:
             self.outputs,
             strides=strides,
             pads=pads,
+            dilations=[self.dilation] * rank,
             group=self.groups,
         )
         layer("Conv", "after", "layer", (16, self.outputs, *ones), 16)
@@ -123,6 +126,12 @@ def kernels() -> Iterator[Case]:
         yield Case(c, c, k, (4, 64, 256))
 
 
+def dilations() -> Iterator[Case]:
+    for channels, length in ((32, 131072), (64, 32768), (128, 4096)):
+        for k, d in ((7, 3), (7, 8), (7, 12), (5, 16), (3, 16), (3, 32), (3, 128)):
+            yield Case(channels, channels, (k,), (1, length), rewrite="fold-dilation", dilation=d)
+
+
 def groups() -> Iterator[Case]:
     for c, side in ((128, 56), (512, 14)):
         for width, batch in itertools.product((1, 4, 8, 16, 32, 64, c), (32, 1)):
@@ -161,6 +170,7 @@ def transposed() -> Iterator[Case]:
         (64, 32, (2, 2, 2), (1, 32, 32, 32), (2, 2, 2)),
         (1024, 1, (1024,), (1, 512), (256,)),
         (128, 64, (16,), (1, 4096), (8,)),
+        (64, 32, (8,), (1, 32768), (4,)),
     ):
         yield Case(*case, transposed=True, rewrite="deconv-to-conv")
 
@@ -179,7 +189,9 @@ def depth() -> Iterator[Case]:
     yield Case(64, 64, (3, 3, 3), (1, 64, 64, 64), rewrite="conv3d-to-conv2d")
 
 
-SWEEPS = {sweep.__name__: sweep for sweep in (channels, kernels, groups, strides, widths, transposed, audio, depth)}
+SWEEPS = {
+    sweep.__name__: sweep for sweep in (channels, kernels, dilations, groups, strides, widths, transposed, audio, depth)
+}
 
 
 def variants(case: Case) -> Iterator[tuple[dict, onnx.ModelProto]]:

@@ -26,6 +26,8 @@ GPU_PASSES = (
     "fold-width",
     "merge-groups",
     "pad-channels",
+    "fold-dilation",
+    "drop-zeros",
 )
 TOLERANCE = 1e-4  # of an output's largest value
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import oracle
 from nets import BF16, FP16, FP32, NEWEST_OPSET, Net
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from rewriter import choosers, driver
 from rewriter.graph import operators
@@ -107,6 +107,21 @@ class Grower:
         shape, kernel = self.net.shape(x), self.rng.choice([1, 3])
         outputs, pads = self.rng.choice([shape[1], self.rng.choice(_CHANNELS)]), [kernel // 2] * 2 * (len(shape) - 2)
         return self._layer(x, outputs, kernel, pads=pads) if self._fixed(x, 1) else None
+
+    def dilated_conv(self, x):
+        rng, shape = self.rng, self.net.shape(x)
+        dilation, before = rng.choice([16, 18, 20]), rng.choice([0, 1, 1, 2])
+        pads = [before * dilation, (2 - before) * dilation + rng.choice([0, 0, 2])]
+        fits = len(shape) == 3 and self._fixed(x, 1)
+        return self._layer(x, rng.choice(_CHANNELS), 3, dilations=[dilation], pads=pads) if fits else None
+
+    def add_zeros(self, x):
+        net, fill = (
+            self.net,
+            np.array([self.rng.choice([0, 0, 0, 1])], helper.tensor_dtype_to_np_dtype(self.net.types[x])),
+        )
+        zeros = net.op("ConstantOfShape", net.op("Shape", x), value=numpy_helper.from_array(fill), shapes=net.shapes[x])
+        return net.op("Add", *self.rng.sample([x, zeros], 2))
 
     def shared_weights(self, x):
         earlier = [node for node in self.net.nodes if node.op_type == "Conv"]

@@ -23,6 +23,7 @@ WINS_ON_BOTH = [
 WINS_ON_RTX = [
     (STEM, "fold-stride"),
     (NARROW_GROUPS, "merge-groups"),
+    (Case(128, 128, (7,), (1, 4096), dilation=12), "fold-dilation"),
     (Case(64, 32, (2, 2, 2), (1, 32, 32, 32), (2, 2, 2), transposed=True), "deconv-to-conv"),
 ]
 LOSES = [

@@ -99,6 +99,19 @@ def test_fold_width_on_stacks(rng):
 
 
 @given(SEEDS)
+def test_fold_dilation(rng):
+    net, group, kernel, dilation = random_net(rng), rng.choice([1, 2]), rng.choice([2, 3, 5]), rng.choice([32, 36, 45])
+    pads = [rng.choice([0, 1, 6, dilation, (kernel - 1) * dilation]) for _ in range(2)]
+    length = max((kernel - 1) * dilation + 1 - sum(pads), 1) + rng.randrange(40)
+    unit = rng.choice([[], [1]])
+    x = net.input(2, 2 * group, rng.choice([length, (length, length + rng.randrange(1, 9))]), *unit)
+    pads = [pads[0], 0, pads[1], 0] if unit else pads
+    y = net.conv(x, 3 * group, [kernel, *unit], dilations=[dilation, *unit], pads=pads, group=group)
+    for after in results(net, y, "fold-dilation"):
+        assert oracle.attribute(convolutions(after)[0], "dilations")[0] < dilation
+
+
+@given(SEEDS)
 def test_deconv_to_conv(rng):
     for after in results(*layer(rng, transposed=True, strides=(1, 2, 2, 3, 4)), "deconv-to-conv"):
         assert [node.op_type for node in convolutions(after)] == ["Conv"]

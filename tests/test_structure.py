@@ -15,6 +15,7 @@ import rewriter
 LAYERS = {
     "conv1d-to-conv2d": ((2, 4, (12, 15)), 6, {}),
     "deconv-to-conv": ((2, 4, 5, (6, 7)), 3, {"transposed": True, "strides": [2, 2]}),
+    "fold-dilation": ((2, 4, (40, 45)), 6, {"dilations": [16]}),
     "fold-stride": ((2, 3, 9, (12, 15)), 6, {"strides": [2, 2]}),
     "conv3d-to-conv2d": ((2, 3, (5, 6), 4, 4), 6, {}),
     "fold-width": ((2, 3, 5, (12, 15)), 2, {}),
@@ -99,6 +100,18 @@ def test_the_rank_stays_known_to_onnx_after_a_reshape_by_a_computed_shape(opset)
     assert rewriter.verify(net.model(y), oracle.checked(net, y, "deconv-to-conv"))
 
 
+def test_a_dilation_that_divides_the_length_folds_without_a_copy():
+    net = Net()
+    y = net.conv(net.input(2, 4, 64), 4, 7, dilations=[12], pads=[36, 36])
+    assert oracle.counts(oracle.checked(net, y, "fold-dilation")) == {"Reshape": 2, "Conv": 1}
+
+
+def test_a_quantized_dilation_is_not_folded():
+    net = Net()
+    model = net.model(net.conv(net.qdq(net.input(2, 4, 64)), 4, dilations=[16]))
+    assert oracle.refusals(model, "fold-dilation") == {"quantization-would-change"}
+
+
 def test_an_activation_stays_next_to_its_convolution():
     after = oracle.checked(*layer("deconv-to-conv"), "deconv-to-conv", multiple=4)
     assert oracle.nodes(after, "Relu")[0].input == oracle.nodes(after, "Conv")[0].output
@@ -123,6 +136,7 @@ def test_weights_from_an_input_are_refused(name):
         ("fold-stride", "pad-exceeds-kernel", 17, (1, 3, 9), 4, {"strides": [2], "pads": [3, 0]}),
         ("fold-width", "pad-exceeds-kernel", 17, (1, 3, 9), 4, {"pads": [0, 3]}),
         ("fold-width", "opset-too-old", 9, (1, 3, (9, 10)), 4, {}),
+        ("fold-dilation", "uneven-padding", 17, (1, 3, 40), 4, {"dilations": [16], "pads": [1, 0]}),
         ("conv3d-to-conv2d", "too-large", 17, (1, 1, 70, 2, 2), 1, {"kernel": [65, 1, 1]}),
         ("deconv-to-conv", "unknown-geometry", 17, (1, 2, (8, 9)), 2, {"transposed": True, "output_shape": [10]}),
     ],

@@ -21,7 +21,8 @@ class GpuTarget(Target):
         figures = f"estimated {before.total:.1f} us before and {after.total:.1f} us after"
         # Work that both sides share cancels, so the margin is asked only of what differs.
         at_stake = sum(time for node, time in before.by_node.items() if time != after.by_node.get(node))
-        if gain <= max(gpu_rules.MARGIN * at_stake, gpu_rules.LEAST_GAIN_US.get(pass_name, 0)):
+        margin = gpu_rules.MARGINS.get(pass_name, gpu_rules.MARGIN)
+        if gain <= max(margin * at_stake, gpu_rules.LEAST_GAIN_US.get(pass_name, 0)):
             return Verdict(False, gain, "not-profitable", figures)
         if doubt := engine.unproven.get((pass_name, kind)) or engine.unproven.get((pass_name, "")):
             return Verdict(False, gain, "worth-tuning", f"{doubt}; --tune tells whether it pays on your engine")

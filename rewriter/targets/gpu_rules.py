@@ -13,7 +13,12 @@ BYTES_PER_US = 2.6e6  # what a layer's reads and writes achieve
 COPY_BYTES_PER_US = 1.6e6  # what a transposing copy achieves
 PAD_SHARE = 0.5  # of a copy, added to it where it also pads
 MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
-LEAST_GAIN_US = {"fold-width": 3, "merge-groups": 5}  # on small layers these lose as often as they win
+MARGINS = {"deconv-to-conv": 0.05}  # in its sweep, no estimated gain proved a loss
+LEAST_GAIN_US = {
+    "fold-dilation": 3,
+    "fold-width": 3,
+    "merge-groups": 5,
+}  # on small layers these lose as often as they win
 
 
 @dataclass(frozen=True)
@@ -33,28 +38,29 @@ class Kernel:
 _ANY = float("inf")
 _YES, _GROUPED = (1, 1), (2, _ANY)
 KERNELS = (
-    Kernel("depthwise", "groups", {"depthwise": _YES}, 1, 1, 6.94, 1.1, 0.085),
-    Kernel("thin transposed", "transposed", {"transposed": _YES, "outputs": (1, 15)}, 32, 16, 26.2, 1, 0.0014),
-    Kernel("3D transposed", "transposed", {"transposed": _YES, "rank": (3, 3)}, 32, 32, 2.58, 1, 0.002),
-    Kernel("ragged transposed", "transposed", {"transposed": _YES, "alignment": (0, 4)}, 32, 64, 30, 2, 0.002),
-    Kernel("transposed", "transposed", {"transposed": _YES}, 32, 64, 139, 3, 0.0039),
-    Kernel("narrow groups", "groups", {"groups": _GROUPED, "inputs": (1, 15)}, 1, 1, 5.43, 0.86, 0.059),
-    Kernel("few channels", "strides", {"inputs": (1, 4)}, 4, 8, 20.1, 0.17, 0.076),
-    Kernel("very long", "kernels", {"longest": (65, _ANY), "inputs": (9, _ANY)}, 8, 8, 11.9, 1, 0.074),
-    Kernel("long and thin", "kernels", {"longest": (16, _ANY), "inputs": (5, 8)}, 8, 64, 45.6, 1, 0.049),
-    Kernel("thin", "channels", {"inputs": (5, 8)}, 8, 32, 95.7, 1.6, 0.0086),
-    Kernel("odd", "channels", {"input_alignment": (0, 1)}, 32, 64, 84.2, 8, 0.031),
-    Kernel("thin, by 4", "channels", {"input_alignment": (4, 4), "inputs": (9, 28)}, 4, 32, 103, 0.72, 0.011),
-    Kernel("unaligned", "channels", {"input_alignment": (0, 4)}, 16, 32, 93.1, 1.9, 0.029),
-    Kernel(
-        "unaligned output", "channels", {"output_alignment": (0, 4), "outputs": (29, _ANY)}, 32, 64, 283, 2.4, 0.011
-    ),
-    Kernel("wide groups", "groups", {"groups": _GROUPED}, 32, 64, 248, 0.85, 0.0097),
-    Kernel("16 channels", "strides", {"inputs": (9, 16)}, 16, 64, 199, 0.6, 0.022),
-    Kernel("aligned to 8", "channels", {"input_alignment": (8, 8)}, 32, 64, 261, 1.1, 0.0063),
-    Kernel("aligned to 16", "channels", {"input_alignment": (16, 16)}, 16, 64, 255, 1.1, 0.0045),
-    Kernel("aligned to 32", "channels", {"input_alignment": (32, 32)}, 32, 64, 292, 0.67, 0.0034),
-    Kernel("aligned to 64", "channels", {}, 64, 64, 472, 0.55, 0.0027),
+    Kernel("depthwise", "groups", {"depthwise": _YES}, 1, 1, 6.15, 1.1, 0.14),
+    Kernel("thin transposed", "transposed", {"transposed": _YES, "outputs": (1, 15)}, 32, 16, 26.7, 1, 0.0014),
+    Kernel("3D transposed", "transposed", {"transposed": _YES, "rank": (3, 3)}, 32, 32, 2.55, 1, 0.002),
+    Kernel("ragged transposed", "transposed", {"transposed": _YES, "alignment": (0, 4)}, 32, 64, 154, 1.7, 0.002),
+    Kernel("transposed", "transposed", {"transposed": _YES}, 32, 64, 159, 2.8, 0.0045),
+    Kernel("narrow groups", "groups", {"groups": _GROUPED, "inputs": (1, 15)}, 1, 1, 4.71, 0.8, 0.052),
+    Kernel("few channels", "strides", {"inputs": (1, 4)}, 4, 8, 18.8, 0.12, 0.062),
+    Kernel("very long", "kernels", {"longest": (65, _ANY), "inputs": (9, _ANY)}, 8, 8, 12.3, 1, 0.074),
+    Kernel("far apart", "dilations", {"span": (33, _ANY), "inputs": (33, _ANY)}, 32, 64, 182, 1.1, 0.015),
+    Kernel("long and thin", "kernels", {"longest": (16, _ANY), "inputs": (5, 8)}, 8, 64, 52, 1, 0.073),
+    Kernel("thin", "channels", {"inputs": (5, 8)}, 8, 8, 34.7, 0.72, 0.019),
+    Kernel("odd", "channels", {"input_alignment": (0, 1)}, 32, 64, 94.1, 9.2, 0.031),
+    Kernel("thin, by 4", "channels", {"input_alignment": (4, 4), "inputs": (9, 28)}, 4, 32, 96.9, 0.55, 0.011),
+    Kernel("unaligned", "channels", {"input_alignment": (0, 4)}, 16, 32, 91.2, 2.2, 0.029),
+    Kernel("unaligned output", "channels", {"output_alignment": (0, 4), "outputs": (29, _ANY)}, 32, 64, 283, 2.3, 0.01),
+    Kernel("wide groups", "groups", {"groups": _GROUPED}, 32, 64, 245, 1.9, 0.011),
+    Kernel("16 channels, 1x1", "channels", {"inputs": (9, 16), "longest": (1, 1)}, 16, 64, 516, 0.46, 0.033),
+    Kernel("16 channels", "strides", {"inputs": (9, 16)}, 16, 32, 130, 1.3, 0.024),
+    Kernel("aligned to 8", "channels", {"input_alignment": (8, 8)}, 32, 64, 240, 1.5, 0.0063),
+    Kernel("aligned to 16", "channels", {"input_alignment": (16, 16)}, 16, 64, 226, 1.2, 0.0046),
+    Kernel("32 to few", "widths", {"inputs": (32, 32), "outputs": (1, 32)}, 32, 32, 138, 0.38, 0.0064),
+    Kernel("aligned to 32", "channels", {"input_alignment": (32, 32)}, 32, 64, 421, 1, 0.0048),
+    Kernel("aligned to 64", "channels", {}, 64, 128, 753, 0.68, 0.0022),
 )
 
 
@@ -77,6 +83,7 @@ _ON_BOTH = {
 _RTX_ONLY = "it was only seen to win under TensorRT for RTX"
 _RTX_KINDS = (
     ("deconv-to-conv", "wide"),
+    ("fold-dilation", ""),
     ("fold-stride", "stem"),
     ("fold-width", "grouped"),
     ("fold-width", "split-kernel"),
@@ -85,7 +92,8 @@ _RTX_KINDS = (
     ("pad-channels", "thin-input"),
 )
 ENGINES = {
-    # Lifting is neutral here, so only long stacks are lifted: some of those do not build otherwise.
-    "tensorrt-rtx": Engine(0.1, 0.45, _ON_BOTH),
+    "tensorrt-rtx": Engine(
+        0.1, 0.45, _ON_BOTH | {("conv1d-to-conv2d", ""): "on this engine it gains or loses 1 or 2%"}
+    ),
     "tensorrt": Engine(5, 2.25, _ON_BOTH | dict.fromkeys(_RTX_KINDS, _RTX_ONLY)),
 }

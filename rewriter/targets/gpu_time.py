@@ -46,6 +46,7 @@ def features(conv: Convolution, precision: str) -> dict[str, float]:
         "output_alignment": math.gcd(outputs, 256) * scale,
         "alignment": math.gcd(inputs, outputs, 256) * scale,
         "longest": max(conv.kernel),
+        "span": max(axis.span for axis in conv.axes),
         "rank": len(conv.axes),
         "groups": conv.groups,
         "depthwise": conv.depthwise,
@@ -119,6 +120,7 @@ def estimate(view: View, nodes: Sequence[Node], precision: str, engine: rules.En
             constants.update(node.outputs)
         if (
             name in constants
+            or node.op == "Identity"
             or is_weight(view, name)
             or (view.info(name).dtype not in FLOATS and node.op not in operators.QUANTIZERS)
         ):
