@@ -1,6 +1,8 @@
 """Turn the result of benchmarks/speed.py into the table (on standard output) and the chart of docs/benchmarks.md.
 
-python benchmarks/chart.py RESULT.json docs/speedup.svg
+python benchmarks/chart.py RESULT.json docs/speedup.svg [VERIFIED.json]
+
+If the timing ran with --no-verify, VERIFIED.json is the result of a run with --no-timing.
 """
 
 from __future__ import annotations
@@ -57,8 +59,20 @@ def chart(cells: Cells, names: list[str]) -> str:
     return "\n".join([f"<svg {frame}>", *parts, "</svg>\n"])
 
 
+def read(path: str) -> Cells:
+    return {(row["model"], row["column"]): row["variants"] for row in json.loads(Path(path).read_text())["rows"]}
+
+
+def unverified(timed: Cells, verified: Cells) -> list[str]:
+    ours = [(cell, target) for cell in timed for target in TARGETS]
+    good = {v["sha256"] for cell in verified.values() for v in cell.values() if v.get("verification") == "equivalent"}
+    return [" ".join((*cell, target)) for cell, target in ours if timed[cell].get(target, {}).get("sha256") not in good]
+
+
 if __name__ == "__main__":
-    found = {(r["model"], r["column"]): r["variants"] for r in json.loads(Path(sys.argv[1]).read_text())["rows"]}
+    found = read(sys.argv[1])
+    if missing := unverified(found, read(sys.argv[3]) if sys.argv[3:] else found):
+        sys.exit(f"timed but not verified: {', '.join(missing)}")
     listed = list(dict.fromkeys(model for model, _ in found))
     print(table(found, listed))
     Path(sys.argv[2]).write_text(chart(found, listed))

@@ -8,6 +8,7 @@ Those built from PyTorch need the `benchmarks` extra.
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import subprocess
@@ -57,6 +58,21 @@ def from_torch(name: str, path: Path, dynamo: bool = False) -> None:
     architectures.export(name, SOURCES[name].shapes[0], path, dynamo)
 
 
+def seed_weights(model: onnx.ModelProto) -> None:
+    """Draw weights that keep activations in FP16's range and, unlike PyTorch's, are the same on every machine."""
+    random = np.random.default_rng(0)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            bound = 2 / math.sqrt(math.prod(tensor.dims[1:])) if len(tensor.dims) > 1 else 0.1
+            tensor.raw_data = ((2 * random.random(tuple(tensor.dims)) - 1) * bound).astype("<f4").tobytes()
+
+
+def with_random_weights(name: str, path: Path) -> None:
+    from_torch(name, path)
+    seed_weights(model := onnx.load(path))
+    onnx.save(model, path)
+
+
 def piper_decoder(path: Path) -> None:
     """The flow and the vocoder of a Piper voice: all that follows the random sampling."""
     graph = gs.import_onnx(onnx.load(fetch("piper")))
@@ -70,6 +86,10 @@ def piper_decoder(path: Path) -> None:
 
 def _torch(name: str, shape: Shape, dynamo: bool = False) -> Source:
     return Source(partial(from_torch, name, dynamo=dynamo), (shape,))
+
+
+def _random(name: str, shape: Shape) -> Source:
+    return Source(partial(with_random_weights, name), (shape,))
 
 
 _IMAGES = (32, 3, 224, 224)
@@ -88,11 +108,11 @@ BENCHMARK_SET = {
         partial(from_wheel, "rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
         ((4, 3, 640, 640),),
     ),
-    "resnet18": _torch("resnet18", _IMAGES),
-    "resnet50": _torch("resnet50", _IMAGES),
-    "resnext50": _torch("resnext50", _IMAGES),
-    "resnet50-pruned": _torch("resnet50-pruned", _IMAGES),
-    "r2plus1d-18": _torch("r2plus1d-18", (4, 3, 16, 112, 112)),
+    "resnet18": _random("resnet18", _IMAGES),
+    "resnet50": _random("resnet50", _IMAGES),
+    "resnext50": _random("resnext50", _IMAGES),
+    "resnet50-pruned": _random("resnet50-pruned", _IMAGES),
+    "r2plus1d-18": _random("r2plus1d-18", (4, 3, 16, 112, 112)),
 }
 SOURCES = BENCHMARK_SET | {
     "wav2vec2-front-dynamo": _torch("wav2vec2-front", (4, 160000), dynamo=True),

@@ -1,6 +1,6 @@
 """Time the benchmark set under TensorRT in FP16: the original, onnxslim's output, and ours for both GPU targets.
 
-    python benchmarks/speed.py OUT.json [--models A,B] [--columns static,batch-1,dynamic]
+    python benchmarks/speed.py OUT.json [--models A,B] [--columns static,batch-1,dynamic] [--no-verify | --no-timing]
 
 Within a column, a model's four variants are timed in one job, in interleaved rounds. The baseline is the faster of the
 original and onnxslim's output. benchmarks/chart.py turns the result into the table and the chart of docs/.
@@ -103,17 +103,31 @@ def measure(
     return {"model": name, "column": column, "notes": timings[0].notes, "variants": variants}
 
 
+def verify_only(cells: list[tuple[str, str]], output: Path) -> None:
+    """The hashes tie each verdict to the file that another run timed."""
+    rows = []
+    for name, column in cells:
+        with tempfile.TemporaryDirectory() as folder:
+            variants = {target: prepare(name, column, target, Path(folder), True) for target in TARGETS}
+        rows.append({"model": name, "column": column, "variants": variants})
+        output.write_text(json.dumps({"rows": rows}))
+        print(name, column, *(found["verification"] for found in variants.values()), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--models", default=",".join(models.BENCHMARK_SET))
     parser.add_argument("--columns", default=",".join(COLUMNS))
     parser.add_argument("--profile", action="store_true", help="also record each layer's time")
-    parser.add_argument("--no-verify", action="store_true", help="for a quick look; the result says so")
+    parser.add_argument("--no-verify", action="store_true", help="leave that to a run with --no-timing")
+    parser.add_argument("--no-timing", action="store_true", help="only verify, which needs no GPU")
     args = parser.parse_args()
     for name in args.models.split(","):
         models.fetch(name)
     cells = [(name, column) for column in args.columns.split(",") for name in args.models.split(",")]
+    if args.no_timing:
+        return verify_only(cells, args.output)
     started = time.monotonic()
     rows, versions = [], {name: version(name) for name in ("onnx", "onnxruntime", "onnxslim", "polygraphy")}
     with (
