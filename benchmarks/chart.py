@@ -27,7 +27,8 @@ def mean(cells: Cells, names: list[str], column: str, target: str) -> float:
 
 def table(cells: Cells, names: list[str]) -> str:
     views = [(column, target) for target in TARGETS for column in COLUMNS]
-    head = ["Model", "Original, us", "onnxslim, us", "Ours, us", *(f"`{t}` {c}" for c, t in views)]
+    head = ["Model", "Original, us", "onnxslim, us", "Ours, us"]
+    head += [column if target == "tensorrt-rtx" else f"default, {column}" for column, target in views]
     rows = [head, ["---", *["---:"] * (len(head) - 1)]]
     for name in names:
         times = [cells[name, "static"][variant]["us"] for variant in ("original", "onnxslim", "tensorrt-rtx")]

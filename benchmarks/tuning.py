@@ -75,7 +75,7 @@ def tune_layer(name: str, folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--models", default=",".join(["resnet18,resnet50,resnext50,ppocr-det,dnsmos", *LOSERS]))
+    parser.add_argument("--models", default=",".join(["resnet18,resnet50,resnext50,resnet50-pruned,dnsmos", *LOSERS]))
     parser.add_argument("--budget", type=float, default=180)
     args, rows = parser.parse_args(), []
     with open_backend() as backend, tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:

@@ -19,6 +19,8 @@ class GpuTarget(Target):
             return Verdict(False, 0, "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
         gain = before.total - after.total
         figures = f"estimated {before.total:.1f} us before and {after.total:.1f} us after"
+        if before.total < 0.05 and gain > 0:
+            figures = "it removes work and adds none"
         # Work that both sides share cancels, so the margin is asked only of what differs.
         at_stake = sum(time for node, time in before.by_node.items() if time != after.by_node.get(node))
         margin = gpu_rules.MARGINS.get(pass_name, gpu_rules.MARGIN)
