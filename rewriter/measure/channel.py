@@ -43,7 +43,7 @@ class Channel:
 def serve(main: Callable[[Channel], None]) -> None:
     """Run a worker until its parent leaves or it cannot go on."""
     if sys.platform != "win32":
-        # Ctrl-C is for the parent. Staying in its session lets the system end a paused worker whose parent was killed.
+        # Ctrl-C is for the parent. If that is killed, the system ends this orphaned group even while it is paused.
         os.setpgid(0, 0)
     channel = Channel()
     try:
