@@ -221,3 +221,10 @@ def test_no_rewrite_opens_a_subgraph_beyond_the_limit():
     net = Net(1, 4, 2, 2)
     net.op("MatMul", net.op("Erf", net.op("Flatten", net.conv("x", 4, 4, 1, 1))), net.weight(16, 4))
     assert declined(net.model(), "gemm-to-conv", dla_limits={"subgraphs": 1}) == ["dla-subgraph-limit"]
+
+
+def test_a_wide_dilation_is_not_filled_with_zeros():
+    model = one_conv((1, 32, 30, 30), 32, 3, 3, dilations=[12, 12], pads=[12] * 4)
+    result = rewritten(model)
+    assert ops(result.model) == ["Pad", "Conv"]
+    assert result.model.ByteSize() < 1.1 * model.ByteSize()
