@@ -2,8 +2,9 @@
 
     python benchmarks/scale.py [--repeat N] [--no-peers] [MODEL ...]
 
-Each tool loads, rewrites and saves a model, without verification, in a fresh process. Time is CPU time and memory is
-the peak resident size, both counted from the end of the imports. The status is 1 if a target is missed. Linux only.
+Each tool loads, rewrites and saves a model, without verification, in a fresh process. Time is the process's CPU time.
+Memory is its peak resident size, less that of the same tool on a model of four nodes. The status is 1 if a target is
+missed. Linux only.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -37,6 +38,7 @@ class Cost:
     seconds: float
     peak_bytes: int
     import_seconds: float
+    written_bytes: int
 
 
 def _job(tool: str) -> Callable[[str, str], object]:
@@ -59,11 +61,16 @@ def _memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+
+
 def _measure_here(tool: str, source: str, folder: str) -> None:
     job = _job(tool)
-    resident, start = _memory("VmRSS"), time.process_time()
+    start = time.process_time()
     job(source, f"{folder}/out.onnx")
-    Path(folder, "cost.json").write_text(json.dumps([time.process_time() - start, _memory("VmHWM") - resident, start]))
+    cost = [time.process_time(), _memory("VmHWM"), start, _size(Path(folder, "out.onnx"))]
+    Path(folder, "cost.json").write_text(json.dumps(cost))
 
 
 def measure(tool: str, source: Path, repeat: int = 1) -> Cost | None:
@@ -98,18 +105,24 @@ def chain(nodes: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def _row(name: str, path: Path, tools: Sequence[str], repeat: int) -> tuple[float, list[str]]:
-    """Print a model's figures; return our time and the targets missed."""
-    size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
-    ours, *peers = costs = [measure(tool, path, repeat) for tool in tools]
+def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> tuple[float, list[str]]:
+    """Print a model's figures; return our time without the imports, and the targets missed."""
+    costs = {tool: measure(tool, path, repeat) for tool in idle}
+    used = {tool: cost.peak_bytes - idle[tool].peak_bytes for tool, cost in costs.items() if cost}
+    ours, *peers = costs.values()
     assert ours is not None
-    cells = [f"{cost.seconds:.2f} s, {cost.peak_bytes / size:.1f}x" if cost else "fails" for cost in costs]
-    print(f"| {name} | {size / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
+    cells = [
+        f"{c.seconds:.2f} ({c.seconds - c.import_seconds:.2f}) s, {used[tool] / 1e6:.0f} MB" if c else "fails"
+        for tool, c in costs.items()
+    ]
+    ratio = used[OURS] / max(_size(path), ours.written_bytes)
+    sizes = f"{_size(path) / 1e6:.1f} → {ours.written_bytes / 1e6:.1f}"
+    print(f"| {name} | {sizes} | {ratio:.1f}x | {' | '.join(cells)} |", flush=True)
     missed = {
         "slower than a peer": any(peer and peer.seconds <= ours.seconds for peer in peers),
-        f"{ours.peak_bytes / 1e6:.1f} MB is over {MAX_MEMORY}x its size": ours.peak_bytes > MAX_MEMORY * size,
+        f"its memory is over {MAX_MEMORY}x its size": ratio > MAX_MEMORY,
     }
-    return ours.seconds, [f"{name}: {what}" for what, happened in missed.items() if happened]
+    return ours.seconds - ours.import_seconds, [f"{name}: {what}" for what, happened in missed.items() if happened]
 
 
 def main() -> int:
@@ -122,25 +135,25 @@ def main() -> int:
     args = parser.parse_args()
     tools = [OURS] if args.no_peers else [OURS, *PEERS]
     print(f"Python {platform.python_version()},", ", ".join(f"{name} {version(name)}" for name in (*tools, "onnx")))
-    print(f"\n| Model | MB | {' | '.join(tools)} |\n|---|--:|{'--:|' * len(tools)}")
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(chain(4), Path(folder, "tiny.onnx"))
+        idle = {tool: cost for tool in tools if (cost := measure(tool, Path(folder, "tiny.onnx"), args.repeat))}
+    print("On four nodes:", ", ".join(f"{t} {c.seconds:.2f} s, {c.peak_bytes / 1e6:.0f} MB" for t, c in idle.items()))
+    print(f"\n| Model | MB in → out | Our memory | {' | '.join(idle)} |\n|---|--:|--:|{'--:|' * len(idle)}")
     missed, times = [], []
     for name in args.names or [*models.SOURCES, "chain"]:
         if name != "chain":
-            missed += _row(name, models.fetch(name), tools, args.repeat)[1]
+            missed += _row(name, models.fetch(name), idle, args.repeat)[1]
             continue
         for nodes in _NODES:
             with tempfile.TemporaryDirectory() as folder:
                 onnx.save(chain(nodes), Path(folder, "chain.onnx"))
-                seconds, misses = _row(f"chain of {nodes:,} nodes", Path(folder, "chain.onnx"), tools, args.repeat)
+                seconds, misses = _row(f"chain of {nodes:,} nodes", Path(folder, "chain.onnx"), idle, args.repeat)
             times.append(seconds)
             missed += misses
     if times:
         print(f"\nTen times the nodes take {times[1] / times[0]:.1f} times as long.")
         missed += [f"chain: grows by more than {MAX_GROWTH}x"] * (times[1] > MAX_GROWTH * times[0])
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(chain(4), Path(folder, "tiny.onnx"))
-        starts = {tool: measure(tool, Path(folder, "tiny.onnx"), args.repeat) for tool in tools}
-    print("Start and imports:", ", ".join(f"{tool} {c.import_seconds:.2f} s" for tool, c in starts.items() if c))
     print("\n".join(f"missed: {miss}" for miss in missed) or "Every target holds.")
     return int(bool(missed))
 

@@ -18,6 +18,7 @@ from ._nodes import emit_convolution, round_up
 
 _MAX_RANK = 8  # of a tensor in TensorRT
 _MAX_WEIGHTS = 2**26
+_SLAB = 2**22  # bytes of weights that are rearranged at a time
 
 
 @dataclass(frozen=True)
@@ -130,16 +131,22 @@ class Folded:
         group, output, source = channels = range(3 * rank, 3 * rank + 3)
         array = np.moveaxis(array, (0, 1, 2), (-3, -2, -1))  # with the taps outermost, `take` copies whole blocks
         array = np.pad(array, [(0, 1)] * rank + [(0, 0)] * len(channels))  # index -1 finds this zero
-        for i, taps in enumerate(self.taps):
-            array = np.take(array, taps.table, 3 * i)
         outs, ins, kernel = (list(range(i, 3 * rank, 3)) for i in range(3))
         order = [
             group,
             *([*outs, output] if self.result.groups else [output, *outs]),
             *([*ins, source] if self.source.groups else [source, *ins]),
         ]
-        shape = (conv.outputs * self.result.count, -1, *(array.shape[i] for i in kernel))
-        return array.transpose(order + kernel).reshape(shape)
+        sizes = [*(size for taps in self.taps for size in taps.table.shape), *array.shape[rank:]]
+        result = np.empty([sizes[i] for i in order + kernel], array.dtype)
+        unordered = result.transpose(np.argsort(order + kernel))
+        step = max(sizes[output] * _SLAB // max(result.nbytes, 1), 1)
+        for start in range(0, sizes[output], step):
+            slab = array[..., start : start + step, :]
+            for i, taps in enumerate(self.taps):
+                slab = np.take(slab, taps.table, 3 * i)
+            unordered[..., start : start + step, :] = slab
+        return result.reshape(conv.outputs * self.result.count, -1, *(sizes[i] for i in kernel))
 
     def emit(self, edit: Edit, node: Node, data: str, ends: Sequence[int], inputs: int = 0, outputs: int = 0) -> str:
         """The convolution on folded `data`, with `ends` as its end pads, and zero weights up to the given channels."""

@@ -88,7 +88,8 @@ def _candidates(region: Sequence[Node], convs: Mapping[Node, Convolution], axis:
     kind = "grouped" if conv.groups > 1 and not any(map(_is_long, convs.values())) else ""
     for factor in (4, 2, 8, 16, 32):
         useful = factor == 4 or factor * thinnest <= 128 or (factor <= 8 and any(map(_is_long, convs.values())))
-        if useful and factor * widest <= max(_WIDEST, 4 * widest):
+        sparse = kind == "grouped" and factor > max(4, 2 * max(c.kernel[axis] for c in convs.values()))
+        if useful and not sparse and factor * widest <= max(_WIDEST, 4 * widest):
             build = partial(_build, region, convs, axis, factor)
             yield Candidate([first, *region], build, f"fold the width of {what} by {factor}", {"factor": factor}, kind)
     for taps in (16, 32) if len(convs) == 1 and _is_long(conv) else ():

@@ -33,8 +33,10 @@ def by_cost(target: Target) -> Chooser:
         touched = dict.fromkeys(node for candidate in site.candidates for node in candidate.nodes)
         for candidate in site.candidates:
             if edit := site.draft(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION):
-                judged.append((target._judge(edit, site.pass_name, candidate.kind), candidate, edit))
+                verdict = target._judge(edit, site.pass_name, candidate.kind)
                 touched |= edit._removed
+                edit = None if edit._has_outlines else edit
+                judged.append((verdict, candidate, edit))
                 judged.sort(key=lambda each: (each[0].pays, each[0].gain), reverse=True)
                 judged[1:] = [(verdict, other, None) for verdict, other, _ in judged[1:]]  # drafts are large
         for verdict, candidate, edit in judged:
@@ -43,7 +45,7 @@ def by_cost(target: Target) -> Chooser:
                 if target._judges_locally:
                     declined[key] = touched, _surroundings(site.graph, touched), decision
                 return decision
-            if whole := (edit if edit and not edit._has_outlines else site.draft(candidate)):
+            if whole := edit or site.draft(candidate):
                 return Decision(verdict.code, verdict.message, candidate, whole)
         return None
 

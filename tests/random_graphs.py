@@ -377,7 +377,7 @@ def grow(rng):
         move = rng.choice(["conv", "same_conv"] if len(pool) == 1 else _MOVES if rank > 2 else ["product", "unary"])
         try:
             made = getattr(grower, move)(x)
-        except (onnx.defs.SchemaError, onnx.checker.ValidationError):  # not in this opset, or not for this type
+        except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):  # no fit
             continue
         if made and all(min(s, default=0) > 0 and math.prod(s) <= _MOST_ELEMENTS for s in net.shapes[made]):
             pool.append(made)
@@ -433,8 +433,14 @@ def trial(seed):
     return before, after
 
 
+def _is_misread(node):
+    """TensorRT's parser drops this padding, so it gives even the original another shape than ONNX does."""
+    return oracle.attribute(node, "auto_pad") == b"VALID" and any(oracle.attribute(node, "output_padding", []))
+
+
 def parser_errors(pairs, folder):
     """For each seed whose original TensorRT parses: its error on the rewritten model, or None."""
+    pairs = {seed: pair for seed, pair in pairs.items() if not any(map(_is_misread, oracle.nodes(pair[0])))}
     paths = [Path(folder) / f"{seed}-{side}.onnx" for seed in pairs for side in ("before", "after")]
     for path, model in zip(paths, (model for pair in pairs.values() for model in pair), strict=True):
         path.write_bytes(model.SerializeToString())

@@ -9,10 +9,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 _Terms = Iterable[tuple[tuple[str, ...], int]]
 _MAX_TERMS = 32
+_REMEMBERED = 2048  # results of each operation; drafts repeat the same arithmetic
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +24,10 @@ class Symbolic:
     terms: tuple[tuple[tuple[str, ...], int], ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum([*self.terms, *_terms(other)])
+        return _added(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return _sum((tuple(sorted(a + b)), m * n) for a, m in self.terms for b, n in _terms(other))
+        return _multiplied(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -40,9 +42,7 @@ class Symbolic:
         return -self + other
 
     def __floordiv__(self, divisor: int) -> Dim:
-        whole = _sum((symbols, n // divisor) for symbols, n in self.terms)
-        rest = self - whole * divisor
-        return whole if isinstance(rest, int) else whole + _opaque(f"({rest})//{divisor}")
+        return _divided(self, divisor)
 
     def __mod__(self, divisor: int) -> Dim:
         return self - self // divisor * divisor
@@ -78,6 +78,23 @@ def _sum(terms: _Terms) -> Dim:
     if len(kept) > _MAX_TERMS or any(len(symbols) > _MAX_TERMS for symbols, _ in kept):
         return _opaque(repr(kept))
     return Symbolic(kept)
+
+
+@lru_cache(_REMEMBERED)
+def _added(a: Symbolic, b: Dim) -> Dim:
+    return _sum([*a.terms, *_terms(b)])
+
+
+@lru_cache(_REMEMBERED)
+def _multiplied(a: Symbolic, b: Dim) -> Dim:
+    return _sum((tuple(sorted(x + y)), m * n) for x, m in a.terms for y, n in _terms(b))
+
+
+@lru_cache(_REMEMBERED)
+def _divided(dim: Symbolic, divisor: int) -> Dim:
+    whole = _sum((symbols, n // int(divisor)) for symbols, n in dim.terms)
+    rest = dim - whole * divisor
+    return whole if isinstance(rest, int) else whole + _opaque(f"({rest})//{divisor}")
 
 
 def product(dims: Iterable[Dim]) -> Dim:

@@ -10,9 +10,9 @@ from rewriter.graph import quantized
 from rewriter.graph.dims import symbol
 from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.extent import Extent, Size, dim_of
-from rewriter.graph.tensors import Array, Info, numpy_type
+from rewriter.graph.tensors import SMALL, Array, Info, numpy_type
 
-_OUTLINED = 2**10  # elements; smaller weights are computed even for a sketch
+_OUTLINED = 2**10  # elements; smaller constants, other than kernels, are computed even for a sketch
 
 
 class Edit(Draft):
@@ -35,7 +35,9 @@ class Edit(Draft):
     def _outlined(self, name: str, rearrange: Callable[[Array], Array]) -> str | None:
         """A stand-in with the shape that large weights will have, found on elements that take no memory."""
         info = self.info(name)
-        if info.static is None or (info.size or 0) < _OUTLINED or not self.is_constant(name):
+        if info.static is None or not self.is_constant(name):
+            return None
+        if (info.size or 0) < (_OUTLINED if len(info.static) < 3 else SMALL + 1):
             return None
         try:
             shape = rearrange(np.empty(info.static, [])).shape

@@ -23,7 +23,7 @@ class Encoded:
     """A run of bytes whose large parts are produced only while it is written."""
 
     size: int
-    parts: tuple[bytes | Callable[[], bytes] | Encoded, ...]
+    parts: tuple[bytes | Callable[[], Iterable[bytes]] | Encoded, ...]
 
     @staticmethod
     def of(parts: Iterable[bytes | Encoded]) -> Encoded:
@@ -32,10 +32,10 @@ class Encoded:
 
     def __iter__(self) -> Iterator[bytes]:
         for part in self.parts:
-            if isinstance(part, Encoded):
-                yield from part
+            if isinstance(part, bytes):
+                yield part
             else:
-                yield part if isinstance(part, bytes) else part()
+                yield from part if isinstance(part, Encoded) else part()
 
 
 def copy_of(message: M) -> M:
@@ -141,8 +141,8 @@ class Serializer:
             head = header(name, tensor).SerializeToString() + _prefix(
                 TensorProto.RAW_DATA_FIELD_NUMBER, byte_size(tensor)
             )
-            return Encoded(len(head) + byte_size(tensor), (head, lambda: b"".join(storage.chunks(tensor))))
-        return Encoded(storage.loaded(tensor).ByteSize(), (lambda: storage.loaded(tensor).SerializeToString(),))
+            return Encoded(len(head) + byte_size(tensor), (head, lambda: storage.chunks(tensor)))
+        return Encoded(storage.loaded(tensor).ByteSize(), (lambda: [storage.loaded(tensor).SerializeToString()],))
 
 
 def header(name: str, tensor: Stored) -> TensorProto:

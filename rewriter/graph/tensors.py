@@ -23,7 +23,7 @@ Stored: TypeAlias = TensorProto | Array
 
 FLOATS = frozenset({TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE})
 SMALL = 64  # elements; the values of tensors up to this size are followed during shape inference
-_CHUNK = 1 << 24
+_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,8 +156,11 @@ class Storage:
     def chunks(self, tensor: Stored) -> Iterator[bytes]:
         """The raw bytes of a tensor, streamed if it is external."""
         if not isinstance(tensor, TensorProto):
-            plain = tensor.dtype in (np.float32, np.float16, np.int8) and np.little_endian
-            yield tensor.tobytes() if plain else numpy_helper.from_array(tensor).raw_data
+            if tensor.dtype in (np.float32, np.float16, np.int8) and np.little_endian:
+                flat, count = tensor.reshape(-1), _CHUNK // tensor.itemsize
+                yield from (flat[start : start + count].tobytes() for start in range(0, flat.size, count))
+            else:
+                yield numpy_helper.from_array(tensor).raw_data
         elif is_external(tensor):
             path, offset, length = self.locate(tensor)
             with path.open("rb") as stream:
