@@ -74,7 +74,7 @@ def _measure_here(tool: str, source: str, folder: str) -> None:
 
 
 def measure(tool: str, source: Path, repeat: int = 1) -> Cost | None:
-    """The fastest of several runs; None if a peer fails."""
+    """The run with the median time; None if a peer fails."""
     costs = []
     for _ in range(repeat):
         with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +86,7 @@ def measure(tool: str, source: Path, repeat: int = 1) -> Cost | None:
                     raise
                 return None
             costs.append(Cost(*json.loads(Path(folder, "cost.json").read_text())))
-    return min(costs, key=lambda cost: cost.seconds)
+    return sorted(costs, key=lambda cost: cost.seconds)[len(costs) // 2]
 
 
 def chain(nodes: int) -> onnx.ModelProto:
@@ -105,8 +105,8 @@ def chain(nodes: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> tuple[float, list[str]]:
-    """Print a model's figures; return our time without the imports, and the targets missed."""
+def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> tuple[Cost, list[str]]:
+    """Print a model's figures; return our cost, and the targets missed."""
     costs = {tool: measure(tool, path, repeat) for tool in idle}
     used = {tool: cost.peak_bytes - idle[tool].peak_bytes for tool, cost in costs.items() if cost}
     ours, *peers = costs.values()
@@ -122,7 +122,7 @@ def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> tuple[
         "slower than a peer": any(peer and peer.seconds <= ours.seconds for peer in peers),
         f"its memory is over {MAX_MEMORY}x its size": ratio > MAX_MEMORY,
     }
-    return ours.seconds - ours.import_seconds, [f"{name}: {what}" for what, happened in missed.items() if happened]
+    return ours, [f"{name}: {what}" for what, happened in missed.items() if happened]
 
 
 def main() -> int:
@@ -148,12 +148,13 @@ def main() -> int:
         for nodes in _NODES:
             with tempfile.TemporaryDirectory() as folder:
                 onnx.save(chain(nodes), Path(folder, "chain.onnx"))
-                seconds, misses = _row(f"chain of {nodes:,} nodes", Path(folder, "chain.onnx"), idle, args.repeat)
-            times.append(seconds)
+                cost, misses = _row(f"chain of {nodes:,} nodes", Path(folder, "chain.onnx"), idle, args.repeat)
+            times.append((cost.seconds, cost.seconds - cost.import_seconds))
             missed += misses
     if times:
-        print(f"\nTen times the nodes take {times[1] / times[0]:.1f} times as long.")
-        missed += [f"chain: grows by more than {MAX_GROWTH}x"] * (times[1] > MAX_GROWTH * times[0])
+        whole, work = (large / small for small, large in zip(*times, strict=True))
+        print(f"\nTen times the nodes take {whole:.1f} times as long, or {work:.1f} without the imports.")
+        missed += [f"chain: grows by more than {MAX_GROWTH}x"] * (whole > MAX_GROWTH)
     print("\n".join(f"missed: {miss}" for miss in missed) or "Every target holds.")
     return int(bool(missed))
 

@@ -35,7 +35,9 @@ def by_cost(target: Target) -> Chooser:
             if edit := site.draft(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION):
                 verdict = target._judge(edit, site.pass_name, candidate.kind)
                 touched |= edit._removed
-                edit = None if edit._has_outlines else edit
+                if edit._has_outlines:
+                    edit._discard()
+                    edit = None
                 judged.append((verdict, candidate, edit))
                 judged.sort(key=lambda each: (each[0].pays, each[0].gain), reverse=True)
                 judged[1:] = [(verdict, other, None) for verdict, other, _ in judged[1:]]  # drafts are large

@@ -157,7 +157,7 @@ class _Run:
 def _rare_collections() -> Iterator[None]:
     """Drafts make many objects and few cycles; at the usual rate, collecting takes a fifth of a large graph's time."""
     usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], 50_000), *usual[1:])
+    gc.set_threshold(usual[0] and max(usual[0], 50_000), max(usual[1], 1000), *usual[2:])
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 _Terms = Iterable[tuple[tuple[str, ...], int]]
 _MAX_TERMS = 32
-_REMEMBERED = 2048  # results of each operation; drafts repeat the same arithmetic
+_REMEMBERED = 256  # results of each operation; drafts repeat the same arithmetic
 
 
 @dataclass(frozen=True, slots=True)

@@ -228,6 +228,10 @@ class Draft:
                 except checker.ValidationError as error:
                     raise BrokenEditError(brief(error)) from error
 
+    def _discard(self) -> None:
+        """Free the contents now: a pass's helpers often hold the draft in a reference cycle."""
+        vars(self).clear()
+
     def _commit(self) -> None:
         graph = self.graph
         outer = {name: graph._owner(name) for node in self._removed for name in node._reads()}
