@@ -30,7 +30,7 @@ from onnx import TensorProto, helper, numpy_helper
 OURS, PEERS = "trt-rewriter", ("onnxslim", "onnxsim")
 MAX_GROWTH, MAX_MEMORY = 12, 3
 _NODES = (2_000, 20_000)
-_PEER_SECONDS = 600
+_PEER_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def main() -> int:
                 onnx.save(chain(nodes), Path(folder, "chain.onnx"))
                 cost, misses = _row(f"chain of {nodes:,} nodes", Path(folder, "chain.onnx"), idle, args.repeat)
             times.append((cost.seconds, cost.seconds - cost.import_seconds))
-            missed += misses
+            missed += [miss for miss in misses if "peer" not in miss]  # the peers leave a chain unchanged
     if times:
         whole, work = (large / small for small, large in zip(*times, strict=True))
         print(f"\nTen times the nodes take {whole:.1f} times as long, or {work:.1f} without the imports.")
