@@ -37,11 +37,7 @@ class FoldStride(Pass):
             multiples = (context.multiple,) if context.multiple else context.target.multiples[:3]
             for width in widths:
                 paddings = {round_up(folded * width, m): m for m in reversed(multiples)} if conv.groups == 1 else {0: 1}
-                for channels, multiple in sorted(paddings.items()):
-                    # More outputs at a time would fill the same channels with data, and shorten a long kernel.
-                    wasteful = _kind(conv) == "filter-bank" and width < widths[-1] and 2 * folded * width <= channels
-                    if wasteful and (width, multiple) != (1, multiples[0]):
-                        continue
+                for multiple in sorted(paddings.values()):
                     summary = f"fold the stride of {conv} into channels" + f", {width} outputs at a time" * (width > 1)
                     build = partial(_build, node, conv, width, multiple, multiples[0])
                     yield Candidate([node], build, summary, {"width": width, "multiple": multiple}, _kind(conv))
