@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -73,20 +73,30 @@ def _measure_here(tool: str, source: str, folder: str) -> None:
     Path(folder, "cost.json").write_text(json.dumps(cost))
 
 
-def measure(tool: str, source: Path, repeat: int = 1) -> Cost | None:
-    """The run with the median time; None if a peer fails."""
-    costs = []
-    for _ in range(repeat):
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, __file__, "--child", tool, str(source), folder]
-            try:
-                subprocess.run(command, check=True, capture_output=tool != OURS, timeout=_PEER_SECONDS)
-            except subprocess.SubprocessError:
-                if tool == OURS:
-                    raise
-                return None
-            costs.append(Cost(*json.loads(Path(folder, "cost.json").read_text())))
-    return sorted(costs, key=lambda cost: cost.seconds)[len(costs) // 2]
+def _once(tool: str, source: Path) -> Cost | None:
+    """None if a peer fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--child", tool, str(source), folder]
+        try:
+            subprocess.run(command, check=True, capture_output=tool != OURS, timeout=_PEER_SECONDS)
+        except subprocess.SubprocessError:
+            if tool == OURS:
+                raise
+            return None
+        return Cost(*json.loads(Path(folder, "cost.json").read_text()))
+
+
+def measure(tools: Iterable[str], source: Path, repeat: int) -> dict[str, Cost | None]:
+    """Each tool's run with the median time. The tools take turns, so that a drift in speed meets them all."""
+    runs: dict[str, list[Cost]] = {tool: [] for tool in tools}
+    for turn in range(repeat):
+        for tool, costs in runs.items():
+            if len(costs) == turn and (cost := _once(tool, source)):
+                costs.append(cost)
+    return {
+        tool: sorted(costs, key=lambda cost: cost.seconds)[repeat // 2] if len(costs) == repeat else None
+        for tool, costs in runs.items()
+    }
 
 
 def chain(nodes: int) -> onnx.ModelProto:
@@ -107,7 +117,7 @@ def chain(nodes: int) -> onnx.ModelProto:
 
 def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> tuple[Cost, list[str]]:
     """Print a model's figures; return our cost, and the targets missed."""
-    costs = {tool: measure(tool, path, repeat) for tool in idle}
+    costs = measure(idle, path, repeat)
     used = {tool: cost.peak_bytes - idle[tool].peak_bytes for tool, cost in costs.items() if cost}
     ours, *peers = costs.values()
     assert ours is not None
@@ -130,14 +140,14 @@ def main() -> int:
 
     parser = argparse.ArgumentParser(description="What rewriting costs in time and memory.")
     parser.add_argument("names", metavar="MODEL", nargs="*", help="from models.py, or 'chain' (default: all)")
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
     tools = [OURS] if args.no_peers else [OURS, *PEERS]
     print(f"Python {platform.python_version()},", ", ".join(f"{name} {version(name)}" for name in (*tools, "onnx")))
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(chain(4), Path(folder, "tiny.onnx"))
-        idle = {tool: cost for tool in tools if (cost := measure(tool, Path(folder, "tiny.onnx"), args.repeat))}
+        idle = {tool: cost for tool, cost in measure(tools, Path(folder, "tiny.onnx"), args.repeat).items() if cost}
     print("On four nodes:", ", ".join(f"{t} {c.seconds:.2f} s, {c.peak_bytes / 1e6:.0f} MB" for t, c in idle.items()))
     print(f"\n| Model | MB in → out | Our memory | {' | '.join(idle)} |\n|---|--:|--:|{'--:|' * len(idle)}")
     missed, times = [], []
