@@ -37,7 +37,11 @@ class FoldStride(Pass):
             multiples = (context.multiple,) if context.multiple else context.target.multiples[:3]
             for width in widths:
                 paddings = {round_up(folded * width, m): m for m in reversed(multiples)} if conv.groups == 1 else {0: 1}
-                for multiple in sorted(paddings.values()):
+                for channels, multiple in sorted(paddings.items()):
+                    # Twice the outputs at a time would fit the same channels, and halve a long kernel.
+                    sparse = width < widths[-1] and 2 * width * max(folded, conv.outputs) <= channels
+                    if sparse and _kind(conv) == "filter-bank" and (width, multiple) != (1, multiples[0]):
+                        continue
                     summary = f"fold the stride of {conv} into channels" + f", {width} outputs at a time" * (width > 1)
                     build = partial(_build, node, conv, width, multiple, multiples[0])
                     yield Candidate([node], build, summary, {"width": width, "multiple": multiple}, _kind(conv))

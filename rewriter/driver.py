@@ -49,7 +49,7 @@ class Site:
         return self.candidates[0].nodes[0]._id
 
     def draft(self, candidate: Candidate, sketch: bool = False) -> Edit | None:
-        """The candidate written out; None if it turns out not to be legal. A sketch may leave large weights blank."""
+        """The candidate written out; None if it turns out not to be legal. A sketch may omit weights and sizes."""
         edit = Edit(self.graph, candidate.nodes[0], self.pass_name, sketch)
         try:
             with _blame(self.pass_name):

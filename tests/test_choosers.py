@@ -4,14 +4,23 @@ import gc
 import runpy
 import tracemalloc
 
+import numpy as np
 import pytest
-from samples import ROOT, ragged
+from onnx import helper, numpy_helper
+from samples import ROOT, model_of, ragged, value
 
 import rewriter
 from rewriter import choosers
 from rewriter.driver import Decision
 
 DEMO = runpy.run_path(ROOT / "examples" / "demo.py")["build"]()
+
+
+def decimator(**padding):
+    """A long low-pass filter that halves a dynamic length."""
+    taps = numpy_helper.from_array(np.hanning(256).astype(np.float32).reshape(1, 1, -1), "w")
+    conv = helper.make_node("Conv", ["x", "w"], ["y"], "conv", strides=[2], **padding)
+    return model_of([conv], [value("x", ["batch", 1, "length"])], [value("y", ["batch", 1, "half"])], [taps])
 
 
 def exhaustive(target):
@@ -31,6 +40,16 @@ def test_the_result_is_that_of_drafting_everything_in_full(monkeypatch, model, t
     quick = rewriter.optimize(model, target=target, verify=False)
     monkeypatch.setattr(choosers, "by_cost", exhaustive)
     full = rewriter.optimize(model, target=target, verify=False)
+    assert quick.model == full.model and quick.report.to_dict() == full.report.to_dict()
+
+
+@pytest.mark.parametrize("padding", [{"pads": [127, 127]}, {"auto_pad": "SAME_UPPER"}], ids=["explicit", "same"])
+def test_dynamic_sizes_are_judged_as_if_their_arithmetic_were_written(monkeypatch, padding):
+    options = {"target": "tensorrt-rtx", "shapes": {"x": (8, 1, 44101)}}
+    quick = rewriter.optimize(decimator(**padding), **options)
+    monkeypatch.setattr(choosers, "by_cost", exhaustive)
+    full = rewriter.optimize(decimator(**padding), **options)
+    assert "fold-stride" in [step["pass"] for step in quick.report.to_dict()["rewrites"]]
     assert quick.model == full.model and quick.report.to_dict() == full.report.to_dict()
 
 

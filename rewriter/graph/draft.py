@@ -45,7 +45,7 @@ class Draft:
     def __init__(self, graph: Graph, anchor: Node, tag: str, sketch: bool = False) -> None:
         self.graph, self.opset = graph, graph.opset
         self._anchor, self._tag = anchor, tag
-        self._sketch, self._has_outlines = sketch, False  # with outlines for weights it can be judged, not committed
+        self._sketch, self._has_outlines = sketch, False  # with outlines for tensors it can be judged, not committed
         self._added: list[Node] = []
         self._removed: dict[Node, None] = {}
         self._constants: dict[str, Array] = {}

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from rewriter.graph import quantized
 from rewriter.graph.dims import symbol
 from rewriter.graph.draft import Draft, Refused
-from rewriter.graph.extent import Extent, Size, dim_of
-from rewriter.graph.tensors import SMALL, Array, Info, numpy_type
+from rewriter.graph.extent import Extent, Size, dim_of, sample_of
+from rewriter.graph.tensors import SMALL, Array, Info, info_of_array, numpy_type
 
 _OUTLINED = 2**10  # elements; smaller constants, other than kernels, are computed even for a sketch
 
@@ -74,7 +75,8 @@ class Edit(Draft):
         def reader(axis: int) -> Callable[[], str]:
             return lambda: self.op("Gather", self.op("Shape", name), self.ints([axis]))
 
-        return [d if isinstance(d, int) else Extent(self, d, reader(axis)) for axis, d in enumerate(shape)]
+        sample = dict(enumerate(self.sample(name) or ()))
+        return [d if isinstance(d, int) else Extent(self, d, reader(i), sample.get(i)) for i, d in enumerate(shape)]
 
     def declare(self, name: str, sizes: Sequence[Size]) -> None:
         """State the shape of a new tensor, where inference cannot follow the arithmetic."""
@@ -84,6 +86,12 @@ class Edit(Draft):
         """A vector of int64."""
         if all(isinstance(size, int) for size in sizes):
             return self.store(np.array(sizes, np.int64))
+        if self._sketch and None not in (samples := [sample_of(size) for size in sizes]):
+            outline = self._fresh(f"{self._anchor.name}/{self._tag}/sizes")  # the arithmetic has no cost to judge
+            self._infos[outline] = Info(TensorProto.INT64, (len(sizes),), np.array([*map(dim_of, sizes)], object))
+            self._samples[outline] = info_of_array(np.array(samples, np.int64))
+            self._has_outlines = True
+            return outline
         parts = [self.ints([size]) if isinstance(size, int) else size._tensor() for size in sizes]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 

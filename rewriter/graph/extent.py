@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -11,12 +12,14 @@ from rewriter.graph.dims import Dim, symbol
 if TYPE_CHECKING:
     from rewriter.graph.edit import Edit
 
+_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.floordiv}
+
 
 class Extent:
     """A dynamic size. Arithmetic gives an `int` where the result is fixed, and adds nodes only if it is used."""
 
-    def __init__(self, edit: Edit, dim: Dim, emit: Callable[[], str]) -> None:
-        self._edit, self._dim = edit, dim
+    def __init__(self, edit: Edit, dim: Dim, emit: Callable[[], str], sample: int | None = None) -> None:
+        self._edit, self._dim, self._sample = edit, dim, sample
         self._tensor = functools.cache(emit)
 
     def _combine(self, op: str, dim: Dim, *operands: Size) -> Size:
@@ -24,7 +27,9 @@ class Extent:
             return dim
         if dim == self._dim:
             return self
-        return Extent(self._edit, dim, lambda: self._edit.op(op, *(self._edit.ints([size]) for size in operands)))
+        edit, (left, right) = self._edit, map(sample_of, operands)
+        sample = None if left is None or right is None else _ARITHMETIC[op](left, right)
+        return Extent(edit, dim, lambda: edit.op(op, *(edit.ints([size]) for size in operands)), sample)
 
     def __add__(self, other: Size) -> Size:
         return self._combine("Add", self._dim + dim_of(other), self, other)
@@ -62,3 +67,8 @@ Size: TypeAlias = int | Extent
 
 def dim_of(size: Size) -> Dim:
     return size if isinstance(size, int) else size._dim
+
+
+def sample_of(size: Size) -> int | None:
+    """The size at the input shapes that the cost model assumes, if that is known."""
+    return size if isinstance(size, int) else size._sample
