@@ -115,8 +115,8 @@ def chain(nodes: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> tuple[Cost, list[str]]:
-    """Print a model's figures; return our cost, and the targets missed."""
+def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int, race: bool) -> tuple[Cost, list[str]]:
+    """Print a model's figures; return our cost, and the targets missed. Only in a `race` must we beat the peers."""
     costs = measure(idle, path, repeat)
     used = {tool: cost.peak_bytes - idle[tool].peak_bytes for tool, cost in costs.items() if cost}
     ours, *peers = costs.values()
@@ -129,7 +129,7 @@ def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> tuple[
     sizes = f"{_size(path) / 1e6:.1f} → {ours.written_bytes / 1e6:.1f}"
     print(f"| {name} | {sizes} | {ratio:.1f}x | {' | '.join(cells)} |", flush=True)
     missed = {
-        "slower than a peer": any(peer and peer.seconds <= ours.seconds for peer in peers),
+        "slower than a peer": race and any(peer and peer.seconds <= ours.seconds for peer in peers),
         f"its memory is over {MAX_MEMORY}x its size": ratio > MAX_MEMORY,
     }
     return ours, [f"{name}: {what}" for what, happened in missed.items() if happened]
@@ -153,14 +153,15 @@ def main() -> int:
     missed, times = [], []
     for name in args.names or [*models.SOURCES, "chain"]:
         if name != "chain":
-            missed += _row(name, models.fetch(name), idle, args.repeat)[1]
+            missed += _row(name, models.fetch(name), idle, args.repeat, race=True)[1]
             continue
         for nodes in _NODES:
             with tempfile.TemporaryDirectory() as folder:
-                onnx.save(chain(nodes), Path(folder, "chain.onnx"))
-                cost, misses = _row(f"chain of {nodes:,} nodes", Path(folder, "chain.onnx"), idle, args.repeat)
+                onnx.save(chain(nodes), path := Path(folder, "chain.onnx"))
+                # The peers leave a chain unchanged.
+                cost, misses = _row(f"chain of {nodes:,} nodes", path, idle, args.repeat, race=False)
             times.append((cost.seconds, cost.seconds - cost.import_seconds))
-            missed += [miss for miss in misses if "peer" not in miss]  # the peers leave a chain unchanged
+            missed += misses
     if times:
         whole, work = (large / small for small, large in zip(*times, strict=True))
         print(f"\nTen times the nodes take {whole:.1f} times as long, or {work:.1f} without the imports.")

@@ -9,7 +9,6 @@ original and onnxslim's output. benchmarks/chart.py turns the result into the ta
 from __future__ import annotations
 
 import argparse
-import filecmp
 import hashlib
 import json
 import math
@@ -71,12 +70,11 @@ def prepare(name: str, column: str, variant: str, folder: Path, verify: bool) ->
 def measure(
     backend: Backend, name: str, column: str, variants: dict[str, dict[str, Any]], profile: bool
 ) -> dict[str, Any]:
-    paths: list[Path] = []
-    places = {}
-    for variant, found in variants.items():  # equal files are built once
-        path = Path(found.pop("path"))
-        places[variant] = next((i for i, other in enumerate(paths) if filecmp.cmp(path, other, False)), len(paths))
-        paths += [path] * (places[variant] == len(paths))
+    files: dict[str, Path] = {}  # by hash, so that equal files are built once
+    for found in variants.values():
+        files.setdefault(found["sha256"], Path(found.pop("path")))
+    paths = list(files.values())
+    places = {variant: list(files).index(found["sha256"]) for variant, found in variants.items()}
     sets = tuple(shape_sets(name, column))
     data = models.inputs(name, sets[0], paths[0].with_suffix(".npz"))
     timings = backend.run(Job(tuple(paths), sets, inputs=data, profile=profile, rounds=15, round_us=8000))

@@ -66,7 +66,10 @@ class Edit(Draft):
 
     def sizes(self, name: str, rank: int | None = None) -> list[Size]:
         """A tensor's dimensions. `rank` stands in where inference found none."""
-        shape = self.info(name).shape
+        info = self.info(name)
+        if info.static is not None:
+            return list(info.static)
+        shape = info.shape
         if shape is None:
             if rank is None:
                 raise Refused("unknown-shape", f"the rank of '{name}' is not known")

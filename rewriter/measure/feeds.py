@@ -37,10 +37,10 @@ def mismatch(reference: Mapping[str, Array], other: Mapping[str, Array]) -> floa
         return math.inf
     errors = []
     for name, array in reference.items():
-        expected, actual = array.astype(np.float64).ravel(), other[name].astype(np.float64).ravel()
-        finite = np.isfinite(expected)
+        expected = array.astype(np.float64).ravel()
         if np.isnan(expected).any():
             continue
+        actual, finite = other[name].astype(np.float64).ravel(), np.isfinite(expected)
         if not finite.all():
             expected, actual = expected[finite], actual[finite]
         if expected.size:

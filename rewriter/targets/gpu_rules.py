@@ -14,11 +14,8 @@ COPY_BYTES_PER_US = 1.6e6  # what a transposing copy achieves
 PAD_SHARE = 0.5  # of a copy, added to it where it also pads
 MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
 MARGINS = {"deconv-to-conv": 0.05}  # in its sweep, no estimated gain proved a loss
-LEAST_GAIN_US = {
-    "fold-dilation": 3,
-    "fold-width": 3,
-    "merge-groups": 5,
-}  # on small layers these lose as often as they win
+# On small layers these lose as often as they win.
+LEAST_GAIN_US = {"fold-dilation": 3, "fold-width": 3, "merge-groups": 5}
 
 
 @dataclass(frozen=True)
