@@ -17,6 +17,7 @@ from layers import Case, variants
 
 from rewriter.graph import operators
 from rewriter.graph.load import load
+from rewriter.graph.node import id_of
 from rewriter.targets import gpu_rules as rules
 from rewriter.targets import gpu_time
 
@@ -31,7 +32,7 @@ def sample_of(proto: onnx.ModelProto, measured: float) -> Sample:
         if node.op in operators.WEIGHTED:
             layer = gpu_time.layer_of(graph, node)
             kernel = gpu_time.kernel_for(layer[0], "fp16")
-            fixed += rules.LAUNCH_US - estimate.by_node[node._id]
+            fixed += rules.LAUNCH_US - estimate.by_node[id_of(node)]
             layers.append((rules.KERNELS.index(kernel), *gpu_time.work_of(*layer, "fp16", kernel)))
     return measured, fixed, layers
 

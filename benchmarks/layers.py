@@ -23,11 +23,13 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import rewriter
-from rewriter import discovery, driver
+from rewriter.api.settings import Settings
+from rewriter.engine import discovery, driver
+from rewriter.engine.plan import Plan, Recording, fingerprint
+from rewriter.engine.site import Site
 from rewriter.graph.load import load
-from rewriter.measure.jobs import Backend, Job, open_backend
-from rewriter.pipeline import make_context
-from rewriter.plan import Plan, fingerprint
+from rewriter.measure.backends import open_backend
+from rewriter.measure.jobs import Backend, Job
 from rewriter.report.records import Step
 
 
@@ -199,17 +201,17 @@ def variants(case: Case) -> Iterator[tuple[dict, onnx.ModelProto]]:
     proto, steps = case.model(), {}
     yield {}, proto
 
-    def note(site: driver.Site) -> None:
+    def note(site: Site) -> None:
         if any(node.name == "layer" for node in site.candidates[0].nodes):
             for params in [dict(candidate.params) for candidate, _ in site.drafts()]:
                 steps.setdefault(str(params), Step(site.pass_name, site.round, site.id, "", params, ""))
 
     if case.rewrite:
-        driver.run(load(proto), discovery.select([case.rewrite]), make_context({}), note)
+        driver.run(load(proto), discovery.select([case.rewrite]), Settings().context(Settings().judge()), note)
     for step in steps.values():
         yield (
             step.params or {"forced": 1},
-            rewriter.optimize(proto, plan=Plan(fingerprint(load(proto)), {}, (step,)), verify=False).model,
+            rewriter.optimize(proto, plan=Plan(Recording(fingerprint(load(proto)), {}, (step,))), verify=False).model,
         )
 
 

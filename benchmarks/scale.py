@@ -45,10 +45,9 @@ def _job(tool: str) -> Callable[[str, str], object]:
     """Import a tool, and return its main job."""
     if tool == OURS:
         import rewriter
-        from rewriter import discovery, targets
+        from rewriter.engine import discovery
 
         discovery.select()
-        targets.get_target("tensorrt", "fp16")
         optimize = rewriter.optimize
         return lambda source, output: optimize(source, verify=False).save(output)
     peer = importlib.import_module(tool)

@@ -27,7 +27,8 @@ import models
 import onnx
 
 import rewriter
-from rewriter.measure.jobs import Backend, Job, open_backend
+from rewriter.measure.backends import open_backend
+from rewriter.measure.jobs import Backend, Job
 from rewriter.measure.statistics import ratio
 
 COLUMNS = ("static", "batch-1", "dynamic")

@@ -22,7 +22,8 @@ import models
 from layers import Case
 
 import rewriter
-from rewriter.measure.jobs import Backend, Job, open_backend
+from rewriter.measure.backends import open_backend
+from rewriter.measure.jobs import Backend, Job
 from rewriter.measure.statistics import ratio
 
 LOSERS = {

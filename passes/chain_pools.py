@@ -11,9 +11,20 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Axis, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, window
-
-from ._nodes import integers
+from rewriter.pass_api import (
+    Axis,
+    Candidate,
+    Context,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Refused,
+    Traits,
+    integers,
+    window,
+)
 
 _POOLS = {
     "AveragePool": "AveragePool",
@@ -30,6 +41,7 @@ Chain = list[Axis]  # the windows of successive pools along one axis
 class ChainPools(Pass):
     summary = "Rewrite global pooling, spatial reductions and large pools as chains of small pools, for the DLA"
     order = 12
+    traits = Traits(repairs=("dla-global-pool", "dla-pool"))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         limits = context.target.dla_limits

@@ -6,11 +6,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Size, operators
+from rewriter.pass_api import (
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Size,
+    Traits,
+    convolutions,
+    emit_convolution,
+    operators,
+)
 
-from ._nodes import convolutions, emit_convolution
-from ._pointwise import follower
-from ._polyphase import output_length, with_explicit_pads
+from .common.pointwise import follower
+from .common.polyphase import output_length, with_explicit_pads
 
 _MOST_TAPS = 64
 
@@ -18,15 +31,14 @@ _MOST_TAPS = 64
 class Conv3dToConv2d(Pass):
     summary = "Rewrite Conv3d as Conv2d, for the DLA and for old TensorRT releases"
     order = 35
+    traits = Traits(repairs=("dla-conv3d",), proven_on=(), doubt="it loses on current GPUs")
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for found in convolutions(graph, lambda conv: len(conv.axes) == 3 and not conv.transposed):
-            if isinstance(found, Refusal):
-                yield found
-            elif found[1].kernel[0] > _MOST_TAPS:
-                yield Refusal(found[0], "too-large", f"{found[1]}: the input would be copied once for each depth tap")
+        for node, conv in (yield from convolutions(graph, lambda conv: len(conv.axes) == 3 and not conv.transposed)):
+            if conv.kernel[0] > _MOST_TAPS:
+                yield Refusal(node, "too-large", f"{conv}: the input would be copied once for each depth tap")
             else:
-                yield Candidate([found[0]], partial(_build, *found), f"{found[1]} as a 2D convolution")
+                yield Candidate([node], partial(_build, node, conv), f"{conv} as a 2D convolution")
 
 
 def _build(node: Node, conv: Convolution, edit: Edit) -> None:

@@ -6,24 +6,38 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Axis, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import (
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
 
-from ._dilation import spread
-from ._nodes import convolutions, emit_convolution
+from .common.dilation import spread
 
 
 class CropDeconv(Pass):
     summary = "Rewrite a padded or dilated ConvTranspose as a plain one and a Slice, for the DLA"
     order = 15
+    traits = Traits(repairs=("dla-deconv-pad",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not context.target.dla_limits:
             return
-        for found in convolutions(graph, lambda c: c.transposed and any(a != _plain(a) for a in c.axes)):
-            if isinstance(found, Refusal):
-                yield found
-            else:
-                yield Candidate([found[0]], partial(_build, *found), f"crop {found[1]} instead of padding it")
+        for node, conv in (yield from convolutions(graph, _is_wanted)):
+            yield Candidate([node], partial(_build, node, conv), f"crop {conv} instead of padding it")
+
+
+def _is_wanted(conv: Convolution) -> bool:
+    return conv.transposed and any(axis != _plain(axis) for axis in conv.axes)
 
 
 def _plain(axis: Axis) -> Axis:

@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 
@@ -22,11 +23,14 @@ from rewriter.pass_api import (
     Refusal,
     Refused,
     Size,
+    Traits,
+    convolutions,
+    emit_convolution,
 )
 
-from ._nodes import convolutions, emit_convolution
-from ._pointwise import unfold_after_activation
-from ._polyphase import Folded, output_length
+from .common.pointwise import unfold_after_activation
+from .common.polyphase import Folded, output_length
+from .common.traits import only_on_rtx
 
 _THIN = 8  # output channels of a group, below which TensorRT and cuDNN have no good kernel
 _MOST_SHIFTS = 16
@@ -35,13 +39,11 @@ _MOST_SHIFTS = 16
 class DeconvToConv(Pass):
     summary = "Rewrite ConvTranspose as Conv and a pixel shuffle: inverse STFTs, vocoder upsamplers, mask heads"
     order = 20
+    traits = Traits(repairs=("dla-deconv-kernel",), margin=0.05)  # in its sweep, no estimated gain proved a loss
+    traits_by_kind = MappingProxyType({"wide": only_on_rtx(traits)})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for found in convolutions(graph, lambda conv: conv.transposed):
-            if isinstance(found, Refusal):
-                yield found
-                continue
-            node, conv = found
+        for node, conv in (yield from convolutions(graph, lambda conv: conv.transposed)):
             kind = "thin" if conv.outputs // conv.groups < _THIN and not conv.depthwise else "wide"
             multiple = context.multiple or context.target.multiples[0]
             build = partial(_build, node, conv, multiple, False)

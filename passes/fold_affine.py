@@ -7,9 +7,23 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Refused
+from rewriter.pass_api import (
+    Array,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Refused,
+    Traits,
+    value_of,
+    weights_refusal,
+)
 
-from ._nodes import weights_refusal
+from .common.traits import SCALED
 
 Affine = tuple[Array | float, Array | float]  # a scale and a shift, for each channel or for all
 
@@ -17,6 +31,7 @@ Affine = tuple[Array | float, Array | float]  # a scale and a shift, for each ch
 class FoldAffine(Pass):
     summary = "Fold constant Mul, Div, Add, Sub and BatchNormalization into the convolution before them"
     order = 5
+    traits = Traits(proven_on=(), doubt="TensorRT usually fuses these nodes itself", marks=(SCALED,))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes:
@@ -54,10 +69,7 @@ def _is_affine(graph: Graph, node: Node, data: str, conv: Convolution) -> bool:
 
 
 def _value(edit: Edit, name: str) -> Array:
-    array = edit.constant(name)
-    if array is None:
-        raise Refused("weights-not-constant", f"'{name}' cannot be computed")
-    return array.astype(np.float64)
+    return value_of(edit, name).astype(np.float64)
 
 
 def _affine(edit: Edit, node: Node, data: str) -> Affine:
@@ -76,9 +88,7 @@ def _affine(edit: Edit, node: Node, data: str) -> Affine:
 def _build(node: Node, conv: Convolution, chain: Sequence[Node], edit: Edit) -> None:
     scale, name = np.ones(conv.outputs), node.outputs[0]
     bias = _value(edit, node.inputs[2]) if node.input(2) else np.zeros(conv.outputs)
-    weights = edit.constant(node.inputs[1])
-    if weights is None:
-        raise Refused("weights-not-constant", f"'{node.inputs[1]}' cannot be computed")
+    weights = value_of(edit, node.inputs[1])
     with np.errstate(all="ignore"):
         for each in chain:
             factor, shift = _affine(edit, each, name)

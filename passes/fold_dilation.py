@@ -6,11 +6,25 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
-from rewriter.pass_api import Axis, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import (
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
 
-from ._nodes import convolutions, emit_convolution
-from ._polyphase import output_length, resized
+from .common.polyphase import output_length, resized
+from .common.traits import FOLDED, only_on_rtx
 
 _FAR = 32  # the span of a kernel, up to which no engine minds its dilation
 
@@ -24,13 +38,11 @@ def _is_wanted(conv: Convolution) -> bool:
 class FoldDilation(Pass):
     summary = "Reshape a 1D convolution with a wide dilation into a 2D one with a narrow dilation"
     order = 45
+    traits = only_on_rtx(Traits(least_gain_us=3))  # on small layers it loses as often as it wins
+    traits_by_kind = MappingProxyType({"1d": replace(traits, marks=(FOLDED,))})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for found in convolutions(graph, _is_wanted):
-            if isinstance(found, Refusal):
-                yield found
-                continue
-            node, conv = found
+        for node, conv in (yield from convolutions(graph, _is_wanted)):
             axis, shape = conv.axes[0], graph.info(node.inputs[0]).shape
             if len(conv.axes) > 1 and (shape is None or shape[3] != 1):
                 continue
@@ -43,7 +55,9 @@ class FoldDilation(Pass):
                 dividing = [n for n in range(2, min(most, _FAR) + 1) if shape and most % n == 0 and shape[2] % n == 0]
                 for factor in dict.fromkeys([*dividing[-1:], most]):
                     summary = f"fold the dilation of {conv} by {factor}"
-                    yield Candidate([node], partial(_build, node, conv, factor), summary, {"factor": factor})
+                    yield Candidate(
+                        [node], partial(_build, node, conv, factor), summary, {"factor": factor}, f"{len(conv.axes)}d"
+                    )
 
 
 def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, integers
 
-from ._nodes import integers
 from .move_pads import overpadded
 
 
 class FoldPad(Pass):
     summary = "Fold a Pad of zeros into the convolution that follows it"
     order = 6
+    traits = Traits(repairs=("dla-pad-layer",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes:

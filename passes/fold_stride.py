@@ -5,12 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial
+from types import MappingProxyType
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Size
+from rewriter.pass_api import (
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Size,
+    Traits,
+    convolutions,
+    round_up,
+)
 
-from ._nodes import convolutions, round_up
-from ._pointwise import unfold_after_activation
-from ._polyphase import Folded, output_length, resized, with_explicit_pads
+from .common.pointwise import unfold_after_activation
+from .common.polyphase import Folded, output_length, resized, with_explicit_pads
+from .common.traits import FOLDED, only_on_rtx
 
 _THIN = 32  # input channels of a group, above which a strided convolution already has a fast kernel
 _WIDEST = 256  # output channels that folding neighbouring outputs may lead to
@@ -19,13 +33,13 @@ _WIDEST = 256  # output channels that folding neighbouring outputs may lead to
 class FoldStride(Pass):
     summary = "Move a stride into the channels: STFTs and filter banks, waveform front ends, stems, patch embeddings"
     order = 30
+    traits = Traits(repairs=("dla-stride",), marks=(FOLDED,))
+    traits_by_kind = MappingProxyType({"stem": only_on_rtx(traits)})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for found in convolutions(graph, lambda c: not c.transposed and any(a.stride > 1 for a in c.axes)):
-            if isinstance(found, Refusal):
-                yield found
-                continue
-            node, conv = found
+        for node, conv in (
+            yield from convolutions(graph, lambda c: not c.transposed and any(a.stride > 1 for a in c.axes))
+        ):
             if any(axis.begin >= axis.span for axis in conv.axes):
                 yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
                 continue

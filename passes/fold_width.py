@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
 from onnx import TensorProto, helper
 
@@ -20,13 +22,15 @@ from rewriter.pass_api import (
     Pass,
     Refusal,
     Size,
+    Traits,
+    convolutions,
     grow_regions,
 )
 
-from . import _pointwise
-from ._nodes import convolutions
-from ._polyphase import Fold, Folded, output_length, resized
-from ._splitting import sum_of_kernel_pieces
+from .common import pointwise
+from .common.polyphase import Fold, Folded, output_length, resized
+from .common.splitting import sum_of_kernel_pieces
+from .common.traits import FOLDED, SCALED, only_on_rtx
 
 _THIN = 32  # channels of a group, on either side
 _LONG = 32  # taps
@@ -52,29 +56,30 @@ def _axis(graph: Graph, node: Node, conv: Convolution) -> int | None:
 class FoldWidth(Pass):
     summary = "Move neighbouring positions into the channels of thin convolutions and long kernels, a stack at a time"
     order = 40
+    traits = Traits(least_gain_us=3, marks=(FOLDED,))  # on small layers it loses as often as it wins
+    traits_by_kind = MappingProxyType(
+        {"grouped": only_on_rtx(traits), "split-kernel": only_on_rtx(replace(traits, partial_sums=True))}
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        families: dict[tuple[int, int], dict[Node, Convolution]] = defaultdict(dict)
-        for found in convolutions(graph, lambda conv: not conv.transposed):
-            if isinstance(found, Refusal):
-                yield found
-                continue
-            node, conv = found
+        families: dict[tuple[int, int, bool], dict[Node, Convolution]] = defaultdict(dict)
+        for node, conv in (yield from convolutions(graph, lambda conv: not conv.transposed)):
             axis = _axis(graph, node, conv)
-            if axis is None or "/fold-" in node.inputs[1]:
+            if axis is None or FOLDED in node.marks:
                 continue
             if any(each.begin >= each.span or each.end >= each.span for each in conv.axes):
                 yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
             elif _is_long(conv) or min(conv.inputs, conv.outputs) // conv.groups <= _THIN:
-                families[axis, conv.groups][node] = conv
+                # Stored plans name stacks in which scaled and unscaled layers do not mix.
+                families[axis, conv.groups, SCALED in node.marks][node] = conv
         if not families:
             return
-        pointwise = {node: names for node in graph.nodes if (names := _pointwise.operands(graph, node))}
-        for (axis, _), convs in families.items():
+        followers = {node: names for node in graph.nodes if (names := pointwise.operands(graph, node))}
+        for (axis, _, _), convs in families.items():
             ports = {
-                node: (*pointwise.get(node, node.inputs[:1]), node.outputs[0])
+                node: (*followers.get(node, node.inputs[:1]), node.outputs[0])
                 for node in graph.nodes
-                if node in convs or node in pointwise
+                if node in convs or node in followers
             }
             for region in grow_regions(graph, ports, convs):
                 yield from _candidates(region, {node: convs[node] for node in region if node in convs}, axis)
@@ -182,10 +187,10 @@ def _build(region: Sequence[Node], convs: Mapping[Node, Convolution], axis: int,
         if node in convs:
             twin = stack.convolution(node, convs[node])
         else:
-            twin = _pointwise.emit(edit, node, stack.fold, stack.carrier.carried)
-            stack.lengths[node.outputs[0]] = stack.length((_pointwise.operands(edit.graph, node) or node.inputs)[0])
+            twin = pointwise.emit(edit, node, stack.fold, stack.carrier.carried)
+            stack.lengths[node.outputs[0]] = stack.length((pointwise.operands(edit.graph, node) or node.inputs)[0])
         if node in uncropped:
-            reader = _pointwise.follower(edit.graph, node.outputs[0])
+            reader = pointwise.follower(edit.graph, node.outputs[0])
             if reader is not None and reader in members:
                 uncropped.add(reader)
             else:

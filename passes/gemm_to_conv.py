@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, operators
+from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits, operators, value_of
 
 _PRODUCTS = ("Gemm", "MatMul")
 
@@ -16,6 +16,7 @@ _PRODUCTS = ("Gemm", "MatMul")
 class GemmToConv(Pass):
     summary = "Rewrite Flatten with Gemm or MatMul as a convolution, for the DLA"
     order = 14
+    traits = Traits(repairs=("dla-matmul",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         limits = context.target.dla_limits
@@ -76,9 +77,7 @@ def _image(edit: Edit, name: str, features: int, kernel: int) -> str:
 
 
 def _constant(edit: Edit, name: str, factor: float = 1.0) -> Array:
-    array = edit.constant(name)
-    if array is None:
-        raise Refused("weights-not-constant", f"'{name}' cannot be computed")
+    array = value_of(edit, name)
     return array if factor == 1 else (array * factor).astype(array.dtype)
 
 

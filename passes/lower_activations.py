@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused
+from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, Traits, value_of
 
 Lowering = Callable[[Edit, Node], str]
 
@@ -17,6 +17,7 @@ Lowering = Callable[[Edit, Node], str]
 class LowerActivations(Pass):
     summary = "Spell hard-swish, hard-sigmoid, Div by a constant and the like with operators that the DLA has"
     order = 16
+    traits = Traits(repairs=("dla-clip",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes if context.target.dla_limits else ():
@@ -100,9 +101,7 @@ def _clamp(low: float, high: float, edit: Edit, node: Node) -> str:
 
 
 def _divide(edit: Edit, node: Node) -> str:
-    divisor = edit.constant(node.inputs[1])
-    if divisor is None:
-        raise Refused("weights-not-constant", f"'{node.inputs[1]}' cannot be computed")
+    divisor = value_of(edit, node.inputs[1])
     with np.errstate(all="ignore"):
         reciprocal: Array = np.asarray(1 / divisor.astype(np.float64)).astype(divisor.dtype)
     if not (np.isfinite(reciprocal) & (abs(reciprocal) >= np.finfo(divisor.dtype).tiny)).all():

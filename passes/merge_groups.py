@@ -8,25 +8,36 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import (
+    Array,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
 
-from ._nodes import convolutions, emit_convolution
+from .common.traits import only_on_rtx
 
 _WIDTHS = (64, 32, 16, 128)  # channels of a merged group
 _MAX_WEIGHTS = 2**24
+_MERGED = "merged-groups"
 
 
 class MergeGroups(Pass):
     summary = "Merge narrow groups into fewer, wider ones with block-diagonal weights"
     order = 22
+    traits = only_on_rtx(Traits(repairs=("dla-deconv-groups",), least_gain_us=5, marks=(_MERGED,)))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for found in convolutions(graph, lambda conv: conv.groups > 1):
-            if isinstance(found, Refusal):
-                yield found
-                continue
-            node, conv = found
-            if "/merge-groups" in node.inputs[1]:
+        for node, conv in (yield from convolutions(graph, lambda conv: conv.groups > 1)):
+            if _MERGED in node.marks:
                 continue
             width = min(conv.inputs, conv.outputs) // conv.groups
             divisors = [n for n in range(2, min(conv.groups, max(_WIDTHS)) + 1) if conv.groups % n == 0]

@@ -10,12 +10,15 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Refused
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, value_of
+
+from .common.traits import only_on_rtx
 
 
 class MergeSiblings(Pass):
     summary = "Merge convolutions that share an input and a geometry, such as the two halves of an STFT"
     order = 25
+    traits = only_on_rtx(Traits())
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         families: dict[tuple[str, Convolution], dict[Node, int]] = defaultdict(dict)
@@ -31,20 +34,14 @@ class MergeSiblings(Pass):
                 )
 
 
-def _value(edit: Edit, name: str) -> Array:
-    value = edit.constant(name)
-    if value is None:
-        raise Refused("weights-not-constant", f"'{name}' cannot be computed ahead of time")
-    return value
-
-
 def _build(widths: Mapping[Node, int], conv: Convolution, edit: Edit) -> None:
     first = next(iter(widths))
-    weights = np.concatenate([_value(edit, node.inputs[1]) for node in widths])
+    weights = np.concatenate([value_of(edit, node.inputs[1]) for node in widths])
     inputs = [first.inputs[0], edit.store(weights, first.inputs[1])]
     if any(node.input(2) for node in widths):
         biases = [
-            _value(edit, node.inputs[2]) if node.input(2) else np.zeros(n, weights.dtype) for node, n in widths.items()
+            value_of(edit, node.inputs[2]) if node.input(2) else np.zeros(n, weights.dtype)
+            for node, n in widths.items()
         ]
         inputs.append(edit.store(np.concatenate(biases), first.input(2)))
     result = edit.clone(first, inputs, **conv.attributes())[0]

@@ -6,10 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Axis, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import (
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
 
-from ._dilation import spread
-from ._nodes import convolutions, emit_convolution
+from .common.dilation import spread
 
 
 def overpadded(axis: Axis, limit: int) -> bool:
@@ -19,16 +31,15 @@ def overpadded(axis: Axis, limit: int) -> bool:
 class MovePads(Pass):
     summary = "Move padding beyond the DLA's limit into a Pad node, or fill a dilated kernel until it covers it"
     order = 71
+    traits = Traits(repairs=("dla-pad",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not (limits := context.target.dla_limits):
             return
         limit = limits["pad"]
-        for found in convolutions(graph, lambda c: not c.transposed and any(overpadded(a, limit) for a in c.axes)):
-            if isinstance(found, Refusal):
-                yield found
-                continue
-            node, conv = found
+        for node, conv in (
+            yield from convolutions(graph, lambda c: not c.transposed and any(overpadded(a, limit) for a in c.axes))
+        ):
             if any(axis.same for axis in conv.axes):
                 yield Refusal(node, "unknown-geometry", f"{conv}: its padding depends on a dynamic length")
                 continue

@@ -7,12 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits
 
 
 class ResizeByScales(Pass):
     summary = "Rewrite a Resize by sizes as one by whole scales, for the DLA"
     order = 8
+    traits = Traits(repairs=("dla-resize",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes if context.target.dla_limits else ():

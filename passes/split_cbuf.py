@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, weights_refusal
 
-from ._channels import input_splits, largest
-from ._nodes import weights_refusal
-from ._splitting import sum_of_kernel_pieces
+from .common.channels import input_splits, largest
+from .common.splitting import sum_of_kernel_pieces
 
 
 class SplitCbuf(Pass):
     summary = "Split a convolution that exceeds the DLA's buffer, by input channels, groups or kernel rows"
     order = 80
+    traits = Traits(repairs=("dla-cbuf", "dla-cbuf-grouped"), partial_sums=True)
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes if context.target.dla_limits else ():

@@ -5,26 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, convolutions
 
-from ._channels import even_bounds, input_splits, joined, output_pieces
-from ._nodes import convolutions
+from .common.channels import even_bounds, input_splits, joined, output_pieces
+
+_SPLIT = "split-by-channels"
 
 
 class SplitChannels(Pass):
     summary = "Split a convolution with more than the DLA's 8192 input or output channels"
     order = 78
+    traits = Traits(repairs=("dla-channels",), partial_sums=True, marks=(_SPLIT,))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not (limit := context.target.dla_limits.get("channels")):
             return
-        for found in convolutions(graph, lambda conv: max(conv.inputs, conv.outputs) > limit):
-            if isinstance(found, Refusal):
-                yield found
-                continue
-            node, conv = found
+        for node, conv in (yield from convolutions(graph, lambda conv: max(conv.inputs, conv.outputs) > limit)):
             widest = max(conv.inputs, conv.outputs) // conv.groups
-            if node.inputs[1].count("/split-channels") > 1:  # by outputs and by inputs; another pass has widened it
+            if node.marks.count(_SPLIT) > 1:  # by outputs and by inputs; another pass has widened it
                 yield Refusal(node, "already-split", f"{conv} is a piece of an earlier split")
             elif conv.groups == 1 and conv.outputs > limit:
                 bounds = even_bounds(conv.outputs, limit)

@@ -5,24 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, convolutions
 
-from ._nodes import convolutions
-from ._splitting import sum_of_kernel_pieces
+from .common.splitting import sum_of_kernel_pieces
 
 
 class SplitKernel(Pass):
     summary = "Split a kernel larger than the DLA's 32 into a sum of smaller ones"
     order = 72
+    traits = Traits(repairs=("dla-kernel",), partial_sums=True)
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not (limit := context.target.dla_limits.get("kernel")):
             return
-        for found in convolutions(graph, lambda conv: not conv.transposed and max(conv.kernel) > limit):
-            if isinstance(found, Refusal):
-                yield found
-                continue
-            node, conv = found
+        for node, conv in (
+            yield from convolutions(graph, lambda conv: not conv.transposed and max(conv.kernel) > limit)
+        ):
             index = conv.kernel.index(max(conv.kernel))
             count = -(-conv.kernel[index] // limit)
             for taps in dict.fromkeys((-(-conv.kernel[index] // count), limit)):

@@ -12,12 +12,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from rewriter.errors import InputError, MeasureError, NotEquivalentError, PassError, RewriterError, UnverifiedError
+from rewriter.version import __version__
 
 if TYPE_CHECKING:
-    from rewriter.findings import check
+    from rewriter.api.check import check
+    from rewriter.api.optimize import optimize
+    from rewriter.api.result import Result
+    from rewriter.engine.plan import Plan
     from rewriter.measure.bench import bench
-    from rewriter.pipeline import Result, optimize
-    from rewriter.plan import Plan
     from rewriter.verify.models import verify
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -31,6 +33,7 @@ __all__ = [
     "Result",
     "RewriterError",
     "UnverifiedError",
+    "__version__",
     "bench",
     "check",
     "optimize",
@@ -38,11 +41,11 @@ __all__ = [
 ]
 # Imported on first use, so that `--help` and the hook load only what they need.
 _LAZY = {
-    "Plan": "plan",
-    "Result": "pipeline",
+    "Plan": "engine.plan",
+    "Result": "api.result",
     "bench": "measure.bench",
-    "check": "findings",
-    "optimize": "pipeline",
+    "check": "api.check",
+    "optimize": "api.optimize",
     "verify": "verify.models",
 }
 

@@ -10,10 +10,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from rewriter import choosers, discovery, driver
+from rewriter.api.settings import Settings
+from rewriter.engine import choosers, discovery, driver
+from rewriter.engine.site import Decision
 from rewriter.graph.load import load
+from rewriter.graph.sampling import assume
 from rewriter.graph.save import to_proto
-from rewriter.pipeline import make_context
 
 os.environ.setdefault("ALLOW_RELEASED_ONNX_OPSET_ONLY", "0")
 import onnxruntime
@@ -36,9 +38,9 @@ _select = functools.cache(discovery.select)
 
 def rewrite(model, *passes, choose=choosers.by_force, **settings):
     """The rewritten model, and the driver's outcome."""
-    work = load(model)
-    work.assume(None)
-    outcome = driver.run(work, _select(passes), make_context(settings), choose)
+    work, chosen = load(model), Settings(**settings)
+    assume(work, None)
+    outcome = driver.run(work, _select(passes), chosen.context(chosen.judge()), choose)
     return to_proto(work), outcome
 
 
@@ -62,7 +64,7 @@ def every_candidate(model, name, **settings):
             if site.id not in pending or candidate is None:
                 return None
             pending.clear()
-            return driver.Decision("chosen", "chosen", candidate, site.draft(candidate))
+            return Decision("chosen", "chosen", candidate, site.draft(candidate))
 
         yield params, forced(model, name, choose=choose, **settings)
 

@@ -18,7 +18,8 @@ import oracle
 from nets import BF16, FP16, FP32, NEWEST_OPSET, Net
 from onnx import TensorProto, helper, numpy_helper
 
-from rewriter import choosers, driver
+from rewriter.engine import choosers
+from rewriter.engine.site import Decision
 from rewriter.graph import operators
 from rewriter.measure.network import parse_summary
 
@@ -390,8 +391,8 @@ def random_chooser(rng):
     def choose(site):
         for candidate in rng.sample(site.candidates, len(site.candidates)):
             edit = site.draft(candidate)
-            if edit and sum(array.size for array in edit._constants.values()) <= 50 * _MOST_ELEMENTS:
-                return driver.Decision("random", "random", candidate, edit)
+            if edit and sum(array.size for array in edit.constants.values()) <= 50 * _MOST_ELEMENTS:
+                return Decision("random", "random", candidate, edit)
         return None
 
     return choose

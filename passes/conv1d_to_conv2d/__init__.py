@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Carrier, Context, Edit, Graph, Node, Pass, Refusal, grow_regions, operators
+from rewriter.pass_api import (
+    Candidate,
+    Carrier,
+    Context,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    grow_regions,
+    operators,
+)
 
 from .handlers import Step, steps_of
 
@@ -13,6 +25,7 @@ from .handlers import Step, steps_of
 class Conv1dToConv2d(Pass):
     summary = "Lift regions of 1D convolutions to 2D, so that TensorRT does not wrap each in reshapes"
     order = 10
+    traits = Traits(repairs=("dla-conv1d",), proven_on=("tensorrt",), doubt="on this engine it gains or loses 1 or 2%")
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         convs = [n for n in graph.nodes if n.op in operators.CONVOLUTIONS and _is_1d(graph, n)]

@@ -6,9 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rewriter.pass_api import Carrier, Edit, Graph, Node, is_weight, operators
-
-from .._nodes import integers, is_expanded
+from rewriter.pass_api import Carrier, Edit, Graph, Node, integers, is_expanded, is_weight, operators
 
 Rewrite = Callable[[Carrier], Sequence[str]]
 

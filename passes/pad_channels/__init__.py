@@ -4,12 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Carrier, Context, Edit, Graph, Node, Pass, Refusal, connected, operators
+from rewriter.pass_api import (
+    Candidate,
+    Carrier,
+    Context,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    connected,
+    convolutions,
+    operators,
+)
 
-from .._nodes import convolutions
+from ..common.traits import only_on_rtx
 from . import handlers, layers
 from .analysis import Analysis
 from .spaces import Layouts, Space
@@ -22,14 +36,12 @@ _THIN_INPUT = 4  # channels; engines have kernels of their own for such inputs
 class PadChannels(Pass):
     summary = "Pad channels to the multiples that Tensor Cores need, growing the weights of whole regions"
     order = 28
+    traits = Traits()
+    traits_by_kind = MappingProxyType({"thin-input": only_on_rtx(traits)})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        analysis, geometry = Analysis(graph), {}
-        for found in convolutions(graph, lambda conv: True):
-            if isinstance(found, Refusal):
-                yield found
-            else:
-                geometry[found[0]] = found[1]
+        analysis = Analysis(graph)
+        geometry = dict((yield from convolutions(graph, lambda conv: True)))
         for node in graph.nodes:
             if node in geometry:
                 analysis.add(node, layers.convolution(analysis, node, geometry[node], context))

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rewriter.pass_api import Carrier, Node, is_weight, operators
+from rewriter.pass_api import Carrier, Node, integers, is_expanded, is_weight, operators
 
-from .._nodes import integers, is_expanded
 from .analysis import Analysis, Port, Step
 from .spaces import Layouts, Space, unify
 

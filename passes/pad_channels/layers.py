@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rewriter.pass_api import Array, Carrier, Context, Convolution, Node, Refused, is_weight
+from rewriter.pass_api import Array, Carrier, Context, Convolution, Node, Refused, emit_convolution, is_weight
 
-from .._nodes import emit_convolution
 from .analysis import Analysis, Port, Step
 from .spaces import Layouts, Space, unify
 

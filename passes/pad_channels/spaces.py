@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewriter.pass_api import Array
-
-from .._nodes import round_up
+from rewriter.pass_api import Array, round_up
 
 
 @dataclass(eq=False)
@@ -28,14 +26,14 @@ class Space:
     fixed: bool = False  # cannot be padded
     entered: bool = False  # padding it takes a Pad
     left: bool = False  # padding it takes a Slice
-    _merged: Space | None = None
+    merged: Space | None = None
 
     @property
     def root(self) -> Space:
         space = self
-        while space._merged is not None:
-            space._merged = space._merged._merged or space._merged
-            space = space._merged
+        while space.merged is not None:
+            space.merged = space.merged.merged or space.merged
+            space = space.merged
         return space
 
     def family(self) -> Iterator[Space]:
@@ -63,7 +61,7 @@ def unify(first: Space, second: Space) -> bool:
             return False
     a.groups = math.lcm(a.groups, b.groups)
     a.fixed, a.entered, a.left = a.fixed or b.fixed, a.entered or b.entered, a.left or b.left
-    b._merged = a
+    b.merged = a
     return True
 
 

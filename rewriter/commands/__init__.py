@@ -12,7 +12,8 @@ from collections.abc import Sequence
 
 from rewriter.commands import bench, check, optimize, passes, verify
 from rewriter.errors import RewriterError, brief
-from rewriter.report.text import plain
+from rewriter.report.terminal import plain
+from rewriter.version import __version__
 
 _COMMANDS = {
     "optimize": (optimize, "rewrite a model, verify the result and write it"),
@@ -26,18 +27,12 @@ _STATUSES = (
 )
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        print(f"trt-rewriter {version('trt-rewriter')}")
-        parser.exit()
-
-
 def build_parser() -> argparse.ArgumentParser:
     description = "Exact, verified rewrites that make ONNX models faster under TensorRT."
     parser = argparse.ArgumentParser(prog="trt-rewriter", description=description, epilog=_STATUSES, allow_abbrev=False)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument(
+        "--version", action="version", version=f"trt-rewriter {__version__}", help="show the version and exit"
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (module, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES, allow_abbrev=False)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from rewriter.commands.options import add_options, settings
 from rewriter.errors import InputError, RewriterError, brief
-from rewriter.report.findings import FORMAT, VERSION, Finding, Findings
+from rewriter.report.findings import FORMAT, VERSION, Findings
 from rewriter.report.findings_text import annotation, as_annotations, as_text
-from rewriter.report.text import plain
+from rewriter.report.records import Finding
+from rewriter.report.terminal import plain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,30 +27,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="show every finding, its source and every node")
 
 
-def _accepted(function: Callable[..., object], options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key in inspect.signature(function).parameters}
-
-
 def _examine(path: str, options: Mapping[str, Any]) -> Findings:
-    from rewriter.findings import check, matching_codes
+    from rewriter.api.check import checked, matching_codes
+    from rewriter.api.settings import Settings
     from rewriter.graph.load import LfsPointerError
 
+    chosen = Settings.of(options)
     try:
-        return check(path, **_accepted(check, options))
+        return checked(path, chosen)
     except LfsPointerError:
-        severity = "error" if "lfs-pointer" in matching_codes(options.get("errors", ())) else "note"
+        severity = "error" if "lfs-pointer" in matching_codes(chosen.errors) else "note"
         note = Finding("lfs-pointer", severity, "", "skipped: a Git LFS pointer, not the model", "git lfs pull")
-        found = [] if note.code in matching_codes(options.get("ignore", ())) else [note]
-        return Findings(path, options.get("target", "tensorrt"), options.get("precision", "fp16"), found)
+        found = [] if note.code in matching_codes(chosen.ignore) else [note]
+        return Findings(path, chosen.target, chosen.precision, found)
 
 
 def _fix(path: str, options: Mapping[str, Any]) -> Findings:
     """Rewrite a model in place, and say what is left."""
-    from rewriter.findings import skipped_passes
-    from rewriter.pipeline import optimize
+    from rewriter.api.check import without_ignored
+    from rewriter.api.optimize import optimized
+    from rewriter.api.settings import Settings
 
-    skip = skipped_passes(options.get("skip", ()), options.get("ignore", ()))
-    result = optimize(path, **_accepted(optimize, {**options, "skip": skip}))
+    result = optimized(path, without_ignored(Settings.of(options)))[0]
     result.save(path)
     left = _examine(path, options)
     applied = dict.fromkeys(remark.pass_name for remark in result.report.remarks if remark.kind == "applied")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import sys
 from pathlib import Path
 
 from rewriter.commands.options import add_options, settings
-from rewriter.errors import InputError, MeasureError, NotEquivalentError, UnverifiedError
+from rewriter.errors import InputError, NotEquivalentError, UnverifiedError
 from rewriter.files import require_writable
 from rewriter.report import text
-from rewriter.report.records import require_report_path
+from rewriter.report.report import require_report_path
+from rewriter.report.terminal import plain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,45 +52,27 @@ def _check_paths(args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_paths(args)
-    from rewriter import pipeline
-    from rewriter.graph.load import load, reload
-    from rewriter.measure.network import parse_summary
+    from rewriter.api.optimize import optimized
+    from rewriter.api.settings import Settings
 
-    accepted = inspect.signature(pipeline.optimize).parameters
-    options = {key: value for key, value in settings(args, args.model).items() if key in accepted}
-    options |= {name: getattr(args, name) for name in ("to_fp16", "plan", "tune", "tune_budget", "tune_cache")}
+    options = settings(args, args.model)
+    options |= {name: getattr(args, name) for name in ("to_fp16", "plan", "tune", "tune_budget", "tune_cache", "bench")}
     options |= {
         "verify": not args.no_verify,
         "reproducer": f"{args.output}.reproducer",
         "progress": sys.stderr.isatty(),
     }
-    model = load(args.model)
     try:
-        result = pipeline.optimize(model, **options)
+        result, failure = optimized(args.model, Settings.of(options))
     except (NotEquivalentError, UnverifiedError) as error:
         raise type(error)(f"{error}. Nothing was written to {args.output}") from error
-    failure = None
-    if args.bench:
-        try:
-            pipeline.add_benchmark(result, reload(model), options)
-        except MeasureError as error:
-            failure = error
-    in_place = Path(args.model).resolve() == Path(args.output).resolve()
-    parsed = parse_summary([Path(args.model)]) if in_place and not args.no_verify else None
     result.save(args.output)
-    if not args.no_verify:
-        paths = [Path(args.output)] if in_place else [Path(args.model), Path(args.output)]
-        if both := (parsed or []) + (parse_summary(paths) or []):
-            columns = {"parses": [s.parses for s in both], "reshapes": [s.reshapes for s in both]}
-            result.report._sections["parser"] = {"engine": both[0].engine, **columns, "errors": [s.error for s in both]}
-            if both[-1].error:
-                result.report._notes.append(f"{both[0].engine} cannot parse the result: {both[-1].error}")
     if args.save_plan:
         result.plan.save(args.save_plan)
     if args.report:
         result.report.save(args.report)
     print(text.render(result.report.to_dict(), args.verbose))
-    print(text.plain(f"wrote {args.output}"))
+    print(plain(f"wrote {args.output}"))
     if failure:
         raise failure
     return 0

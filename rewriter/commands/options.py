@@ -8,9 +8,10 @@ import re
 import shlex
 from typing import Any
 
-from rewriter.commands.shapes import parse_shapes
+from rewriter.config.choices import PRECISIONS, TARGETS
+from rewriter.config.project import merged, project_settings
+from rewriter.config.shapes import parse_shapes
 from rewriter.errors import InputError
-from rewriter.targets import PRECISIONS, TARGETS
 
 _SWITCH = {"action": "store_true", "default": None}
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -66,8 +67,6 @@ def settings(args: argparse.Namespace, path: str) -> dict[str, Any]:
 
     Flags win over pyproject.toml.
     """
-    from rewriter.config import merged, project_settings
-
     names = (name.replace("-", "_") for name in _OPTIONS if name != "report")
     flags = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     for name in {"passes", "skip", "ignore", "errors"} & flags.keys():

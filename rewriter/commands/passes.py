@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from rewriter.errors import PassError
-from rewriter.report.text import table
+from rewriter.report.terminal import table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rewriter import discovery
+    from rewriter.engine import discovery
 
     rows, broken = [], []
     for name, entry in discovery.installed().items():

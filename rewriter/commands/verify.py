@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from rewriter.commands.options import add_options, settings
-from rewriter.report.text import plain
+from rewriter.report.terminal import plain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

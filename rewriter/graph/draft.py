@@ -1,21 +1,25 @@
-"""A batch of changes to one scope: drafted without touching the graph, then judged, then committed or dropped."""
+"""A rewrite while it is being written. It leaves the scope untouched, and ends as a `Change`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
-from onnx import GraphProto, checker, helper
+from onnx import FunctionProto, helper
 
-from rewriter.errors import brief
-from rewriter.graph.geometry import Convolution
+from rewriter.graph.change import Change
 from rewriter.graph.inference import concrete
-from rewriter.graph.model import Graph, Infos, as_proto
-from rewriter.graph.node import Node
+from rewriter.graph.model import Infos, Scope
+from rewriter.graph.node import Node, attributes_of, bodies_of, id_of, origins_of, place_of, proto_of, reads_of, rewired
 from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.shapes import infer, schema
-from rewriter.graph.tensors import Array, Info, Shape, info_of_array
+from rewriter.graph.tensors import Array, info_of_array
+from rewriter.graph.traits import Traits
+from rewriter.graph.view import Overlay
+
+_NO_TRAITS = Traits()
 
 
 class BrokenEditError(Exception):
@@ -30,101 +34,83 @@ class Refused(Exception):
         self.code = code
 
 
-def rewired(node: Node, inputs: Sequence[str], outputs: Sequence[str]) -> Node:
-    """The same node between other tensors."""
-    proto = copy_of(node._proto)
-    proto.input[:], proto.output[:] = inputs, outputs
-    twin = Node(proto, node._id)
-    twin._origins, twin._place, twin._subgraphs = node._origins, node._place, node._subgraphs
-    return twin
+class Draft(Overlay):
+    """New names and ids derive from `anchor` and `tag`. With `sketch`, large constants may be left as outlines."""
 
+    infos: Infos
+    samples: Infos
+    constants: dict[str, Array]
+    made: dict[str, Node]
 
-class Draft:
-    """Reads like the graph with the changes made. `Edit` adds the operators that passes write with."""
-
-    def __init__(self, graph: Graph, anchor: Node, tag: str, sketch: bool = False) -> None:
-        self.graph, self.opset = graph, graph.opset
-        self._anchor, self._tag = anchor, tag
-        self._sketch, self._has_outlines = sketch, False  # with outlines for tensors it can be judged, not committed
+    def __init__(self, scope: Scope, anchor: Node, tag: str, sketch: bool = False) -> None:
+        self.scope, self.anchor, self.tag, self.sketch = scope, anchor, tag, sketch
+        self.has_outlines = False
+        self.infos, self.samples, self.constants, self.made = {}, {}, {}, {}
         self._added: list[Node] = []
         self._removed: dict[Node, None] = {}
-        self._constants: dict[str, Array] = {}
         self._replaced: dict[str, str] = {}
-        self._infos: Infos = {}
-        self._samples: Infos = {}
-        self._made: dict[str, Node] = {}
         self._taken: dict[str, int] = {}
-        self._cloned: set[Node] = set()
+        self._originals: dict[Node, Node] = {}
+        self._imports: dict[str, int] = {}
         self._stores: dict[object, list[str]] = {}
 
-    def info(self, name: str) -> Info:
-        return self._infos.get(name) or self.graph.info(name)
-
-    def sample(self, name: str) -> Shape | None:
-        return self._sample_info(name).static
-
-    def is_constant(self, name: str) -> bool:
-        if name in self._infos:
-            return name in self._constants or self._infos[name].known is not None
-        return self.graph.is_constant(name)
-
-    def constant(self, name: str) -> Array | None:
-        return self._constants.get(name, self._infos[name].known) if name in self._infos else self.graph.constant(name)
-
-    def producer(self, name: str) -> Node | None:
-        return self._made.get(name) or self.graph.producer(name)
-
-    def convolution(self, node: Node) -> Convolution | None:
-        if node.op not in CONVOLUTIONS:
-            return None
-        return Convolution.of(node, self.info(node.input(0)), self.info(node.input(1)))
-
-    def store(self, array: Array, like: str = "") -> str:
-        """Add a constant, named after the tensor `like`. Equal constants from one source are stored once."""
-        key = (like, array.dtype, array.shape, b"" if like else array.tobytes())
-        candidates: list[str] = [*self._stores.get(key, ()), *self.graph._stores.get(key, ())]
-        for name in candidates:
-            earlier = self.constant(name) if name in self._constants or self.graph._defines(name) else None
-            if earlier is not None and earlier.tobytes() == array.tobytes():
-                return name
-        name = self._fresh(f"{like or self._anchor.name}/{self._tag}")
-        self._stores.setdefault(key, []).append(name)
-        self._constants[name] = array
-        self._infos[name] = self._samples[name] = info_of_array(array)
+    def fresh(self, stem: str) -> str:
+        """A name that nothing in the model has."""
+        name = stem
+        while name in self._taken or name in self.scope.model.names:
+            self._taken[stem] = self._taken.get(stem, 0) + 1
+            name = f"{stem}_{self._taken[stem]}"
+        self._taken.setdefault(name, 0)
         return name
 
-    def op(self, op: str, *inputs: str, **attributes: Any) -> str:
-        """Add a standard operator with one output. An attribute that is None is left out."""
-        if schema(op, self.opset) is None:
-            raise Refused("opset-too-old", f"opset {self.opset} has no {op}")
-        name = self._fresh(f"{self._anchor.name}/{self._tag}/{op}")
-        node = Node(helper.make_node(op, inputs, [name], name, **attributes))
-        node._id, node._place = f"{self._anchor._id}/{self._tag}.{len(self._added)}", self._anchor._place
-        node._origins = self._anchor._origins if op in CONVOLUTIONS else ()
-        return self._append(node)[0]
+    def store(self, array: Array, like: str = "") -> str:
+        key = (like, array.dtype, array.shape, b"" if like else array.tobytes())
+        candidates: list[str] = [*self._stores.get(key, ()), *self.scope.stores.get(key, ())]
+        for name in candidates:
+            earlier = self.constant(name) if name in self.constants or self.scope.defines(name) else None
+            if earlier is not None and earlier.tobytes() == array.tobytes():
+                return name
+        name = self.fresh(f"{like or self.anchor.name}/{self.tag}")
+        self._stores.setdefault(key, []).append(name)
+        self.constants[name] = array
+        self.infos[name] = self.samples[name] = info_of_array(array)
+        return name
 
-    def clone(self, node: Node, inputs: Sequence[str], op: str = "", **attributes: Any) -> list[str]:
-        """Add a copy of a node with other inputs, and return its outputs. An attribute that is None is removed.
+    def node(
+        self, op: str, inputs: Sequence[str], outputs: int, attributes: Mapping[str, Any], version: int = 1
+    ) -> list[str]:
+        domain, _, op_type = op.rpartition("::")
+        if domain:
+            self._imports[domain] = version
+        elif schema(op_type, self.opset) is None:
+            raise Refused("opset-too-old", f"opset {self.opset} has no {op_type}")
+        if outputs < 1:
+            raise BrokenEditError(f"it adds a {op} with no output")
+        names = [self.fresh(f"{self.anchor.name}/{self.tag}/{op_type}") for _ in range(outputs)]
+        proto = helper.make_node(op_type, inputs, names, names[0], domain=domain or None)
+        for key, value in sorted(attributes.items()):
+            if value is not None:
+                proto.attribute.append(helper.make_attribute(key, value))
+        identity = f"{id_of(self.anchor)}/{self.tag}.{len(self._added)}"
+        origins = origins_of(self.anchor) if op in CONVOLUTIONS else ()
+        return self._append(Node(proto, identity, place_of(self.anchor), origins))
 
-        The first copy keeps the node's name and metadata, if the original goes.
-        """
-        proto = copy_of(node._proto)
+    def clone(self, node: Node, inputs: Sequence[str], op: str = "", /, **attributes: Any) -> list[str]:
+        proto = copy_of(proto_of(node))
         proto.op_type = op or proto.op_type
         proto.input[:] = inputs
-        proto.output[:] = [name and self._fresh(f"{name}/{self._tag}") for name in node.outputs]
+        proto.output[:] = [name and self.fresh(f"{name}/{self.tag}") for name in node.outputs]
         if attributes:
             del proto.attribute[:]
-            proto.attribute.extend(a for name, a in node._attributes.items() if name not in attributes)
+            proto.attribute.extend(a for name, a in attributes_of(node).items() if name not in attributes)
             proto.attribute.extend(helper.make_attribute(k, v) for k, v in attributes.items() if v is not None)
-        twin = Node(proto, node._id)
-        twin._origins, twin._place = node._origins, node._place
-        self._cloned.add(twin)
+        twin = Node(proto, id_of(node), place_of(node), origins_of(node), bodies_of(node))
+        self._originals[twin] = node
         return self._append(twin)
 
     def replace(self, old: str, new: str) -> None:
-        """Let `new` take over the name and the readers of `old`. Whatever only served `old` is removed."""
-        before, after = self.graph.info(old), self.info(new)
-        if self.graph.producer(old) is None:
+        before, after = self.scope.info(old), self.info(new)
+        if self.scope.producer(old) is None:
             raise BrokenEditError(f"it replaces '{old}', which no node of this graph makes")
         if before.dtype and after.dtype and before.dtype != after.dtype:
             raise BrokenEditError(f"it changes the type of '{old}'")
@@ -135,161 +121,108 @@ class Draft:
         self._replaced[old] = new
 
     def remove(self, nodes: Iterable[Node]) -> None:
-        """Remove nodes. Any output of theirs that is still read must be replaced."""
         self._removed.update(dict.fromkeys(nodes))
 
-    def _sample_info(self, name: str) -> Info:
-        return self._samples.get(name) or self.graph._sample_info(name)
+    def finish(
+        self, listed: Iterable[Node] = (), traits: Traits = _NO_TRAITS, references: Sequence[FunctionProto] = ()
+    ) -> Change:
+        """Settle what is added and what is removed. Of the `listed` nodes, those that stay are relied on."""
+        if not self._replaced:
+            raise BrokenEditError("it replaces no tensor")
+        names: dict[str, str] = {}
+        for old, new in self._replaced.items():
+            if new not in self.made or new in names:
+                [new] = self.node("Identity", [new], 1, {})
+            names[new] = old
+        needed, kept = set(names), []
+        for node in reversed(self._added):
+            if needed.intersection(node.outputs):
+                needed.update(reads_of(node))
+                kept.append(node)
+        self._collect(needed)
+        added, copies = self._settled(kept[::-1], names)
+        domains = {proto_of(node).domain for node in added}
+        return Change(
+            scope=self.scope,
+            traits=traits,
+            removed=tuple(self._removed),
+            added=tuple(added),
+            relied_on=tuple(node for node in dict.fromkeys(listed) if node not in self._removed),
+            replaced=tuple(self._replaced),
+            constants=MappingProxyType({name: array for name, array in self.constants.items() if name in needed}),
+            infos=MappingProxyType(self.infos),
+            samples=MappingProxyType(self.samples),
+            made=MappingProxyType({name: node for node in added for name in node.outputs}),
+            copies=MappingProxyType(copies),
+            imports=MappingProxyType({name: version for name, version in self._imports.items() if name in domains}),
+            references=tuple(references),
+            stores=MappingProxyType(self._stores),
+            place=place_of(self.anchor),
+            is_sketch=self.has_outlines,
+        )
 
-    def _fresh(self, stem: str) -> str:
-        name = stem
-        while name in self._taken or name in self.graph._model.names:
-            self._taken[stem] = self._taken.get(stem, 0) + 1
-            name = f"{stem}_{self._taken[stem]}"
-        self._taken.setdefault(name, 0)
-        return name
+    def discard(self) -> None:
+        """Free the contents now: a pass's helpers often hold the draft in a reference cycle."""
+        vars(self).clear()
 
     def _append(self, node: Node) -> list[str]:
         for name in node.inputs:
-            if name and name not in self._infos and not self.graph._owner(name)._defines(name):
+            if name and name not in self.infos and not self.scope.owner(name).defines(name):
                 raise BrokenEditError(f"{node.op} reads '{name}', which does not exist")
         inputs = [self.info(name) for name in node.inputs]
-        sampled = [self._sample_info(name) for name in node.inputs]
+        sampled = [self.sample_info(name) for name in node.inputs]
         infos = samples = infer(node, inputs, self.opset)
         if any(a is not b for a, b in zip(inputs, sampled, strict=True)):
             samples = [concrete(info) for info in infer(node, sampled, self.opset)]
         for name, info, sample in zip(node.outputs, infos, samples, strict=True):
             if name:
-                self._infos[name], self._samples[name], self._made[name] = info, sample, node
+                self.infos[name], self.samples[name], self.made[name] = info, sample, node
         self._added.append(node)
         return list(node.outputs)
 
-    def _finish(self) -> None:
-        """Settle what is added and what is removed."""
-        if not self._replaced:
-            raise BrokenEditError("it replaces no tensor")
-        names: dict[str, str] = {}
-        for old, new in self._replaced.items():
-            if new not in self._made or new in names:
-                new = self.op("Identity", new)
-            names[new] = old
-        needed, kept = set(names), []
-        for node in reversed(self._added):
-            if needed.intersection(node.outputs):
-                needed.update(node.inputs)
-                kept.append(node)
-        self._constants = {name: array for name, array in self._constants.items() if name in needed}
-        self._collect(needed)
-        self._added, self._made = [], {}
-        identities = {node._id for node in self._removed}
-        for node in reversed(kept):
-            cloned = node in self._cloned
-            if any(name in names for name in (*node.inputs, *node.outputs)):
-                node = rewired(node, *([names.get(n, n) for n in side] for side in (node.inputs, node.outputs)))
-            if cloned and node._id not in identities:
-                node._id = f"{self._anchor._id}/{self._tag}.copy{len(self._added)}"
-                node._proto.name = self._fresh(f"{node.name}/{self._tag}")
-            identities.discard(node._id)
-            self._added.append(node)
-            self._made.update(dict.fromkeys(node.outputs, node))
+    def _settled(self, nodes: Sequence[Node], names: Mapping[str, str]) -> tuple[list[Node], dict[Node, Node]]:
+        """The nodes under the `names` that they take over. The first copy of a removed node keeps its id and name."""
+        added: list[Node] = []
+        copies: dict[Node, Node] = {}
+        vacant = {id_of(node) for node in self._removed}
+        for node in nodes:
+            original = self._originals.get(node)
+            is_extra = original is not None and id_of(node) not in vacant
+            if is_extra and bodies_of(node):
+                raise BrokenEditError(f"it duplicates {original!r}, which has subgraphs")
+            if is_extra or any(name in names for name in (*node.inputs, *node.outputs)):
+                identity = f"{id_of(self.anchor)}/{self.tag}.copy{len(added)}" if is_extra else ""
+                inputs = [names.get(name, name) for name in node.inputs]
+                node = rewired(node, inputs, [names.get(name, name) for name in node.outputs], identity)
+            if is_extra:
+                proto_of(node).name = self.fresh(f"{node.name}/{self.tag}")
+            if original is not None:
+                copies[node] = original
+            vacant.discard(id_of(node))
+            added.append(node)
+        return added, copies
 
     def _collect(self, needed: set[str]) -> None:
         """Remove the producers of replaced tensors, and then all that only they read."""
-        graph = self.graph
+        scope = self.scope
         if stale := needed.intersection(self._replaced):
             raise BrokenEditError(f"it both reads and replaces '{min(stale)}'")
-        self.remove(graph._producers[old] for old in self._replaced)
+        self.remove(scope.producers[old] for old in self._replaced)
         readers: dict[str, int] = {}
 
         def is_read(name: str) -> bool:
-            left = readers.get(name, len(graph._consumers.get(name, ())))
-            return name not in self._replaced and (left > 0 or name in needed or name in graph._output_set)
+            left = readers.get(name, len(scope.readers.get(name, ())))
+            return name not in self._replaced and (left > 0 or name in needed or scope.is_output(name))
 
         pending = list(self._removed)
         while pending:
-            for name in dict.fromkeys(pending.pop()._reads()):
-                readers[name] = readers.get(name, len(graph._consumers[name])) - 1
-                source = graph.producer(name)
+            for name in dict.fromkeys(reads_of(pending.pop())):
+                readers[name] = readers.get(name, len(scope.readers[name])) - 1
+                source = scope.producer(name)
                 if source and source not in self._removed and not any(map(is_read, source.outputs)):
                     self._removed[source] = None
                     pending.append(source)
         for node in self._removed:
-            for name in filter(is_read, filter(None, node.outputs)):
-                raise BrokenEditError(f"it removes {node!r}, whose output '{name}' is still read")
-
-    def _validate(self) -> None:
-        """Hold the new operators against their schemas."""
-        context = checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = self.graph._model.proto.ir_version, {"": self.opset}
-        for node in self._added:
-            if self._tag in node._id and not node._proto.domain:
-                try:
-                    checker.check_node(node._proto, context)
-                except checker.ValidationError as error:
-                    raise BrokenEditError(brief(error)) from error
-
-    def _discard(self) -> None:
-        """Free the contents now: a pass's helpers often hold the draft in a reference cycle."""
-        vars(self).clear()
-
-    def _commit(self) -> None:
-        graph = self.graph
-        outer = {name: graph._owner(name) for node in self._removed for name in node._reads()}
-        for node in self._removed:
-            graph._remove(node)
-        for name, array in self._constants.items():
-            if isinstance(graph._proto, GraphProto) and graph._model.proto.ir_version > 3:
-                graph._initializers[name] = array
-                graph._model.names.add(name)
-            else:  # a function has no initializers, and IR version 3 wants each to be an input
-                holder = Node(helper.make_node("Constant", [], [name], name, value=as_proto("", array)), name)
-                holder._place = self._anchor._place
-                graph._add(holder)
-        for key, names in self._stores.items():
-            graph._stores[key] = [n for n in (*graph._stores.get(key, ()), *names) if graph._defines(n)]
-        for node in self._added:
-            graph._add(node)
-        for name in (*self._constants, *self._made):
-            if name in self._infos:
-                graph._infos[name], graph._samples[name] = self._infos[name], self._samples[name]
-        for node in self._added:
-            if node.op == "Identity" and node.outputs[0] in self._replaced:
-                _bypass(graph, node)
-        _mark_changed(graph)
-        for name, owner in outer.items():
-            _release(owner, name)
-
-
-def _bypass(graph: Graph, identity: Node) -> None:
-    """Drop an Identity, unless its output's name is seen from outside."""
-    source, name = identity.inputs[0], identity.outputs[0]
-    readers = graph.consumers(name)
-    if name not in graph._output_set and not any(reader._subgraphs for reader in readers):
-        graph._remove(identity)
-        for reader in readers:
-            graph._remove(reader)
-            graph._add(rewired(reader, [source if n == name else n for n in reader.inputs], reader.outputs))
-
-
-def _mark_changed(graph: Graph) -> None:
-    """Flag a scope and those around it, whose nodes may now capture other tensors."""
-    graph._changed = True
-    while graph._parent is not None:
-        parent = graph._parent
-        holder = next((node for node in parent._members if graph in node._subgraphs), None)
-        if holder is None:
-            return
-        parent._remove(holder)
-        graph._captured = None
-        parent._add(holder)
-        parent._changed, graph = True, parent
-
-
-def _release(graph: Graph, name: str) -> None:
-    """Drop a stored constant that an edit has left without a reader."""
-    if graph._consumers.get(name) or name in graph._output_set or name in graph._input_set:
-        return
-    graph._initializers.pop(name, None)
-    source = graph.producer(name)
-    if source is not None and source.op == "Constant":
-        graph._remove(source)
+            for name in node.outputs:
+                if name and is_read(name):
+                    raise BrokenEditError(f"it removes {node!r}, whose output '{name}' is still read")

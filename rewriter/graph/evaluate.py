@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from rewriter.graph import operators
 from rewriter.graph.dims import Dim, quotient
-from rewriter.graph.node import Node
+from rewriter.graph.node import Node, bodies_of, proto_of
 from rewriter.graph.tensors import Array, numpy_type
 
 _Values = Sequence[Any]
@@ -20,7 +20,7 @@ _NEVER = operators.RANDOM | operators.QUANTIZERS | operators.CONVOLUTIONS | {"Dr
 
 
 def foldable(node: Node) -> bool:
-    return node.op not in _NEVER and "::" not in node.op and not node._subgraphs
+    return node.op not in _NEVER and "::" not in node.op and not bodies_of(node)
 
 
 def argument(node: Node, values: _Values, index: int, name: str) -> list[Any] | None:
@@ -125,7 +125,7 @@ def _reference(node: Node, values: _Values, opset: int) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
     proto = NodeProto()
-    proto.CopyFrom(node._proto)
+    proto.CopyFrom(proto_of(node))
     proto.domain = ""
     feed = {name: value for name, value in zip(node.inputs, values, strict=True) if name}
     return list(ReferenceEvaluator(proto, opsets={"": opset}).run(None, feed))

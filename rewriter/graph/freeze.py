@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from rewriter.graph.edit import Edit
-from rewriter.graph.model import Model
+from rewriter.graph.commit import commit
+from rewriter.graph.draft import Draft
+from rewriter.graph.model import Model, Scope
+
+_MAKER = "static"
 
 
 def fold_shape_arithmetic(model: Model) -> None:
     """Store every small tensor that follows from shapes alone."""
-    for graph in reversed(model.scopes()):
-        derived: set[str] = set()
-        for node in graph.nodes:
-            from_shapes = node.op == "Shape" or derived.intersection(node.inputs)
-            if from_shapes and all(graph.info(name).known is not None for name in node.outputs):
-                derived.update(node.outputs)
-        folded = [node for node in graph.nodes if derived.intersection(node.outputs)]
-        if not any(graph.consumers(name) or name in graph.outputs for name in derived):
-            continue
-        edit = Edit(graph, folded[0], "static")
-        for name in (name for node in folded for name in node.outputs):
-            value = graph.info(name).known
-            read = name in graph.outputs or any(not derived.intersection(n.outputs) for n in graph.consumers(name))
-            if value is not None and read:
-                edit.replace(name, edit.store(value, name))
-        if edit._replaced:
-            edit.remove(folded)
-            edit._finish()
-            edit._commit()
+    for scope in reversed(model.scopes()):
+        _fold(scope)
+
+
+def _fold(scope: Scope) -> None:
+    derived: set[str] = set()
+    for node in scope.nodes:
+        from_shapes = node.op == "Shape" or derived.intersection(node.inputs)
+        if from_shapes and all(scope.info(name).known is not None for name in node.outputs):
+            derived.update(node.outputs)
+    folded = [node for node in scope.nodes if derived.intersection(node.outputs)]
+    values = {}
+    for name in (name for node in folded for name in node.outputs):
+        value = scope.info(name).known
+        read = scope.is_output(name) or any(not derived.intersection(n.outputs) for n in scope.consumers(name))
+        if value is not None and read:
+            values[name] = value
+    if not values:
+        return
+    draft = Draft(scope, folded[0], _MAKER)
+    for name, value in values.items():
+        draft.replace(name, draft.store(value, name))
+    draft.remove(folded)
+    commit(draft.finish(), _MAKER)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewriter.graph.dims import Dim
-from rewriter.graph.node import Node
+from rewriter.graph.node import Node, remembered
 from rewriter.graph.tensors import Info
 
 
@@ -88,10 +88,7 @@ class Convolution:
 
     @staticmethod
     def of(node: Node, data: Info, weights: Info) -> Convolution | None:
-        key = data.shape, weights.shape
-        if node._geometry is None or node._geometry[0] != key:
-            node._geometry = key, Convolution._read(node, data, weights)
-        return node._geometry[1]
+        return remembered(node, (data.shape, weights.shape), lambda: Convolution._read(node, data, weights))
 
     @staticmethod
     def _read(node: Node, data: Info, weights: Info) -> Convolution | None:

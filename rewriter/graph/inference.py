@@ -11,8 +11,8 @@ from onnx import GraphProto
 from rewriter.errors import InputError
 from rewriter.graph import limits
 from rewriter.graph.dims import symbol
-from rewriter.graph.model import Graph, Infos, Model, literal
-from rewriter.graph.node import Node
+from rewriter.graph.model import Infos, Model, Scope, literal
+from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.shapes import infer, schema
 from rewriter.graph.tensors import Array, Info, Shape, info_of_array, info_of_type
 
@@ -47,10 +47,10 @@ def _from_caller(info: Info) -> Info:
 class _Inference:
     def __init__(self, model: Model, sampling: bool) -> None:
         self.model, self.sampling = model, sampling
-        self.results: dict[Graph, Infos] = {}
-        self.calls: dict[Graph, dict[tuple[object, ...], tuple[list[Info], list[Info]]]] = {}
+        self.results: dict[Scope, Infos] = {}
+        self.calls: dict[Scope, dict[tuple[object, ...], tuple[list[Info], list[Info]]]] = {}
 
-    def run(self, inputs: Infos) -> dict[Graph, Infos]:
+    def run(self, inputs: Infos) -> dict[Scope, Infos]:
         self.scope(self.model.graph, inputs, {})
         for body in self.model.functions:
             calls = [arguments for arguments, _ in self.calls.get(body, {}).values()]
@@ -58,15 +58,15 @@ class _Inference:
             self.scope(body, dict(zip(body.inputs, map(_from_caller, merged), strict=False)), {})
         return self.results
 
-    def scope(self, graph: Graph, inputs: Infos, outer: Mapping[str, Info]) -> list[Info]:
-        proto, storage = graph._proto, self.model.storage
+    def scope(self, graph: Scope, inputs: Infos, outer: Mapping[str, Info]) -> list[Info]:
+        proto, storage = graph.proto, self.model.storage
         declared = {value.name: value.type for value in proto.value_info}
         if isinstance(proto, GraphProto):
             declared |= {value.name: value.type for value in (*proto.output, *proto.input)}
-        infos = {name: storage.info(tensor) for name, tensor in graph._initializers.items()}
+        infos = {name: storage.info(tensor) for name, tensor in graph.initializers.items()}
         for name in graph.inputs:
             if name in infos:
-                infos[name] = infos[name] if graph._stored(name) is not None else replace(infos[name], value=None)
+                infos[name] = infos[name] if graph.stored(name) is not None else replace(infos[name], value=None)
             else:
                 infos[name] = inputs.get(name) or (info_of_type(declared[name], name) if name in declared else Info())
                 infos[name] = concrete(infos[name]) if self.sampling else infos[name]
@@ -90,7 +90,7 @@ class _Inference:
             shape = tuple(symbol(f"{name}[{axis}]") for axis in range(len(shape)))
         return Info(info.dtype or hint.dtype, shape if info.shape is None else info.shape)
 
-    def node(self, graph: Graph, node: Node, visible: Mapping[str, Info]) -> list[Info]:
+    def node(self, graph: Scope, node: Node, visible: Mapping[str, Info]) -> list[Info]:
         inputs = [visible.get(name, Info()) for name in node.inputs]
         body = self.model.callee(node)
         if body is not None:
@@ -100,12 +100,12 @@ class _Inference:
                 arguments = [Info(info.dtype, info.shape) for info in inputs]
                 calls[key] = arguments, self.scope(body, dict(zip(body.inputs, arguments, strict=False)), {})
             return self.outside(node, calls[key][1])
-        if node._subgraphs:
+        if bodies_of(node):
             carried = {}
             if node.op == "Loop" and self.sampling:
-                names = node._subgraphs[0].inputs[2:]
+                names = bodies_of(node)[0].inputs[2:]
                 carried = {n: Info(i.dtype, i.shape) for n, i in zip(names, inputs[2:], strict=False) if i.static}
-            results = [self.scope(subgraph, carried, visible) for subgraph in node._subgraphs]
+            results = [self.scope(subgraph, carried, visible) for subgraph in bodies_of(node)]
             if node.op == "If":
                 return self.outside(node, [_common(column, "") for column in zip(*results, strict=False)])
             return self.outside(node, [Info(info.dtype) for info in results[0][1:]] if node.op == "Loop" else [])
@@ -133,12 +133,12 @@ def _with_shapes(model: Model, shapes: Mapping[str, Shape]) -> Infos:
 def infer_declared(model: Model) -> None:
     """Record in each scope what holds for every input."""
     for graph, infos in _Inference(model, sampling=False).run(_with_shapes(model, model.frozen)).items():
-        graph._infos, graph._samples, graph._constness = infos, dict(infos), {}
+        graph.infos, graph.samples, graph.constness = infos, dict(infos), {}
 
 
 def infer_samples(
     model: Model, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None
-) -> dict[Graph, Infos]:
+) -> dict[Scope, Infos]:
     """Each scope's tensors at the given input shapes."""
     inputs = _with_shapes(model, shapes) | {name: info_of_array(value) for name, value in (values or {}).items()}
     return _Inference(model, sampling=True).run(inputs)

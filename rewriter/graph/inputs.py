@@ -18,7 +18,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence
 
 def real_inputs(model: Model) -> dict[str, Info]:
     """The inputs that a caller must feed."""
-    return {name: model.graph.info(name) for name in model.graph.inputs if name not in model.graph._initializers}
+    return {name: model.graph.info(name) for name in model.graph.inputs if name not in model.graph.initializers}
 
 
 def show(shape: Sequence[Dim]) -> str:

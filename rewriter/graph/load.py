@@ -14,7 +14,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
 from rewriter.errors import InputError
 from rewriter.graph import limits
 from rewriter.graph.inference import infer_declared
-from rewriter.graph.model import Graph, Model
+from rewriter.graph.model import Model, Scope
 from rewriter.graph.tensors import Storage, is_external
 
 OLDEST_OPSET = 9
@@ -81,11 +81,11 @@ def _parse(path: Path) -> ModelProto:
         raise InputError("not an ONNX model") from error
 
 
-def _expanded_size(model: Model, graph: Graph, depth: int, sizes: dict[Graph, int]) -> int:
+def _expanded_size(model: Model, graph: Scope, depth: int, sizes: dict[Scope, int]) -> int:
     if depth > limits.MAX_NESTING:
         raise InputError(f"functions are recursive, or nested more than {limits.MAX_NESTING} deep")
     if graph not in sizes:
-        nodes = [node for scope in graph._scopes() for node in scope._members]
+        nodes = [node for scope in graph.nested() for node in scope.members]
         bodies = filter(None, map(model.callee, nodes))
         sizes[graph] = len(nodes) + sum(_expanded_size(model, body, depth + 1, sizes) for body in bodies)
         if sizes[graph] > limits.MAX_EXPANDED_NODES:
@@ -104,10 +104,10 @@ def _checked(proto: ModelProto, path: Path | None) -> Model:
     for tensor in tensors_in(proto):
         model.storage.check(tensor)
         model.external |= is_external(tensor)
-    sizes: dict[Graph, int] = {}
+    sizes: dict[Scope, int] = {}
     for graph in (model.graph, *model.functions):
         _expanded_size(model, graph, 0, sizes)
-        for name in graph._captures():
+        for name in graph.captures():
             raise InputError(f"tensor '{name}' is used, but nothing defines it")
     infer_declared(model)
     for name in model.graph.inputs:

@@ -1,17 +1,19 @@
-"""One operator in a graph."""
+"""One operator in a graph.
+
+Passes see a node's attributes. The functions below give the engine what it alone needs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from onnx import AttributeProto, NodeProto, helper
 
 from rewriter.errors import InputError
 
-if TYPE_CHECKING:
-    from rewriter.graph.geometry import Convolution
-    from rewriter.graph.model import Graph
+T = TypeVar("T")
+_MADE_BY, _MARKS = "trt_rewriter.made_by", "trt_rewriter.marks"
 
 
 class Node:
@@ -21,26 +23,18 @@ class Node:
     prefix, so that a table of standard operators never matches such a node.
     """
 
-    __slots__ = (
-        "_attributes",
-        "_geometry",
-        "_id",
-        "_origins",
-        "_place",
-        "_proto",
-        "_subgraphs",
-        "inputs",
-        "op",
-        "outputs",
-    )
+    __slots__ = ("_attributes", "_bodies", "_id", "_memo", "_origins", "_place", "_proto", "inputs", "op", "outputs")
 
-    def __init__(self, proto: NodeProto, identity: str = "") -> None:
-        self._proto = proto
-        self._id = identity  # unique in the model and independent of names; plans refer to it
-        self._origins: tuple[str, ...] = ()  # the ids of the input model's convolutions that this node stands for
-        self._place = 0  # where it goes in the node list, as far as the topological order allows
-        self._subgraphs: list[Graph] = []
-        self._geometry: tuple[object, Convolution | None] | None = None  # remembered with the shapes it is for
+    def __init__(
+        self,
+        proto: NodeProto,
+        identity: str = "",
+        place: int = 0,
+        origins: tuple[str, ...] = (),
+        bodies: Sequence[Any] = (),
+    ) -> None:
+        self._proto, self._id, self._place, self._origins, self._bodies = proto, identity, place, origins, bodies
+        self._memo: tuple[object, Any] | None = None
         self._attributes = {a.name: a for a in proto.attribute}
         self.inputs: tuple[str, ...] = tuple(proto.input)
         self.outputs: tuple[str, ...] = tuple(proto.output)
@@ -51,6 +45,16 @@ class Node:
     def name(self) -> str:
         """The node's name or, if it has none, that of its first output."""
         return str(self._proto.name or next(iter(self.outputs), self.op))
+
+    @property
+    def made_by(self) -> tuple[str, ...]:
+        """The passes that made this node and those that it is a copy of, oldest first, also in earlier runs."""
+        return _recorded(self._proto, _MADE_BY)
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """The marks that those passes left; see `Traits.marks`."""
+        return _recorded(self._proto, _MARKS)
 
     def input(self, index: int) -> str:
         """An input's name; empty if that optional input is absent."""
@@ -65,12 +69,79 @@ class Node:
             return found.s.decode(errors="replace")
         return helper.get_attribute_value(found)
 
-    def _reads(self) -> list[str]:
-        """Every tensor of its own scope or an outer one that the node or its subgraphs read."""
-        return [name for name in self.inputs if name] + [n for graph in self._subgraphs for n in graph._captures()]
-
     def __repr__(self) -> str:
         return f"{self.op} '{self.name}'"
+
+
+def _recorded(proto: NodeProto, key: str) -> tuple[str, ...]:
+    for entry in proto.metadata_props:
+        if entry.key == key:
+            return tuple(str(entry.value).split(","))
+    return ()
+
+
+def record_maker(node: Node, maker: str, marks: Sequence[str]) -> None:
+    """Note in a new node's metadata which pass made it."""
+    for key, additions in ((_MADE_BY, [maker]), (_MARKS, marks)):
+        if not additions:
+            continue
+        value = ",".join([*_recorded(node._proto, key), *additions])
+        entry = next((each for each in node._proto.metadata_props if each.key == key), None)
+        if entry is None:
+            entry = node._proto.metadata_props.add(key=key)
+        entry.value = value
+
+
+def proto_of(node: Node) -> NodeProto:
+    return node._proto
+
+
+def attributes_of(node: Node) -> Mapping[str, AttributeProto]:
+    return node._attributes
+
+
+def id_of(node: Node) -> str:
+    """Unique in the model and independent of names; plans refer to it."""
+    return node._id
+
+
+def origins_of(node: Node) -> tuple[str, ...]:
+    """The ids of the input model's convolutions that the node stands for."""
+    return node._origins
+
+
+def place_of(node: Node) -> int:
+    """Where the node goes in the node list, as far as the topological order allows."""
+    return node._place
+
+
+def bodies_of(node: Node) -> Sequence[Any]:
+    """The scopes of its subgraphs."""
+    return node._bodies
+
+
+def reads_of(node: Node) -> list[str]:
+    """Every tensor of its own scope or an outer one that the node or its subgraphs read."""
+    names = [name for name in node.inputs if name]
+    for body in node._bodies:
+        names += body.captures()
+    return names
+
+
+def remembered(node: Node, key: object, compute: Callable[[], T]) -> T:
+    """The result of `compute`, which is kept with the node until it is asked with another key."""
+    if node._memo is None or node._memo[0] != key:
+        node._memo = key, compute()
+    result: T = node._memo[1]
+    return result
+
+
+def rewired(node: Node, inputs: Sequence[str], outputs: Sequence[str], identity: str = "") -> Node:
+    """The same node between other tensors, and perhaps with another id."""
+    proto = NodeProto()
+    proto.CopyFrom(node._proto)
+    proto.input[:], proto.output[:] = inputs, outputs
+    return Node(proto, identity or node._id, node._place, node._origins, node._bodies)
 
 
 def in_order(nodes: Iterable[Node], producers: Mapping[str, Node]) -> list[Node]:
@@ -78,7 +149,7 @@ def in_order(nodes: Iterable[Node], producers: Mapping[str, Node]) -> list[Node]
     order: list[Node] = []
     done: dict[Node, bool] = {}
     for root in nodes:
-        stack = [] if root in done else [(root, iter(root._reads()))]
+        stack = [] if root in done else [(root, iter(reads_of(root)))]
         done.setdefault(root, False)
         while stack:
             node, pending = stack[-1]
@@ -90,5 +161,5 @@ def in_order(nodes: Iterable[Node], producers: Mapping[str, Node]) -> list[Node]
                 raise InputError(f"the graph has a cycle through {source!r}")
             else:
                 done[source] = False
-                stack.append((source, iter(source._reads())))
+                stack.append((source, iter(reads_of(source))))
     return order

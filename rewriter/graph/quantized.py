@@ -7,24 +7,23 @@ from collections.abc import Callable
 import numpy as np
 
 from rewriter.graph.draft import Draft, Refused
-from rewriter.graph.model import Graph
 from rewriter.graph.node import Node
 from rewriter.graph.operators import QUANTIZERS, RESHAPES, WEIGHTED
 from rewriter.graph.tensors import Array
+from rewriter.graph.view import View
 
 _MOVES = RESHAPES | {"Gather", "Pad", "Slice", "Transpose"}
 
 
-def is_per_tensor(view: Graph | Draft, node: Node) -> bool:
+def is_per_tensor(view: View, node: Node) -> bool:
     return node.op in QUANTIZERS and view.info(node.input(1)).size == 1
 
 
-def _chain(view: Graph | Draft, name: str) -> list[Node]:
+def _chain(view: View, name: str) -> list[Node]:
     """The DequantizeLinear that makes a tensor, after its QuantizeLinear if it has one."""
-    scope = (view.graph if isinstance(view, Draft) else view)._owner(name)
     chain: list[Node] = []
     for op in ("DequantizeLinear", "QuantizeLinear"):
-        node = view.producer(name) or scope.producer(name)
+        node = view.definition(name)
         if node is None or node.op != op:
             break
         chain.insert(0, node)
@@ -32,7 +31,7 @@ def _chain(view: Graph | Draft, name: str) -> list[Node]:
     return chain
 
 
-def is_weight(view: Graph | Draft, name: str) -> bool:
+def is_weight(view: View, name: str) -> bool:
     """Whether a tensor is a constant, or a constant behind Q/DQ nodes."""
     chain = _chain(view, name)
     if not chain:
@@ -40,40 +39,40 @@ def is_weight(view: Graph | Draft, name: str) -> bool:
     return all(view.is_constant(n) for n in (chain[0].input(0), *(n for node in chain for n in node.inputs[1:])) if n)
 
 
-def _is_plain_pair(edit: Draft, chain: list[Node]) -> bool:
+def _is_plain_pair(draft: Draft, chain: list[Node]) -> bool:
     """Whether a Q and a DQ share one scale and zero point, so that applying them again changes no value."""
-    if len(chain) != 2 or not all(is_per_tensor(edit, node) for node in chain):
+    if len(chain) != 2 or not all(is_per_tensor(draft, node) for node in chain):
         return False
     pairs = [(chain[0].input(i), chain[1].input(i)) for i in (1, 2)]
-    values = [[edit.constant(name) if name else np.zeros(()) for name in pair] for pair in pairs if pair[0] != pair[1]]
+    values = [[draft.constant(name) if name else np.zeros(()) for name in pair] for pair in pairs if pair[0] != pair[1]]
     return all(a is not None and b is not None and a.item() == b.item() for a, b in values)
 
 
-def _repeated(edit: Draft, chain: list[Node], name: str) -> str:
+def _repeated(draft: Draft, chain: list[Node], name: str) -> str:
     for node in chain:
-        name = edit.clone(node, [name, *node.inputs[1:]])[0]
+        name = draft.clone(node, [name, *node.inputs[1:]])[0]
     return name
 
 
-def moved(edit: Draft, name: str, move: Callable[[str], str]) -> str:
-    chain = _chain(edit, name)
+def moved(draft: Draft, name: str, move: Callable[[str], str]) -> str:
+    chain = _chain(draft, name)
     if not chain:
         return move(name)
     # TensorRT fuses a quantizer into the layer ahead of it, so only a pair that follows none may be moved past.
-    ahead = edit.producer(chain[0].input(0))
+    ahead = draft.producer(chain[0].input(0))
     source = chain[0].input(0) if ahead is None or ahead.op in _MOVES else name
     result = move(source)
     if result == source:
         return name
-    if not _is_plain_pair(edit, chain):
+    if not _is_plain_pair(draft, chain):
         raise Refused("quantization-would-change", f"'{name}' is not quantized by a per-tensor Q/DQ pair")
-    return _repeated(edit, chain, result)
+    return _repeated(draft, chain, result)
 
 
-def requantized(edit: Draft, name: str, twin: str) -> str:
-    chain, source = _chain(edit.graph, name), edit.producer(twin)
-    needed = source is not None and source.op in _MOVES and any(n.op in WEIGHTED for n in edit.graph.consumers(name))
-    return _repeated(edit, chain, twin) if needed and _is_plain_pair(edit, chain) else twin
+def requantized(draft: Draft, name: str, twin: str) -> str:
+    chain, source = _chain(draft.scope, name), draft.producer(twin)
+    needed = source is not None and source.op in _MOVES and any(n.op in WEIGHTED for n in draft.scope.consumers(name))
+    return _repeated(draft, chain, twin) if needed and _is_plain_pair(draft, chain) else twin
 
 
 def _channel_map(shape: tuple[int, ...], axis: int, rearrange: Callable[[Array], Array]) -> tuple[int, Array]:
@@ -87,9 +86,9 @@ def _channel_map(shape: tuple[int, ...], axis: int, rearrange: Callable[[Array],
     raise Refused("quantization-would-change", "the new weights would mix channels that have different scales")
 
 
-def rearranged(edit: Draft, name: str, rearrange: Callable[[Array], Array]) -> str:
-    chain = _chain(edit, name)
-    data = edit.constant(chain[0].input(0)) if chain and is_weight(edit, name) else None
+def rearranged(draft: Draft, name: str, rearrange: Callable[[Array], Array]) -> str:
+    chain = _chain(draft, name)
+    data = draft.constant(chain[0].input(0)) if chain and is_weight(draft, name) else None
     if data is None:
         raise Refused(
             "weights-not-constant", f"'{name}' is computed at run time, or is an input that can be overridden"
@@ -98,17 +97,17 @@ def rearranged(edit: Draft, name: str, rearrange: Callable[[Array], Array]) -> s
         raise Refused("quantization-would-change", f"'{name}' is quantized in blocks")
     values, result = rearrange(data), ""
     for node in chain:
-        parameters, axis = [edit.constant(n) if n else None for n in node.inputs[1:]], None
+        parameters, axis = [draft.constant(n) if n else None for n in node.inputs[1:]], None
         names = list(node.inputs[1:])
-        if not is_per_tensor(edit, node):
+        if not is_per_tensor(draft, node):
             axis, channels = _channel_map(data.shape, node.attribute("axis", 1) % data.ndim, rearrange)
             parameters = [None if p is None else p[channels] for p in parameters]
-            names = [n if p is None else edit.store(p, n) for n, p in zip(names, parameters, strict=True)]
+            names = [n if p is None else draft.store(p, n) for n, p in zip(names, parameters, strict=True)]
         if not result:
             zero = parameters[1] if node.op == "DequantizeLinear" and len(parameters) > 1 else None
             if zero is not None:  # an added zero is the zero point
                 zero = zero.reshape([-1 if i == axis else 1 for i in range(values.ndim)])
                 values = np.where(rearrange(np.ones(data.shape, np.int8)) == 1, values, zero).astype(data.dtype)
-            result = edit.store(values, chain[0].input(0))
-        result = edit.clone(node, [result, *names], axis=node.attribute("axis") if axis is None else axis)[0]
+            result = draft.store(values, chain[0].input(0))
+        result = draft.clone(node, [result, *names], axis=node.attribute("axis") if axis is None else axis)[0]
     return result

@@ -74,7 +74,7 @@ def _save_with_data(model: Model, path: Path) -> None:
     encoded = Serializer(model, lambda name, tensor: _reference(name, tensor, data.name, next(places))).encode()
     existed = data.exists()
     try:
-        if tensors and data not in model.storage._stamps:  # else it is the file that these very bytes were read from
+        if tensors and data not in model.storage.stamps:  # else it is the file that these very bytes were read from
             with replacing(data) as stream:
                 for tensor in tensors:
                     stream.writelines(model.storage.chunks(tensor))
@@ -108,7 +108,7 @@ def _remove_superseded_data(model: Model, path: Path) -> None:
         files = list(path.parent.iterdir())
         for data in (file for file in files if ours.fullmatch(file.name)):
             others = (file for file in files if file.suffix != ".data")
-            if data not in model.storage._stamps and not any(_mentions(file, data.name) for file in others):
+            if data not in model.storage.stamps and not any(_mentions(file, data.name) for file in others):
                 data.unlink()
 
 
@@ -129,3 +129,11 @@ def save(model: Model, path: PathLike, external: bool = False) -> None:
     else:
         _save_with_data(model, target)
     _remove_superseded_data(model, target)
+
+
+def on_disk(model: Model, spare: Path) -> Path:
+    """A file that holds the model: its own if that still does, or else `spare`."""
+    if model.path is not None and not model.changed and model.is_on_disk():
+        return model.path
+    save(model, spare)
+    return spare

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnx import FunctionProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from rewriter.graph.model import Graph, Model, as_proto
-from rewriter.graph.node import Node
+from rewriter.graph.model import Model, Scope, as_proto
+from rewriter.graph.node import Node, attributes_of, bodies_of, proto_of
 from rewriter.graph.tensors import Stored, byte_size, is_external
 
 M = TypeVar("M")
@@ -83,20 +83,33 @@ class Serializer:
 
     def encode(self) -> Encoded:
         graph, functions = self.model.graph, self.model.functions
-        return _patched(self.model.proto, graph=[self.graph(graph)], functions=map(self.graph, functions))
+        fields: dict[str, Iterable[bytes | Encoded]] = {"graph": [self.graph(graph)]}
+        return _patched(
+            self.model.proto, functions=map(self.graph, functions), **fields, **self.imports(self.model.proto)
+        )
 
-    def graph(self, graph: Graph) -> Encoded:
-        proto = graph._proto
-        nodes = graph.nodes if graph._changed else graph._members
+    def imports(self, owner: ModelProto | FunctionProto) -> dict[str, Iterable[bytes | Encoded]]:
+        """The field of a model or function that lists its domains, if changes have added to it."""
+        listed = {entry.domain for entry in owner.opset_import}
+        added = [helper.make_opsetid(*entry) for entry in self.model.imports.items() if entry[0] not in listed]
+        if not added:
+            return {}
+        return {"opset_import": [entry.SerializeToString() for entry in (*owner.opset_import, *added)]}
+
+    def graph(self, graph: Scope) -> Encoded:
+        proto = graph.proto
+        nodes = graph.nodes if graph.changed else graph.members
         fields: dict[str, Iterable[bytes | Encoded]] = {"node": map(self.node, nodes)}
         before = {name for node in proto.node for name in node.output}
         before |= {tensor.name for tensor in getattr(proto, "initializer", ())}
-        kept = [value for value in proto.value_info if value.name not in before or graph._defines(value.name)]
+        kept = [value for value in proto.value_info if value.name not in before or graph.defines(value.name)]
         declared = {value.name for value in kept}
-        kept += graph._rank_hints(node for node in nodes if "/" in node._id and declared.isdisjoint(node.outputs))
+        kept += graph.rank_hints(node for node in nodes if node.made_by and declared.isdisjoint(node.outputs))
         fields["value_info"] = [self.value(graph, value) for value in kept]
-        if not isinstance(proto, FunctionProto):
-            fields["initializer"] = [self.tensor(name, tensor) for name, tensor in graph._initializers.items()]
+        if isinstance(proto, FunctionProto):
+            fields |= self.imports(proto)
+        else:
+            fields["initializer"] = [self.tensor(name, tensor) for name, tensor in graph.initializers.items()]
             fields["input"] = [self.value(graph, value) for value in proto.input]
             fields["output"] = [self.value(graph, value) for value in proto.output]
             fields["sparse_initializer"] = [
@@ -105,7 +118,7 @@ class Serializer:
             ]
         return _patched(proto, **fields)
 
-    def value(self, graph: Graph, value: ValueInfoProto) -> bytes:
+    def value(self, graph: Scope, value: ValueInfoProto) -> bytes:
         shape = graph.info(value.name).static if self.model.frozen and graph is self.model.graph else None
         if shape is not None and value.type.HasField("tensor_type"):
             value = copy_of(value)
@@ -113,12 +126,12 @@ class Serializer:
         return bytes(value.SerializeToString())
 
     def node(self, node: Node) -> bytes | Encoded:
-        proto: NodeProto = node._proto
-        if not node._subgraphs and all(
-            not a.tensors and (not a.HasField("t") or _is_small(a.t)) for a in node._attributes.values()
+        proto: NodeProto = proto_of(node)
+        if not bodies_of(node) and all(
+            not a.tensors and (not a.HasField("t") or _is_small(a.t)) for a in attributes_of(node).values()
         ):
             return bytes(proto.SerializeToString())
-        bodies = iter(node._subgraphs)
+        bodies = iter(bodies_of(node))
         attributes = [
             _patched(
                 a,
@@ -158,7 +171,7 @@ def weight_bytes(model: Model) -> int:
     """The size of all stored tensors."""
     total = 0
     for graph in model.scopes():
-        stored = list(graph._initializers.values())
-        stored += [a.t for node in graph._members for a in node._attributes.values() if a.HasField("t")]
+        stored = list(graph.initializers.values())
+        stored += [a.t for node in graph.members for a in attributes_of(node).values() if a.HasField("t")]
         total += sum(byte_size(tensor) for tensor in stored)
     return total

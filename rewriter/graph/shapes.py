@@ -19,7 +19,7 @@ from rewriter.graph import operators
 from rewriter.graph.dims import Dim, product, quotient, symbol
 from rewriter.graph.evaluate import argument, clamped, evaluate, slices
 from rewriter.graph.geometry import Convolution, window
-from rewriter.graph.node import Node
+from rewriter.graph.node import Node, proto_of
 from rewriter.graph.tensors import SMALL, Info, info_of_type, type_of_info
 
 _Inputs = Sequence[Info]
@@ -222,7 +222,7 @@ def _ask_onnx(node: Node, inputs: _Inputs, opset: int) -> list[Info]:
     data = {name: numpy_helper.from_array(info.known) for name, info in given.items() if info.known is not None}
     imports = [onnx.helper.make_opsetid("", opset)]
     try:
-        inferred = onnx.shape_inference.infer_node_outputs(found, node._proto, types, data, opset_imports=imports)
+        inferred = onnx.shape_inference.infer_node_outputs(found, proto_of(node), types, data, opset_imports=imports)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, TypeError):
         return unknown
     symbols = {str(d): d for info in inputs for d in info.shape or () if not isinstance(d, int)}

@@ -108,7 +108,7 @@ class Storage:
     """Reads tensors, whose external data must lie in `folder`."""
 
     folder: Path | None = None
-    _stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, compare=False)  # of data files when first seen
+    stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, compare=False)  # of data files when first seen
 
     def locate(self, tensor: TensorProto) -> tuple[Path, int, int]:
         """The file, offset and length of an external tensor."""
@@ -130,7 +130,7 @@ class Storage:
             raise InputError(f"{what} points outside the model's folder")
         if status is None:
             raise InputError(f"{what} is missing: no file {path}")
-        if self._stamps.setdefault(path, stamp := (status.st_size, status.st_mtime_ns)) != stamp:
+        if self.stamps.setdefault(path, stamp := (status.st_size, status.st_mtime_ns)) != stamp:
             raise InputError(f"{what} has changed since the model was loaded")
         if offset < 0 or declared < length or offset + length > status.st_size:
             raise InputError(f"{what} is truncated: {length} bytes are needed at offset {offset}")

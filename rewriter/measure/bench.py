@@ -13,19 +13,21 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.config.choices import PRECISIONS
 from rewriter.errors import InputError, MeasureError, unknown
 from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes, real_inputs, sample_shapes, shape_sets, show
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
-from rewriter.graph.save import save
+from rewriter.graph.sampling import assume
+from rewriter.graph.save import on_disk
 from rewriter.graph.tensors import Array, Shape
+from rewriter.measure.backends import open_backend
 from rewriter.measure.exports import read_profile, read_times
 from rewriter.measure.feeds import matching
-from rewriter.measure.jobs import Job, open_backend
+from rewriter.measure.jobs import Job
 from rewriter.measure.profile import Profile, explain
 from rewriter.measure.statistics import Ratio, ratio
-from rewriter.targets import PRECISIONS
 
 # The relative L2 distance between two engines' outputs that rounding can explain.
 TOLERANCES = {"fp16": 0.05, "tf32": 0.02, "int8": 0.15}
@@ -116,16 +118,9 @@ def _shapes(
     return sets, notes
 
 
-def _on_disk(model: Model, spare: Path) -> Path:
-    if model.path is not None and not model.changed and model.is_on_disk():
-        return model.path
-    save(model, spare)
-    return spare
-
-
 def _sampled(source: Any, shapes: Shapes | None) -> Model:
     model = load(source)
-    model.assume(shapes)
+    assume(model, shapes)
     return model
 
 
@@ -142,7 +137,7 @@ def make_job(
     feeds: Sequence[Mapping[str, Array]] = []
     data = None
     if inputs is not None:
-        from rewriter.verify.data import checked_inputs
+        from rewriter.graph.feeds import checked_inputs
 
         feeds = checked_inputs(models[0], inputs)
         data = Path(inputs) if isinstance(inputs, str | os.PathLike) else folder / "inputs.npz"
@@ -155,7 +150,7 @@ def make_job(
             raise InputError(f"the plugin library {library} does not exist")
     if precision == "int8" and not any(n.op == "DequantizeLinear" for g in models[0].scopes() for n in g.nodes):
         notes.append("the model has no Q/DQ nodes, so nothing ran in INT8")
-    paths = tuple(_on_disk(model, folder / f"{i}.onnx") for i, model in enumerate(models))
+    paths = tuple(on_disk(model, folder / f"{i}.onnx") for i, model in enumerate(models))
     return Job(paths, tuple(sets), precision, data, False, _ROUNDS, libraries, _ROUND_US), notes
 
 

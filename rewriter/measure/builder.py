@@ -20,6 +20,7 @@ from polygraphy.logger import G_LOGGER
 
 from rewriter.errors import MeasureError, brief
 from rewriter.graph.load import load
+from rewriter.graph.sampling import assume
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Shape
 from rewriter.measure.jobs import Job
@@ -96,13 +97,13 @@ class Builder:
 
 
 def _prepared(path: Path, frozen: Mapping[str, Shape] | None, halve: bool, folder: Path) -> Path | bytes:
-    from rewriter.verify.precision import to_fp16
+    from rewriter.convert.fp16 import to_fp16
 
     if frozen is None:
         proto = onnx.load(path, format="protobuf")
     else:
         model = load(path)
-        model.assume(frozen, static=True)
+        assume(model, frozen, static=True)
         proto = polygraphy_onnx.fold_constants(to_proto(model), allow_onnxruntime_shape_inference=False)
     proto = to_fp16(proto) if halve else proto
     try:

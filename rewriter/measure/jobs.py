@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -71,14 +71,3 @@ class Backend(Protocol):
     def __enter__(self) -> Backend: ...
 
     def __exit__(self, *exception: object) -> None: ...
-
-
-def open_backend(trtexec: Sequence[str] | None = None) -> Backend:
-    """The installed TensorRT, or a trtexec command given as a list or as one string. Use it in a `with` block."""
-    if trtexec is not None:
-        from rewriter.measure.trtexec import TrtexecBackend
-
-        return TrtexecBackend(trtexec)
-    from rewriter.measure.local import LocalBackend
-
-    return LocalBackend()

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from onnx import TensorProto, helper
 
-from rewriter.graph.model import Graph, Model
-from rewriter.graph.node import Node
+from rewriter.graph.model import Model, Scope
+from rewriter.graph.node import Node, place_of, proto_of
 from rewriter.measure import kernels
 from rewriter.measure.jobs import Card, LayerTime
 
@@ -44,11 +44,11 @@ class Profile:
 class _Nodes:
     """Finds a model's nodes under the names that TensorRT gives them."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Scope) -> None:
         self._order = graph.nodes
         self._named = {re.sub(r"\W", "_", node.name): node for node in self._order}
         for node in self._order:  # a node without a name gets one from the parser, or from the conversion to FP16
-            self._named[f"node_of_{node.name}"] = self._named[f"{node._proto.op_type}:{node._place}"] = node
+            self._named[f"node_of_{node.name}"] = self._named[f"{proto_of(node).op_type}:{place_of(node)}"] = node
         self._named.update((node.name, node) for node in self._order)
 
     def of(self, layer: LayerTime) -> list[Node]:
@@ -64,7 +64,7 @@ class _Nodes:
         return list(dict.fromkeys(self._named[part] for part in parts if part in self._named))
 
 
-def _flops(graph: Graph, node: Node) -> int:
+def _flops(graph: Scope, node: Node) -> int:
     """The operations of a convolution or matrix product; 0 for other nodes and unknown shapes."""
     data, result = graph.sample(node.input(0)), graph.sample(node.outputs[0]) if node.outputs else None
     if not data or result is None:
@@ -76,7 +76,7 @@ def _flops(graph: Graph, node: Node) -> int:
     return 0
 
 
-def _traffic(graph: Graph, nodes: Sequence[Node], precision: str) -> float | None:
+def _traffic(graph: Scope, nodes: Sequence[Node], precision: str) -> float | None:
     """The bytes that cross the border of a group of nodes, for a layer whose record gives no sizes."""
     read, made = ({name for node in nodes for name in getattr(node, side) if name} for side in ("inputs", "outputs"))
     total = 0

@@ -144,7 +144,7 @@ class TrtexecBackend:
             quantized = any(node.op == "DequantizeLinear" for scope in model.scopes() for node in scope.nodes)
             flags = ["--fp16"] * (job.precision == "fp16") + ["--int8"] * quantized
         elif job.precision == "fp16":
-            from rewriter.verify.precision import to_fp16
+            from rewriter.convert.fp16 import to_fp16
 
             model = load(to_fp16(to_proto(model)))
         subject.inputs = real_inputs(model)
@@ -195,7 +195,7 @@ class TrtexecBackend:
         """Builds each engine once, then alternates between them. A sample is the median of one run of trtexec."""
         given: Sequence[Mapping[str, Array]] = []
         if job.inputs is not None:
-            from rewriter.verify.data import read_inputs
+            from rewriter.graph.feeds import read_inputs
 
             given = read_inputs(job.inputs)
         cases = [(shapes, matching(given, shapes)) for shapes in job.shapes or ({},)]

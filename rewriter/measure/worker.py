@@ -39,7 +39,7 @@ class Run:
         self.timings = [Timing() for _ in job.models]
         feeds: Sequence[Mapping[str, Array]] = []
         if job.inputs is not None:
-            from rewriter.verify.data import read_inputs
+            from rewriter.graph.feeds import read_inputs
 
             feeds = read_inputs(job.inputs)
         self._feeds = [matching(feeds, shapes) for shapes in job.shapes]

@@ -5,24 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from rewriter.report.findings_text import as_text
+from rewriter.report.records import Finding
+
 FORMAT, VERSION = "trt-rewriter-check", 1
-
-
-@dataclass(frozen=True)
-class Finding:
-    """`severity` is "error" or "note". `fixable` says that `optimize`, with the same settings, removes it.
-
-    A DLA rule has a `source`, and a `basis`: "documented" or "inferred".
-    """
-
-    code: str
-    severity: str
-    node: str
-    message: str
-    fix: str = ""
-    fixable: bool = False
-    source: str = ""
-    basis: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,6 +30,4 @@ class Findings:
         return {"format": FORMAT, "version": VERSION, **asdict(self), "passed": self.passed}
 
     def __str__(self) -> str:
-        from rewriter.report.findings_text import as_text
-
         return as_text(self)

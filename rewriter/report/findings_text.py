@@ -4,12 +4,34 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from rewriter.report.findings import Finding, Findings
-from rewriter.report.text import plain, table
+from rewriter.report.records import Finding
+from rewriter.report.terminal import plain, table
 
 _SHOWN = 5  # findings of one code, unless all are asked for
+
+
+class _Result(Protocol):
+    """The parts of `Findings` that are shown."""
+
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def target(self) -> str: ...
+
+    @property
+    def precision(self) -> str: ...
+
+    @property
+    def findings(self) -> list[Finding]: ...
+
+    @property
+    def dla(self) -> dict[str, Any] | None: ...
+
+    @property
+    def passed(self) -> bool: ...
 
 
 def _sentence(finding: Finding) -> str:
@@ -25,7 +47,7 @@ def _placement(dla: Mapping[str, Any]) -> str:
     )
 
 
-def _summary(result: Findings) -> list[str]:
+def _summary(result: _Result) -> list[str]:
     if (dla := result.dla) is None:
         return []
     setting = f"{result.target}, TensorRT {dla['tensorrt_version']}, {result.precision}"
@@ -34,7 +56,7 @@ def _summary(result: Findings) -> list[str]:
     return lines + [f"predicted after {command}: {_placement(then)}" for command, then in later.items() if then]
 
 
-def as_text(result: Findings, verbose: bool = False) -> str:
+def as_text(result: _Result, verbose: bool = False) -> str:
     name, lines, seen = plain(result.model), [], Counter[tuple[str, str]]()
     for finding in result.findings:
         seen[finding.severity, finding.code] += 1
@@ -64,7 +86,7 @@ def annotation(level: str, path: str, title: str, message: str) -> str:
     return f"::{level} file={escaped(path, '%:,')},title={escaped(title, '%:,')}::{escaped(message, '%')}"
 
 
-def as_annotations(result: Findings) -> str:
+def as_annotations(result: _Result) -> str:
     levels = {"error": "error", "note": "notice"}
     lines = [annotation(levels[f.severity], result.model, f.code, _sentence(f)) for f in result.findings]
     return "\n".join(lines + [annotation("notice", result.model, "dla", line) for line in _summary(result)])

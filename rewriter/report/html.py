@@ -8,7 +8,8 @@ from importlib.resources import files
 from typing import Any
 
 from rewriter.report import html_times
-from rewriter.report.text import comparison_rows, plain, verification_line
+from rewriter.report.terminal import plain
+from rewriter.report.text import comparison_rows, verification_line
 
 _Record = Mapping[str, Any]
 _SHOWN = 12  # rows of a long table; the rest are folded

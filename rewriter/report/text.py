@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rewriter.report import timing
+from rewriter.report.terminal import plain, table
+
 _SHOWN = 12  # remarks of one kind, unless all are asked for
-
-
-def plain(text: object) -> str:
-    """Text from a model, with all that could steer a terminal spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-
-
-def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    cells = [[plain(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)).rstrip() for row in cells)
 
 
 def comparison_rows(report: Mapping[str, Any]) -> list[list[object]]:
@@ -58,7 +50,5 @@ def render(report: Mapping[str, Any], verbose: bool = False) -> str:
     if report["tuning"]:
         parts.append(plain(f"tuning: {report['tuning']['message']}"))
     if report["benchmark"]:
-        from rewriter.report import timing
-
         parts.append(timing.render(report["benchmark"]))
     return "\n\n".join(part for part in parts if part)

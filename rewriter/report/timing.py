@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from rewriter.report.text import plain, table
+from rewriter.report.terminal import plain, table
 
 _LAYERS_SHOWN = 25
 _NAME_WIDTH = 56

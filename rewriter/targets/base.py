@@ -1,61 +1,52 @@
-"""What every target can answer."""
+"""What every target's judge can answer."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from rewriter.graph.edit import Edit
-    from rewriter.graph.geometry import Convolution
-    from rewriter.graph.model import Model
-    from rewriter.graph.tensors import Shape
-
-# The channel multiples worth trying; Tensor Cores need the first (TensorRT's developer guide).
-_MULTIPLES = {"fp16": (8, 16, 32, 64), "tf32": (8, 16, 32, 64), "int8": (32, 64)}
+from rewriter.graph.change import Change
+from rewriter.graph.model import Model
+from rewriter.graph.traits import Traits
+from rewriter.pass_api.target import Target
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A cost model's opinion of an edit. `gain` only ranks the alternatives of one site."""
+    """A judge's opinion of a change. Of a site's alternatives that pay, the one with the highest `rank` wins."""
 
     pays: bool
-    gain: float
+    rank: tuple[float, ...]
     code: str
     message: str
+    gain_us: float = 0.0  # the estimated saving, where the judge estimates times
 
 
-@dataclass(frozen=True)
-class Target(ABC):
-    """Where, and in which precision, the engine will run."""
+class Judge(ABC):
+    """Decides for one target whether a change is worth making, from the change alone."""
 
-    name: str
-    precision: str
-    _judges_locally: ClassVar[bool] = False  # whether a verdict depends only on the edit and its neighbours
+    is_local: ClassVar[bool] = False  # whether a verdict depends only on the change and its neighbours
 
-    @property
-    def multiples(self) -> tuple[int, ...]:
-        return _MULTIPLES[self.precision]
+    def __init__(self, target: Target) -> None:
+        self.target = target
 
-    @property
-    def dla_limits(self) -> Mapping[str, int]:
-        """A DLA's limits, under the names that `--dla-limit` takes. Empty for any other target."""
-        return {}
-
-    def buffer_fits(self, conv: Convolution, shape: Shape | None) -> bool:
-        """Whether a convolution on an input of this shape fits the target's convolution buffer, if it has one."""
-        return True
+    def __call__(self, change: Change) -> Verdict:
+        verdict = self.weigh(change)
+        if change.traits.required:
+            message = "TensorRT cannot build the model without it"
+            return Verdict(True, verdict.rank, "required", message, verdict.gain_us)
+        return verdict
 
     @abstractmethod
-    def _judge(self, edit: Edit, pass_name: str, kind: str) -> Verdict:
-        """Compare the nodes that a finished edit removes with those that it adds."""
+    def weigh(self, change: Change) -> Verdict:
+        """Compare the nodes that a change removes with those that it adds."""
 
-    def _placement(self, model: Model) -> dict[str, Any] | None:
-        """For a DLA: the predicted `flops_share` and number of `subgraphs`."""
+    def placement(self, model: Model) -> dict[str, Any] | None:
+        """For a DLA: the predicted `flops_share`, and the numbers of `subgraphs` and `fallbacks`."""
         return None
 
-    def _notes(self, model: Model, applied: set[str]) -> list[str]:
-        """Advice for the report, given the rewritten model and the passes that changed it."""
+    def notes(self, model: Model, applied: Collection[Traits]) -> list[str]:
+        """Advice for the report, given the rewritten model and the traits of the changes made to it."""
         return []

@@ -13,9 +13,6 @@ BYTES_PER_US = 2.6e6  # what a layer's reads and writes achieve
 COPY_BYTES_PER_US = 1.6e6  # what a transposing copy achieves
 PAD_SHARE = 0.5  # of a copy, added to it where it also pads
 MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
-MARGINS = {"deconv-to-conv": 0.05}  # in its sweep, no estimated gain proved a loss
-# On small layers these lose as often as they win.
-LEAST_GAIN_US = {"fold-dilation": 3, "fold-width": 3, "merge-groups": 5}
 
 
 @dataclass(frozen=True)
@@ -63,34 +60,10 @@ KERNELS = (
 
 @dataclass(frozen=True)
 class Engine:
-    """`wrapper_us` is for the reshapes that the parser puts around a 1D convolution, `border_us` for one of ours.
-
-    `unproven` gives, by pass and kind (empty for all kinds), why the rules leave a rewrite to the tuner.
-    """
+    """`wrapper_us` is for the reshapes that the parser puts around a 1D convolution, `border_us` for one of ours."""
 
     wrapper_us: float
     border_us: float
-    unproven: Mapping[tuple[str, str], str]
 
 
-_ON_BOTH = {
-    ("conv3d-to-conv2d", ""): "it loses on current GPUs",
-    ("fold-affine", ""): "TensorRT usually fuses these nodes itself",
-}
-_RTX_ONLY = "it was only seen to win under TensorRT for RTX"
-_RTX_KINDS = (
-    ("deconv-to-conv", "wide"),
-    ("fold-dilation", ""),
-    ("fold-stride", "stem"),
-    ("fold-width", "grouped"),
-    ("fold-width", "split-kernel"),
-    ("merge-groups", ""),
-    ("merge-siblings", ""),
-    ("pad-channels", "thin-input"),
-)
-ENGINES = {
-    "tensorrt-rtx": Engine(
-        0.1, 0.45, _ON_BOTH | {("conv1d-to-conv2d", ""): "on this engine it gains or loses 1 or 2%"}
-    ),
-    "tensorrt": Engine(5, 2.25, _ON_BOTH | dict.fromkeys(_RTX_KINDS, _RTX_ONLY)),
-}
+ENGINES = {"tensorrt-rtx": Engine(0.1, 0.45), "tensorrt": Engine(5, 2.25)}

@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rewriter.graph import operators
-from rewriter.graph.draft import Draft
 from rewriter.graph.geometry import Axis, Convolution
-from rewriter.graph.model import Graph
-from rewriter.graph.node import Node
+from rewriter.graph.node import Node, id_of
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import FLOATS, Shape
+from rewriter.graph.view import View
 from rewriter.targets import gpu_rules as rules
 
-View = Graph | Draft
 _BYTES = {"fp16": 2, "tf32": 4, "int8": 1}
 _MOVES = {"Concat", "Gather", "Pad", "Slice", "Split", "Transpose", "Where"}
 _FUSED = operators.UNARY | operators.BROADCASTING | operators.QUANTIZERS | {"BatchNormalization"}
@@ -133,9 +131,9 @@ def estimate(view: View, nodes: Sequence[Node], precision: str, engine: rules.En
             if layer is None and not one_dimensional and view.info(node.inputs[1]).static is None:
                 return None
             time = convolution_us(*layer, precision) if layer else 0
-            times[f"{node._id}/wrapper"] = engine.wrapper_us * one_dimensional
+            times[f"{id_of(node)}/wrapper"] = engine.wrapper_us * one_dimensional
             if layer and node.op in operators.CONVOLUTIONS and _source(view, node.inputs[0]) is None:
-                times[f"{node._id}/format"] = copy_us(math.prod(layer[1]) * _BYTES[precision])  # to channels-last
+                times[f"{id_of(node)}/format"] = copy_us(math.prod(layer[1]) * _BYTES[precision])  # to channels-last
         elif node.op in operators.RESHAPES:
             time += engine.border_us * (node.op != "Reshape")
         elif _moves_data(view, node):
@@ -148,5 +146,5 @@ def estimate(view: View, nodes: Sequence[Node], precision: str, engine: rules.En
             time += rules.LAUNCH_US + 2 * size / rules.BYTES_PER_US
         elif node.op in ("Add", "Sum") and not any(each in constants or is_weight(view, each) for each in node.inputs):
             time += size / rules.BYTES_PER_US
-        times[node._id] = time
+        times[id_of(node)] = time
     return Estimate(times)

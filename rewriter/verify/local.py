@@ -11,14 +11,15 @@ from onnx import ModelProto, helper
 
 from rewriter.errors import InputError
 from rewriter.graph.cutout import Cutout
+from rewriter.graph.feeds import Feed
 from rewriter.graph.inference import concrete, infer_samples
 from rewriter.graph.inputs import real_inputs
 from rewriter.graph.load import load
 from rewriter.graph.model import Model, literal
 from rewriter.graph.shapes import infer
 from rewriter.graph.tensors import FLOATS, Info, Shape, info_of_array
-from rewriter.verify.data import Feed, size_ladder
-from rewriter.verify.models import DIFFERENT, UNCHECKED, Verification, compare_models
+from rewriter.verify.data import size_ladder
+from rewriter.verify.models import DIFFERENT, UNCHECKED, Comparison, compare_models
 from rewriter.verify.runtime import RunError, Runner, quiet
 
 Sizes = dict[tuple[str, str], Info]  # every tensor of one run, by scope and name
@@ -27,13 +28,13 @@ _MOST_SIZES = 14
 
 @dataclass(frozen=True)
 class Local:
-    verification: Verification
+    verification: Comparison
     models: tuple[ModelProto, ModelProto] | None = None  # kept if they differ
 
 
 def _inferred(model: Model, shapes: dict[str, Shape]) -> Sizes:
     scopes = infer_samples(model, shapes)
-    return {(graph._path, name): info for graph, infos in scopes.items() for name, info in infos.items()}
+    return {(graph.path, name): info for graph, infos in scopes.items() for name, info in infos.items()}
 
 
 def _traced(model: Model, feed: Feed, sizes: Sizes) -> Sizes:
@@ -61,14 +62,14 @@ class Regions:
     """Gives each region the input sizes that it has in runs of the original model."""
 
     def __init__(
-        self, original: Model, cutouts: Sequence[Cutout], given: Sequence[dict[str, Shape]], whole: Verification
+        self, original: Model, cutouts: Sequence[Cutout], given: Sequence[dict[str, Shape]], whole: Comparison
     ) -> None:
         self._original, self._cutouts = original, cutouts
         self._source, self._sizes = self._runs(given, whole), list[Sizes]()
 
-    def _runs(self, given: Sequence[dict[str, Shape]], whole: Verification) -> Iterator[Sizes]:
+    def _runs(self, given: Sequence[dict[str, Shape]], whole: Comparison) -> Iterator[Sizes]:
         model = self._original
-        for feed in sorted(whole._accepted, key=lambda feed: sum(value.size for value in feed.values()))[:2]:
+        for feed in sorted(whole.accepted, key=lambda feed: sum(value.size for value in feed.values()))[:2]:
             sizes = _inferred(model, {name: value.shape for name, value in feed.items()})
             yield sizes if whole else _traced(model, feed, sizes)
         ranked = {name: info for name, info in real_inputs(model).items() if info.shape is not None}
@@ -98,24 +99,36 @@ class Regions:
                 self._sizes.append(self._extended(sizes))
             yield _completed(cutout, {name: _find(self._sizes[number], cutout, name) for name in cutout.inputs}, number)
 
+    def compare_in_context(self, cutouts: Sequence[Cutout], thorough: bool) -> Local:
+        """A rewrite that differs alone is right if it agrees among the neighbours that it may have relied on."""
+        alone = self.compare(cutouts[0], thorough)
+        if alone.verification.outcome == DIFFERENT:
+            for wider in cutouts[1:]:
+                if (found := self.compare(wider, thorough=True)).verification:
+                    return found
+        return alone
+
     def compare(self, cutout: Cutout, thorough: bool) -> Local:
         """At two sizes if the region has dynamic inputs, and otherwise at its one."""
         wanted = 1 if all(info.static is not None for info in cutout.inputs.values()) else 2
-        result, tried, passed = Verification(UNCHECKED, "the shapes of its inputs are not known"), [], 0
+        result, tried, passed = Comparison(UNCHECKED, "the shapes of its inputs are not known"), [], 0
         for inputs in self._inputs(cutout):
             key = [(info.shape, None if info.known is None else info.known.tolist()) for info in inputs.values()]
             if key in tried or not all(info.dtype and info.size for info in inputs.values()):
                 continue
             tried.append(key)
-            pair = cutout.model(False, inputs), cutout.model(True, inputs)
+            pair = (
+                cutout.with_references(cutout.model(False, inputs)),
+                cutout.with_references(cutout.model(True, inputs)),
+            )
             try:
                 found = compare_models(load(pair[0]), load(pair[1]), brief=not thorough)
             except InputError as error:
-                found = Verification(UNCHECKED, str(error))
+                found = Comparison(UNCHECKED, str(error))
             if found.outcome == DIFFERENT:
                 return Local(found, pair)
             result, passed = found if found or not passed else result, passed + bool(found)
-            if passed == wanted or (wanted == 1 and found._accepted) or (not thorough and len(tried) == 2):
+            if passed == wanted or (wanted == 1 and found.accepted) or (not thorough and len(tried) == 2):
                 break
         return Local(result)
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from rewriter.graph.feeds import Feed, checked_inputs
 from rewriter.graph.inference import infer_samples
 from rewriter.graph.inputs import Shapes, real_inputs, shape_sets, show
 from rewriter.graph.limits import MAX_VERIFIED_ELEMENTS
@@ -20,7 +21,7 @@ from rewriter.graph.load import load
 from rewriter.graph.model import Model
 from rewriter.graph.tensors import Shape
 from rewriter.verify import accuracy, variants
-from rewriter.verify.data import Feed, checked_inputs, generate, size_ladder
+from rewriter.verify.data import generate, size_ladder
 from rewriter.verify.runtime import RunError, Runner, quiet
 
 EQUIVALENT, DIFFERENT, UNCHECKED = "equivalent", "different", "could not be checked"
@@ -32,14 +33,29 @@ _THOROUGH, _BRIEF = ("signed", "signed", "wide", "zero"), ("signed", "wide")
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """What a comparison of two models showed."""
+
+    outcome: str
+    message: str
+    errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # the worst error, and its tolerance
+    feed: Feed | None = field(default=None, repr=False)  # the input that tells the models apart
+    accepted: tuple[Feed, ...] = field(default=(), repr=False)  # one for each size at which the reference ran
+
+    def __bool__(self) -> bool:
+        return self.outcome == EQUIVALENT
+
+    def summary(self) -> Verification:
+        return Verification(self.outcome, self.message, self.errors)
+
+
+@dataclass(frozen=True)
 class Verification:
     """`outcome` is "equivalent", "different" or "could not be checked". Only the first is true."""
 
     outcome: str
     message: str
-    _errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # the worst error, and its tolerance
-    _feed: Feed | None = field(default=None, repr=False)  # the input that tells the models apart
-    _accepted: tuple[Feed, ...] = field(default=(), repr=False)  # one for each size at which the reference ran
+    _errors: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return self.outcome == EQUIVALENT
@@ -82,7 +98,7 @@ class _Chaotic(Exception):
     """Further trials would prove no more than those so far."""
 
 
-class _Comparison:
+class _Trials:
     """Runs trials, and keeps what they showed. A trial that proves nothing is set aside with its reason."""
 
     def __init__(self, a: Model, b: Model, cleanup: ExitStack, tolerance: float | None) -> None:
@@ -219,31 +235,31 @@ def compare_models(
     feeds: Sequence[Feed] = (),
     brief: bool = False,
     tolerance: float | None = None,
-) -> Verification:
+) -> Comparison:
     """`tolerance` asks for a lossy comparison, by relative L2 error."""
     with quiet(), ExitStack() as cleanup:
         try:
-            state = _Comparison(a, b, cleanup, tolerance)
+            state = _Trials(a, b, cleanup, tolerance)
         except RunError as error:
-            return Verification(UNCHECKED, f"ONNX Runtime cannot load the reference: {error}")
+            return Comparison(UNCHECKED, f"ONNX Runtime cannot load the reference: {error}")
         try:
             state.run(given, feeds, brief)
         except _Chaotic:
             pass
         except _Differs as found:
-            return Verification(DIFFERENT, str(found), state.errors, found.feed, tuple(state.accepted))
+            return Comparison(DIFFERENT, str(found), state.errors, found.feed, tuple(state.accepted))
         finally:
             state.runner.cache_clear()
     accepted = tuple(state.accepted)
     if state.passed > 1 and len(state.responses) == 1 and real_inputs(a) and not brief:
-        return Verification(UNCHECKED, "the outputs are the same for every input tried", _accepted=accepted)
+        return Comparison(UNCHECKED, "the outputs are the same for every input tried", accepted=accepted)
     if not state.passed:
         reasons = sorted(state.doubts, key=lambda reason: reason.startswith("ONNX"))
-        return Verification(UNCHECKED, reasons[0] if reasons else "nothing was compared", _accepted=accepted)
+        return Comparison(UNCHECKED, reasons[0] if reasons else "nothing was compared", accepted=accepted)
     sizes = len({tuple(value.shape for value in feed.values()) for feed in accepted})
     worst = max((error for error, _ in state.errors.values()), default=0.0)
     message = f"{state.passed} inputs at {sizes} size{'s' * (sizes != 1)} agree; the largest error is {worst:.2g}"
-    return Verification(EQUIVALENT, message + " (computed in FP32)" * state.wide, state.errors, None, accepted)
+    return Comparison(EQUIVALENT, message + " (computed in FP32)" * state.wide, state.errors, None, accepted)
 
 
 def verify(a: Any, b: Any, *, shapes: Shapes | None = None, inputs: Any = None) -> Verification:
@@ -256,4 +272,4 @@ def verify(a: Any, b: Any, *, shapes: Shapes | None = None, inputs: Any = None) 
     result = compare_models(first, second, given, feeds)
     if result.outcome == UNCHECKED:
         return Verification(UNCHECKED, f"{result.message}; give real data with --inputs, or sizes with --shape")
-    return result
+    return result.summary()

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rewriter.driver import Outcome
+from rewriter.engine.driver import Outcome
 from rewriter.errors import NotEquivalentError, UnverifiedError
 from rewriter.files import PathLike, replacing
+from rewriter.graph.feeds import Feed
 from rewriter.graph.inputs import Shapes, shape_sets
 from rewriter.graph.model import Model
-from rewriter.verify.data import Feed
 from rewriter.verify.local import Local, Regions
-from rewriter.verify.models import DIFFERENT, EQUIVALENT, Verification, compare_models
+from rewriter.verify.models import DIFFERENT, EQUIVALENT, Comparison, compare_models
 
 WHOLE_MODEL, REGION = "whole-model", "region"
 
@@ -27,7 +27,7 @@ def _save_reproducer(local: Local, folder: PathLike | None) -> str:
     arrays = io.BytesIO()
     feed = {
         name: v if v.dtype.kind in "biuf" else v.astype(np.float32)
-        for name, v in (local.verification._feed or {}).items()
+        for name, v in (local.verification.feed or {}).items()
     }
     np.savez_compressed(arrays, **feed)  # type: ignore[arg-type]
     contents = [model.SerializeToString() for model in local.models] + [arrays.getvalue()]
@@ -44,16 +44,16 @@ def prove(
     shapes: Shapes | None,
     feeds: Sequence[Feed] | None,
     reproducer: PathLike | None,
-) -> tuple[Verification, list[list[str]]]:
+) -> tuple[Comparison, list[list[str]]]:
     """The overall result, and the kinds of evidence for each step. Raises unless the result is "equivalent"."""
     if not rewritten.changed:
-        return Verification(EQUIVALENT, "the model is unchanged"), []
+        return Comparison(EQUIVALENT, "the model is unchanged"), []
     given = shape_sets(original, shapes) if shapes else []
     whole = compare_models(original, rewritten, given, feeds or ())
-    regions, evidence, gaps = Regions(original, outcome.cutouts, given, whole), [], []
-    for step, cutout in zip(outcome.steps, outcome.cutouts, strict=True):
-        covered = bool(whole) and cutout.scopes == [""]  # a subgraph or function may never have run
-        local, where = regions.compare(cutout, thorough=not covered), f"{step.pass_name} at '{step.node}'"
+    regions, evidence, gaps = Regions(original, [each[0] for each in outcome.regions], given, whole), [], []
+    for step, cutouts in zip(outcome.steps, outcome.regions, strict=True):
+        covered = bool(whole) and cutouts[0].scopes == [""]  # a subgraph or function may never have run
+        local, where = regions.compare_in_context(cutouts, thorough=not covered), f"{step.pass_name} at '{step.node}'"
         if local.verification.outcome == DIFFERENT:
             advice = f"leave it out with --skip {step.pass_name}{_save_reproducer(local, reproducer)}"
             raise NotEquivalentError(f"{where} changed the result: {local.verification.message}; {advice}")
@@ -70,4 +70,4 @@ def prove(
     if whole:
         return whole, evidence
     message = f"each of the {len(evidence)} rewrites agrees alone; the whole model proves nothing, as {whole.message}"
-    return Verification(EQUIVALENT, message), evidence
+    return Comparison(EQUIVALENT, message), evidence

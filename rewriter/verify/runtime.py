@@ -14,16 +14,17 @@ import numpy as np
 import onnx
 
 from rewriter.errors import brief
+from rewriter.graph.feeds import Feed
 from rewriter.graph.limits import MAX_PROTOBUF_BYTES
 from rewriter.graph.model import Model
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.serialize import weight_bytes
 from rewriter.graph.tensors import Array, numpy_type
 from rewriter.verify import variants
-from rewriter.verify.data import Feed
 
 _NEWEST_IR = 10  # every ONNX Runtime that we support reads this; later versions only add element types
 _SAFE_OPSET = 21  # and this
+_FIRST_IR_WITH_FUNCTIONS = 8
 _PROVIDERS = ["CPUExecutionProvider"]
 # Operators that nearly every opset redefines, and whose kernels therefore come last.
 _PROBE = "probe (float x) => (float y) { q = QuantizeLinear(x, x) d = DequantizeLinear(q, x) y = Cast<to = 1>(d) }"
@@ -90,6 +91,9 @@ class Runner:
             save(model, path, external=True)
             proto = onnx.load(path, load_external_data=False)
         variants.substitute(proto, model, replace)
+        proto.functions.extend(model.references.values())
+        if model.references:
+            proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_FUNCTIONS)
         if wide:
             variants.widen(proto)
         for entry in (entry for owner in (proto, *proto.functions) for entry in owner.opset_import):

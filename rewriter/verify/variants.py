@@ -11,12 +11,12 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 
 from rewriter.graph import operators
 from rewriter.graph.load import tensors_in
-from rewriter.graph.model import Graph, Model
-from rewriter.graph.node import Node
+from rewriter.graph.model import Model, Scope
+from rewriter.graph.node import Node, bodies_of, proto_of
 from rewriter.graph.tensors import FLOATS, Array, is_external, numpy_type
 
 UNRUNNABLE = (TensorProto.BFLOAT16, TensorProto.DOUBLE, TensorProto.FLOAT16)
-Replacement = Callable[[Graph, Node], Sequence[NodeProto] | None]
+Replacement = Callable[[Scope, Node], Sequence[NodeProto] | None]
 _SAMPLE = 4099  # a prime, so that its repeats do not line up with a tensor's rows
 
 
@@ -30,18 +30,18 @@ def bodies(proto: ModelProto) -> Iterator[GraphProto | FunctionProto]:
 def substitute(proto: ModelProto, model: Model, replace: Replacement) -> None:
     """Swap nodes of `proto`, a copy of `model`, for what `replace` gives. Also sorts them and drops their names."""
 
-    def visit(body: GraphProto | FunctionProto, graph: Graph) -> None:
+    def visit(body: GraphProto | FunctionProto, graph: Scope) -> None:
         copies = {tuple(node.output): node for node in body.node}
         nodes: list[NodeProto] = []
         for node in graph.nodes:
             copy = copies[node.outputs]
             inner = [a.g for a in copy.attribute if a.HasField("g")]
-            for pair in zip(inner, node._subgraphs, strict=False):
+            for pair in zip(inner, bodies_of(node), strict=False):
                 visit(*pair)
             nodes += replace(graph, node) or [copy]
         del body.node[:], body.value_info[:]  # ONNX Runtime refuses stale shapes and repeated node names
         body.node.extend(nodes)
-        body.value_info.extend(graph._rank_hints(graph.nodes))
+        body.value_info.extend(graph.rank_hints(graph.nodes))
         for made in body.node:
             made.ClearField("name")
 
@@ -53,7 +53,7 @@ def _constant(name: str, value: Array) -> NodeProto:
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
 
 
-def _undilated(graph: Graph, node: Node) -> list[NodeProto] | None:
+def _undilated(graph: Scope, node: Node) -> list[NodeProto] | None:
     """ONNX Runtime refuses SAME padding with dilation; a kernel with zeros between its taps is the same convolution."""
     dilations = node.attribute("dilations", [1])
     if node.op != "Conv" or not node.attribute("auto_pad", "").startswith("SAME") or max(dilations) == 1:
@@ -71,7 +71,7 @@ def _undilated(graph: Graph, node: Node) -> list[NodeProto] | None:
     ]
 
 
-def _derandomized(graph: Graph, node: Node) -> list[NodeProto] | None:
+def _derandomized(graph: Scope, node: Node) -> list[NodeProto] | None:
     """A random tensor as one fixed sample of its distribution, so that two models draw the same numbers."""
     if not node.op.startswith("Random") or graph.info(node.outputs[0]).dtype not in FLOATS:
         return None
@@ -102,7 +102,7 @@ def _derandomized(graph: Graph, node: Node) -> list[NodeProto] | None:
     ]
 
 
-def repeatable(graph: Graph, node: Node) -> list[NodeProto] | None:
+def repeatable(graph: Scope, node: Node) -> list[NodeProto] | None:
     """What every run needs: nodes that ONNX Runtime accepts, and that answer alike each time."""
     return _undilated(graph, node) or _derandomized(graph, node)
 
@@ -110,11 +110,11 @@ def repeatable(graph: Graph, node: Node) -> list[NodeProto] | None:
 def jittered(size: float, seed: int) -> Replacement:
     """Adds noise of `size` times their magnitude to the results of all sums of products, as another order would."""
 
-    def replace(graph: Graph, node: Node) -> list[NodeProto] | None:
+    def replace(graph: Scope, node: Node) -> list[NodeProto] | None:
         result = node.outputs[0] if node.outputs else ""
         if node.op not in operators.WEIGHTED or graph.info(result).dtype not in FLOATS:
             return repeatable(graph, node)
-        nodes = _undilated(graph, node) or [NodeProto.FromString(node._proto.SerializeToString())]
+        nodes = _undilated(graph, node) or [NodeProto.FromString(proto_of(node).SerializeToString())]
         nodes[-1].output[0] = f"{result}:0"
 
         def add(op: str, *sources: int, **attributes: Any) -> None:
@@ -141,7 +141,7 @@ def jittered(size: float, seed: int) -> Replacement:
     return replace
 
 
-def unrounded(graph: Graph, node: Node) -> list[NodeProto] | None:
+def unrounded(graph: Scope, node: Node) -> list[NodeProto] | None:
     """A per-tensor Q/DQ pair as its clipping alone: a last-bit difference can tip its rounding by a whole step."""
     source = graph.producer(node.input(0)) if node.op == "DequantizeLinear" else None
     if source is None or source.op != "QuantizeLinear":

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rewriter.graph.node import Node
-from rewriter.report.findings import Finding
-from rewriter.report.records import Remark
+from rewriter.graph.node import Node, id_of, origins_of, proto_of
+from rewriter.report.records import Finding, Remark
 from rewriter.targets.dla.build_log import BuildLog, mentions
 from rewriter.targets.dla.placement import DYNAMIC, Placement
 from rewriter.targets.dla.rules import RULES, Obstacle
@@ -50,11 +49,11 @@ def _problems(placement: Placement) -> Iterator[tuple[Node, Obstacle, str]]:
 
 def fallbacks(before: Placement, after: Placement, rewrites: Mapping[str, list[Remark]]) -> Iterator[Finding]:
     """A finding for each broken rule. One that `rewrites` at its node repair is an error, and takes them from there."""
-    left = {(each, o.code) for node, o, _ in _problems(after) for each in (node._id, *node._origins)}
+    left = {(each, o.code) for node, o, _ in _problems(after) for each in (id_of(node), *origins_of(node))}
     fixes: dict[str, str] = {}
     for node, obstacle, lead in _problems(before):
         finding = noted(node.name, obstacle, lead)
-        if (node._id, obstacle.code) in left:
+        if (id_of(node), obstacle.code) in left:
             yield finding
             continue
         if own := rewrites.get(node.name):
@@ -67,10 +66,10 @@ def fallbacks(before: Placement, after: Placement, rewrites: Mapping[str, list[R
 
 
 def _named(entry: str, node: Node) -> bool:
-    return mentions(entry, node.name) or (not node._proto.name and mentions(entry, f"node_of_{node.name}"))
+    return mentions(entry, node.name) or (not proto_of(node).name and mentions(entry, f"node_of_{node.name}"))
 
 
-def _explained(each: Prediction, said: str) -> Finding:
+def _explained(each: Prediction, said: str, repairers: Mapping[str, str]) -> Finding:
     name, logged = each.node.name, f" (TensorRT: {said})" * bool(said)
     if each.place == "border":
         return Finding("log-fallback", "note", name, f"ran on the GPU: it only trims an output's shape{logged}")
@@ -78,13 +77,14 @@ def _explained(each: Prediction, said: str) -> Finding:
         return Finding("log-disagreement", "note", name, f"ran on the GPU, but was predicted on the DLA{logged}")
     why = "; ".join(obstacle.message for obstacle in each.obstacles)
     rule = RULES[each.obstacles[0].code]
-    fix = rule.advice + f", or try the pass {rule.repair}" * bool(rule.repair)
+    repairer = repairers.get(f"dla-{each.obstacles[0].code}")
+    fix = f"{rule.advice}, or try the pass {repairer}" if repairer else rule.advice
     return replace(
         noted(name, each.obstacles[0]), code="log-fallback", message=f"ran on the GPU: {why}{logged}", fix=fix
     )
 
 
-def against_log(placement: Placement, log: BuildLog) -> Iterator[Finding]:
+def against_log(placement: Placement, log: BuildLog, repairers: Mapping[str, str]) -> Iterator[Finding]:
     """Explain each fallback of a real build, and list where the prediction differs from it."""
     on_gpu = log.gpu if log.has_sections else log.refused  # warnings also name layers that are folded away later
     # The log does not list the inner layers of a fused region, so with one on the GPU a missing name proves nothing.
@@ -95,7 +95,9 @@ def against_log(placement: Placement, log: BuildLog) -> Iterator[Finding]:
         for entry in entries:
             unmatched.pop(entry, None)
         if entries and each.place != "alias":
-            yield _explained(each, next((why for name, why in log.reasons.items() if _named(name, each.node)), ""))
+            yield _explained(
+                each, next((why for name, why in log.reasons.items() if _named(name, each.node)), ""), repairers
+            )
         elif each.place == "gpu":
             unlisted = complete and not any(_named(entry, each.node) for entry in log.refused)
             if unlisted or any(_named(entry, each.node) for entry in log.dla):

@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rewriter.graph.edit import Edit
+from rewriter.graph.change import Change
 from rewriter.graph.node import Node
 from rewriter.graph.operators import RESHAPES
 from rewriter.targets.base import Verdict
 from rewriter.targets.dla.hardware import Hardware
 from rewriter.targets.dla.layer import Layer
-from rewriter.targets.dla.rules import RULES
 from rewriter.targets.dla.subgraphs import subgraphs
 from rewriter.targets.dla.verdicts import Prediction, predict
 
@@ -23,6 +22,7 @@ from rewriter.targets.dla.verdicts import Prediction, predict
 _REPAIRS = ("deconv-pad", "deconv-groups", "pad", "kernel", "channels", "cbuf-grouped", "cbuf")
 # The weight of a GPU layer. A bare reshape is lighter, and lighter still than the pair hidden around a 1D convolution.
 _RESHAPE, _LAYER, _HIDDEN_PAIR = 1, 2, 3
+_NODES_PER_LAYER = 8  # a further convolution counts as this many other nodes
 
 
 def _hopeful(each: Prediction) -> bool:
@@ -56,45 +56,50 @@ class _Tally:
         return _Tally(placed, stranded, sorted(repairs, reverse=True), sum(map(_weight, found)))
 
 
-class Judge:
+def _rank(old: _Tally, new: _Tally, removed: Sequence[Prediction], added: Sequence[Prediction]) -> tuple[float, ...]:
+    """Alternatives rank by the work moved, then by what they leave to do, then by their size."""
+    layers = sum(bool(each.flops) for each in added) - sum(bool(each.flops) for each in removed)
+    growth = _NODES_PER_LAYER * layers + len(added) - len(removed)
+    moved = (old.stranded - new.stranded) / (old.stranded + 1)
+    work = new.placed / (old.placed + old.stranded + 1)
+    return moved, old.gpu - new.gpu, -len(new.repairs), -(growth + work)
+
+
+class Scales:
     def __init__(self, dla: Hardware) -> None:
         self.dla = dla
         self._known: dict[Node, Prediction] = {}
 
-    def _current(self, edit: Edit, node: Node) -> Prediction:
+    def _current(self, change: Change, node: Node) -> Prediction:
         if node not in self._known or node.op in RESHAPES:  # a reshape's place depends on its neighbours
-            self._known[node] = predict(Layer(edit.graph, node), self.dla)
+            self._known[node] = predict(Layer(change.scope, node), self.dla)
         return self._known[node]
 
-    def _subgraphs(self, edit: Edit, removed: list[Prediction], added: list[Prediction]) -> tuple[int, int]:
-        kept = [self._current(edit, node) for node in edit.graph._members if node not in edit._removed]
+    def _subgraphs(self, change: Change, removed: list[Prediction], added: list[Prediction]) -> tuple[int, int]:
+        kept = [self._current(change, node) for node in change.scope.members if node not in change.gone]
         return len(subgraphs(kept + removed, _hopeful)), len(subgraphs(kept + added, _hopeful))
 
-    def __call__(self, edit: Edit, pass_name: str) -> Verdict:
-        removed = [self._current(edit, node) for node in edit._removed]
-        added = [predict(Layer(edit, node), self.dla) for node in edit._added]
+    def __call__(self, change: Change) -> Verdict:
+        removed = [self._current(change, node) for node in change.removed]
+        added = [predict(Layer(change, node), self.dla) for node in change.added]
         old, new = _Tally.of(removed), _Tally.of(added)
         moved = new.stranded < old.stranded and new.placed > old.placed
-        # Alternatives rank by the work moved, then by what they leave to do, then by their size.
-        layers = sum(bool(each.flops) for each in added) - sum(bool(each.flops) for each in removed)
-        size = 8 * layers + len(added) - len(removed) + new.placed / (old.placed + old.stranded + 1)
-        gain = 1e9 * (old.stranded - new.stranded) / (old.stranded + 1) + 1e4 * (old.gpu - new.gpu)
-        gain -= 1e3 * len(new.repairs) + size
+        rank = _rank(old, new, removed, added)
 
         def verdict(pays: bool, code: str, message: str) -> Verdict:
-            return Verdict(pays, gain, code, message)
+            return Verdict(pays, rank, code, message)
 
-        repairs = {RULES[obstacle.code].repair for each in removed if each.repairable for obstacle in each.obstacles}
+        codes = {f"dla-{obstacle.code}" for each in removed if each.repairable for obstacle in each.obstacles}
         if not moved and new.stranded <= old.stranded and new.repairs < old.repairs:
-            if pass_name in repairs:
+            if codes.intersection(change.traits.repairs):
                 return verdict(True, "dla-placed", "predicted to move it onto the DLA")
             if new.gpu >= old.gpu:
-                return verdict(False, "dla-better-repair", f"left to {' and '.join(sorted(repairs))}")
+                return verdict(False, "dla-better-repair", f"left to the repair for {' and '.join(sorted(codes))}")
         if not moved and (new.stranded > old.stranded or new.gpu >= old.gpu):
             return verdict(False, "dla-no-gain", "predicted to move no work onto the DLA")
         if any(each.alone and _hopeful(each) for each in removed) and not any(each.alone for each in added):
             return verdict(True, "dla-joined", "predicted to remove the reshapes that part DLA subgraphs")
-        before, after = self._subgraphs(edit, removed, added)
+        before, after = self._subgraphs(change, removed, added)
         limit = self.dla.limits["subgraphs"]
         if after > max(before, limit):
             return verdict(False, "dla-subgraph-limit", f"predicted to need {after} DLA subgraphs > {limit}")

@@ -1,4 +1,4 @@
-"""A node as the rules see it, in a graph or in a drafted edit, at the sample shapes."""
+"""A node as the rules see it, in a graph or in a change, at the sample shapes."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from rewriter.graph.draft import Draft
-from rewriter.graph.model import Graph
+from rewriter.graph.change import Change
+from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import Shape
 
-View = Graph | Draft
+View = Scope | Change
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Layer:
     node: Node
 
     @property
-    def graph(self) -> Graph:
-        return self.view.graph if isinstance(self.view, Draft) else self.view
+    def graph(self) -> Scope:
+        return self.view.scope if isinstance(self.view, Change) else self.view
 
     def is_fixed(self, name: str) -> bool:
         """Whether a tensor is known when the engine is built."""
-        return self.view._sample_info(name).known is not None or is_weight(self.view, name)
+        return self.view.sample_info(name).known is not None or is_weight(self.view, name)
 
     @property
     def operands(self) -> list[str]:
@@ -51,7 +51,7 @@ class Layer:
         if not name:
             value = self.node.attribute(attribute, [])
             return value if isinstance(value, list) else [value]
-        known = self.view._sample_info(name).known
+        known = self.view.sample_info(name).known
         known = self.view.constant(name) if known is None else known
         return None if known is None else list(known.reshape(-1).tolist())
 
@@ -61,11 +61,7 @@ class Layer:
 
     @property
     def readers(self) -> list[Node]:
-        found = [reader for name in self.node.outputs for reader in self.graph.consumers(name)]
-        if not isinstance(self.view, Draft):
-            return found
-        added = [node for node in self.view._added if set(node.inputs) & set(self.node.outputs)]
-        return [node for node in found if node not in self.view._removed] + added
+        return [reader for name in self.node.outputs for reader in self.view.consumers(name)]
 
     @property
     def flops(self) -> int:

@@ -16,49 +16,48 @@ _LOGS = "https://github.com/ultralytics/ultralytics/issues/23488"
 
 @dataclass(frozen=True)
 class Rule:
-    """`documented` rules are stated by NVIDIA; the others are inferred from `source`. `repair` names a pass."""
+    """`documented` rules are stated by NVIDIA; the others are inferred from `source`."""
 
     source: str
     documented: bool
     advice: str
-    repair: str = ""
 
 
 RULES = {
     "batch": Rule(_GUIDE, True, "use a smaller batch"),
     "border-reshape": Rule(_SAMPLES, False, "for a build with no GPU fallback at all, make its input the output"),
     "broadcast": Rule(_GUIDE, False, "give both operands the same shape"),
-    "cbuf": Rule(f"{_FORUM}; {_GUIDE_2022}", True, "use fewer input channels or a narrower input", "split-cbuf"),
-    "cbuf-deconv": Rule(_NVDLA, False, "if the build rejects it, use --force --passes deconv-to-conv"),
+    "cbuf": Rule(f"{_FORUM}; {_GUIDE_2022}", True, "use fewer input channels or a narrower input"),
+    "cbuf-deconv": Rule(_NVDLA, False, "if the build rejects it, rewrite it as a Conv and a pixel shuffle"),
     "cbuf-fp16": Rule("https://github.com/NVIDIA/TensorRT/issues/3499", False, "plan with --precision fp16"),
-    "cbuf-grouped": Rule(_NVDLA, False, "use fewer channels or a narrower input", "split-cbuf"),
-    "channels": Rule(_GUIDE, True, "use fewer channels", "split-channels"),
-    "clip": Rule(_GUIDE, True, "clip from 0", "lower-activations"),
+    "cbuf-grouped": Rule(_NVDLA, False, "use fewer channels or a narrower input"),
+    "channels": Rule(_GUIDE, True, "use fewer channels"),
+    "clip": Rule(_GUIDE, True, "clip from 0"),
     "concat": Rule(_GUIDE, True, "concatenate along the channels"),
     "control-flow": Rule(_SAMPLES, False, "export without branches and loops, and inline local functions"),
-    "conv1d": Rule(_PARSER, False, "export it as a 2D convolution", "conv1d-to-conv2d"),
-    "conv3d": Rule(_GUIDE, True, "use 2D convolutions", "conv3d-to-conv2d"),
-    "deconv-groups": Rule(_GUIDE, True, "use one group", "merge-groups"),
-    "deconv-kernel": Rule(_GUIDE, True, "use a smaller kernel and stride", "deconv-to-conv"),
-    "deconv-pad": Rule(_GUIDE, True, "use no padding or dilation", "crop-deconv"),
+    "conv1d": Rule(_PARSER, False, "export it as a 2D convolution"),
+    "conv3d": Rule(_GUIDE, True, "use 2D convolutions"),
+    "deconv-groups": Rule(_GUIDE, True, "use one group"),
+    "deconv-kernel": Rule(_GUIDE, True, "use a smaller kernel and stride"),
+    "deconv-pad": Rule(_GUIDE, True, "use no padding or dilation"),
     "dilation": Rule(_GUIDE, True, "use a smaller dilation"),
     "dimension": Rule(_GUIDE, True, "use a smaller input"),
     "dynamic-shape": Rule(_GUIDE, True, "freeze the shapes with --static"),
-    "global-pool": Rule(_SAMPLES, True, "use pools with small windows", "chain-pools"),
-    "kernel": Rule(_GUIDE, True, "use a smaller kernel", "split-kernel"),
+    "global-pool": Rule(_SAMPLES, True, "use pools with small windows"),
+    "kernel": Rule(_GUIDE, True, "use a smaller kernel"),
     "lrn": Rule(_GUIDE, True, "use a window of 3, 5, 7 or 9"),
-    "matmul": Rule(_SAMPLES, False, "use a 1x1 convolution", "gemm-to-conv"),
+    "matmul": Rule(_SAMPLES, False, "use a 1x1 convolution"),
     "operator": Rule(_SAMPLES, True, "replace it, or keep it at either end of the model"),
-    "pad": Rule(_GUIDE, True, "use less padding", "move-pads"),
-    "pad-layer": Rule(_HEADERS, True, "pad inside a convolution", "fold-pad"),
-    "pool": Rule(_GUIDE_2022, True, "use a smaller window", "chain-pools"),
+    "pad": Rule(_GUIDE, True, "use less padding"),
+    "pad-layer": Rule(_HEADERS, True, "pad inside a convolution"),
+    "pool": Rule(_GUIDE_2022, True, "use a smaller window"),
     "qdq": Rule(_SAMPLES, True, "move the scales into a calibration cache with NVIDIA's qdq-translator"),
     "rank": Rule(_LOGS, False, "keep tensors in NCHW"),
-    "resize": Rule(_HEADERS, True, "resize by whole scales", "resize-by-scales"),
+    "resize": Rule(_HEADERS, True, "resize by whole scales"),
     "shuffle": Rule(f"{_SAMPLES}; {_LOGS}", False, "keep it at either end of the model"),
     "slice": Rule(_HEADERS, True, "slice C, H or W by constant bounds and a step of 1"),
     "softmax": Rule(_HEADERS, True, "keep it at the end of the model"),
-    "stride": Rule(_GUIDE, True, "use a smaller stride", "fold-stride"),
+    "stride": Rule(_GUIDE, True, "use a smaller stride"),
     "subgraphs": Rule(_GUIDE, True, "remove the fallbacks between the subgraphs"),
     "type": Rule(_GUIDE, True, "keep it at either end of the model"),
     "weights": Rule(_SAMPLES, True, "store the weights as constants"),
@@ -69,7 +68,7 @@ RULES = {
 class Obstacle:
     """A rule that a node breaks, with the numbers.
 
-    `steps` is above 0 if the rule's pass is sure to repair it, and falls with each rewrite that this takes.
+    `steps` is above 0 if a pass is sure to repair it, and falls with each rewrite that this takes.
     """
 
     code: str

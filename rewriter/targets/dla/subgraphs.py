@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from graphlib import TopologicalSorter
 
-from rewriter.graph.node import Node
+from rewriter.graph.node import Node, reads_of
 from rewriter.targets.dla.verdicts import Prediction
 
 
@@ -13,7 +13,7 @@ def subgraphs(predictions: Iterable[Prediction], placed: Callable[[Prediction], 
     """The subgraphs that the `placed` nodes of one scope form, in the order of their first nodes."""
     by_node = {each.node: each for each in predictions if each.place != "constant"}
     makers = {name: node for node in by_node for name in node.outputs if name}
-    sources = {node: [makers[name] for name in node._reads() if name in makers] for node in by_node}
+    sources = {node: [makers[name] for name in reads_of(node) if name in makers] for node in by_node}
     joins = {node for node, each in by_node.items() if each.place == "alias" or (placed(each) and not each.alone)}
     leaders = {node: node for node in by_node}
 

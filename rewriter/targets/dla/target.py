@@ -2,53 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from typing import Any
 
-from rewriter.graph.edit import Edit
+from rewriter.graph.change import Change
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.model import Model
 from rewriter.graph.tensors import Shape
-from rewriter.targets.base import Target, Verdict
+from rewriter.graph.traits import Traits
+from rewriter.pass_api.target import Target
+from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.dla import cbuf
 from rewriter.targets.dla.explain import totals
-from rewriter.targets.dla.hardware import Hardware, hardware
-from rewriter.targets.dla.judge import Judge
+from rewriter.targets.dla.hardware import Hardware
+from rewriter.targets.dla.judge import Scales
 from rewriter.targets.dla.placement import freezing_advice, place
 
-_SPLITS = {"split-cbuf", "split-channels", "split-kernel"}
 
+class DlaJudge(Judge):
+    def __init__(self, name: str, precision: str, dla: Hardware) -> None:
+        super().__init__(Target(name, precision, dla.limits, dla.version, self._fits))
+        self.hardware = dla
+        self._scales = Scales(dla)
 
-@dataclass(frozen=True)
-class DlaTarget(Target):
-    _hardware: Hardware = field(compare=False)
-    _judgement: Judge = field(compare=False, repr=False)
+    def _fits(self, conv: Convolution, shape: Shape | None) -> bool:
+        return conv.transposed or len(conv.axes) > 2 or not cbuf.excess(conv, shape, self.hardware.limits)
 
-    @property
-    def dla_limits(self) -> Mapping[str, int]:
-        return self._hardware.limits
+    def weigh(self, change: Change) -> Verdict:
+        return self._scales(change)
 
-    def buffer_fits(self, conv: Convolution, shape: Shape | None) -> bool:
-        return conv.transposed or len(conv.axes) > 2 or not cbuf.excess(conv, shape, self.dla_limits)
+    def placement(self, model: Model) -> dict[str, Any]:
+        return totals(place(model, self.hardware))
 
-    def _judge(self, edit: Edit, pass_name: str, kind: str) -> Verdict:
-        return self._judgement(edit, pass_name)
-
-    def _placement(self, model: Model) -> dict[str, Any]:
-        return totals(place(model, self._hardware))
-
-    def _notes(self, model: Model, applied: set[str]) -> list[str]:
-        notes = [f"DLA placement is a prediction for TensorRT {self._hardware.release}; confirm it with a build"]
+    def notes(self, model: Model, applied: Collection[Traits]) -> list[str]:
+        notes = [f"DLA placement is a prediction for TensorRT {self.hardware.release}; confirm it with a build"]
         if advice := freezing_advice(model):
             notes.append(f"the DLA takes no dynamic dimension: {advice}")
-        if applied & _SPLITS:
+        if any(traits.partial_sums for traits in applied):
             notes.append("a split adds tensors that need INT8 scales of their own: calibrate again for an INT8 build")
-        if (count := place(model, self._hardware).subgraphs) > (limit := self.dla_limits["subgraphs"]):
+        if (count := place(model, self.hardware).subgraphs) > (limit := self.hardware.limits["subgraphs"]):
             notes.append(f"{count} DLA subgraphs > {limit}: those beyond the limit are predicted to run on the GPU")
         return notes
-
-
-def dla_target(name: str, precision: str, tensorrt_version: str | None, limits: Mapping[str, int]) -> DlaTarget:
-    dla = hardware(name, precision, tensorrt_version, limits)
-    return DlaTarget(name, precision, dla, Judge(dla))

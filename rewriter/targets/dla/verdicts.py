@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from rewriter.graph.node import Node
+from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.operators import CONVOLUTIONS, QUANTIZERS, RESHAPES
 from rewriter.graph.tensors import FLOATS
 from rewriter.targets.dla import convolutions
@@ -67,7 +67,7 @@ def predict(layer: Layer, dla: Hardware) -> Prediction:
     same_type = node.op == "Cast" and {view.info(name).dtype for name in layer.tensors} <= FLOATS
     if node.op in ("Identity", "Dropout") or same_type:
         return Prediction(node, "alias")
-    if layer.graph is not layer.graph._model.graph or node._subgraphs or layer.graph._model.callee(node):
+    if layer.graph is not layer.graph.model.graph or bodies_of(node) or layer.graph.model.callee(node):
         why = Obstacle("control-flow", "it is, or is inside, a branch, a loop or a local function")
         return Prediction(node, "gpu", (why,), layer.flops)
     if _is_border(layer):

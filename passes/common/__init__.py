@@ -1,0 +1,1 @@
+"""Arithmetic and rewriting steps that several built-in passes share."""

@@ -1,0 +1,51 @@
+"""The settings that a plan records, and how they decide a replay."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from rewriter.api.settings import Settings
+from rewriter.engine import discovery
+from rewriter.engine.plan import Recording
+from rewriter.graph.inputs import shape_sets
+from rewriter.graph.model import Model
+
+_DECIDED = ("target", "precision", "multiple", "tensorrt_version", "dla_limits", "static")
+_DEFAULTS = Settings()
+
+
+def recorded(settings: Settings, model: Model) -> dict[str, Any]:
+    """What a plan must keep for the passes to offer the same candidates again."""
+    values: dict[str, Any] = {"target": settings.target, "precision": settings.precision}
+    for key in ("multiple", "tensorrt_version", "dla_limits"):
+        if getattr(settings, key):
+            values[key] = getattr(settings, key)
+    if settings.shapes:
+        values["shapes"] = {name: list(shape) for name, shape in shape_sets(model, settings.shapes)[0].items() if shape}
+    for key in ("static", "to_fp16"):
+        if getattr(settings, key):
+            values[key] = True
+    return values
+
+
+def overridden(asked: Settings, plan: Recording) -> list[str]:
+    """The settings that were given, and that the plan decides otherwise."""
+    differing = [
+        key for key in _DECIDED if getattr(asked, key) not in (getattr(_DEFAULTS, key), plan.settings.get(key))
+    ]
+    return [key for key in differing if getattr(asked, key)]
+
+
+def replaying(asked: Settings, plan: Recording) -> Settings:
+    """The settings under which the plan was made. Its passes are taken from the given objects, or else installed."""
+    decided = {key: plan.settings.get(key, getattr(_DEFAULTS, key)) for key in _DECIDED}
+    given = discovery.objects(asked.passes)
+    return replace(
+        asked,
+        **decided,
+        passes=[given.get(step.pass_name, step.pass_name) for step in plan.steps],
+        skip=(),
+        shapes=plan.settings.get("shapes"),
+        to_fp16=asked.to_fp16 or plan.settings.get("to_fp16", False),
+    )

@@ -1,0 +1,1 @@
+"""What users may ask for, and how it is read from text. Imports no heavy package."""

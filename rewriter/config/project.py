@@ -1,0 +1,156 @@
+"""The project's settings: the `[tool.trt-rewriter]` table of pyproject.toml."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from rewriter.config.choices import PRECISIONS, TARGETS
+from rewriter.config.shapes import parse_shapes
+from rewriter.errors import InputError, brief, unknown
+from rewriter.files import PathLike, read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+VERSION = 1
+_TABLE = "trt-rewriter"
+_MISSPELT = "trt_rewriter"
+Reader = Callable[[str, Any], Any]  # checks a key's value, and converts it for the library
+
+
+def _typed(kind: type, what: str) -> Reader:
+    def read(key: str, value: Any) -> Any:
+        if type(value) is not kind:
+            raise InputError(f"'{key}' must be {what}, not {value!r}")
+        return value
+
+    return read
+
+
+_text, _whole, _table = _typed(str, "text in quotes"), _typed(int, "a whole number"), _typed(dict, "a table")
+
+
+def _choice(known: Sequence[str]) -> Reader:
+    def read(key: str, value: Any) -> Any:
+        if _text(key, value) not in known:
+            raise unknown(key, value, known)
+        return value
+
+    return read
+
+
+def _texts(key: str, value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise InputError(f"'{key}' must be a list of text in quotes, not {value!r}")
+    return items
+
+
+def _names(key: str, value: Any) -> list[str]:
+    return [part.strip() for item in _texts(key, value) for part in item.split(",") if part.strip()]
+
+
+def _shapes(key: str, value: Any) -> list[dict[str, tuple[int, ...]]]:
+    """For each input, "1x3x224x224" or [1, 3, 224, 224], or a list of those."""
+    texts = []
+    for name, given in _table(key, value).items():
+        if isinstance(given, dict):
+            raise InputError(f'an input\'s name with a dot needs quotes, as in "{name}.{next(iter(given), "")}"')
+        several = isinstance(given, list) and given and all(isinstance(each, str | list) for each in given)
+        texts += [f"{name}:{shape}" for shape in (given if several else [given])]
+    return parse_shapes(texts)
+
+
+def _limits(key: str, value: Any) -> dict[str, int]:
+    return {name.replace("-", "_"): _whole(name, number) for name, number in _table(key, value).items()}
+
+
+_KEYS: dict[str, Reader] = {
+    "dla-limits": _limits,
+    "errors": _names,
+    "ignore": _names,
+    "inputs": _text,
+    "multiple": _whole,
+    "passes": _names,
+    "precision": _choice(PRECISIONS),
+    "shapes": _shapes,
+    "skip": _names,
+    "static": _typed(bool, "true or false"),
+    "target": _choice(TARGETS),
+    "tensorrt-version": _text,
+}
+
+
+def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """`top` wins, key by key; DLA limits are merged limit by limit."""
+    result = {**base, **top}
+    if "dla_limits" in base:
+        result["dla_limits"] = {**base["dla_limits"], **top.get("dla_limits", {})}
+    return result
+
+
+def _read(table: Mapping[str, Any], folder: Path, *others: str) -> dict[str, Any]:
+    for key in table:
+        if key not in _KEYS and key not in others:
+            raise unknown("key", key, [*_KEYS, *others])
+    found = {key.replace("-", "_"): _KEYS[key](key, value) for key, value in table.items() if key in _KEYS}
+    if "inputs" in found:
+        found["inputs"] = str(folder / found["inputs"])
+    return found
+
+
+def _matches(pattern: str, model: Path, folder: Path) -> bool:
+    """A pattern without a slash matches the file's name, and any other its path from the project's folder."""
+    pattern = pattern.replace("\\", "/")
+    if "/" not in pattern:
+        return fnmatchcase(model.name, pattern)
+    path = (model.relative_to(folder) if model.is_relative_to(folder) else model).as_posix()
+    pattern = pattern.removeprefix("./") + "*" * pattern.endswith("/")
+    return fnmatchcase(path, pattern) or fnmatchcase(path, pattern.replace("**/", ""))
+
+
+def _settings(table: Mapping[str, Any], model: Path, folder: Path) -> dict[str, Any]:
+    if (version := _whole("version", table.get("version", VERSION))) != VERSION:
+        raise InputError(f"the settings have version {version}; this release reads version {VERSION}")
+    found = _read(table, folder, "overrides", "version")
+    for entry in _typed(list, f"written as [[tool.{_TABLE}.overrides]]")("overrides", table.get("overrides", [])):
+        override = _read(_table("overrides", entry), folder, "files")
+        if not entry.get("files"):
+            raise InputError("each override needs 'files', a list of patterns")
+        if any(_matches(pattern, model, folder) for pattern in _texts("files", entry["files"])):
+            found = merged(found, override)
+    return found
+
+
+def _our_table(path: Path) -> dict[str, Any] | None:
+    if not os.path.isfile(path) or not re.search(f"{_TABLE}|{_MISSPELT}", read_text(path, "replace")):
+        return None  # another project's file is not ours to judge
+    try:
+        tools = tomllib.loads(read_text(path)).get("tool")
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {brief(error)}") from error
+    if not isinstance(tools, dict):
+        return None
+    if _MISSPELT in tools or not isinstance(tools.get(_TABLE, {}), dict):
+        raise InputError(f"{path}: the settings belong in one table, [tool.{_TABLE}]")
+    return tools.get(_TABLE)
+
+
+def project_settings(model: PathLike) -> dict[str, Any]:
+    """The settings for a model, from the nearest pyproject.toml that has them: above the model, else above here."""
+    path = Path(os.path.abspath(model))
+    for folder in dict.fromkeys((*path.parents, Path.cwd(), *Path.cwd().parents)):
+        if (table := _our_table(folder / "pyproject.toml")) is not None:
+            try:
+                return _settings(table, path, folder)
+            except InputError as error:
+                raise InputError(f"{folder / 'pyproject.toml'}: {error}") from error
+    return {}

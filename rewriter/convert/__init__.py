@@ -1,0 +1,1 @@
+"""Conversions of a whole model, which users ask for by a flag."""

@@ -1,0 +1,139 @@
+"""Propose, choose, apply: runs the passes until none has anything left to change."""
+
+from __future__ import annotations
+
+import gc
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from rewriter.engine.site import Chooser, Site, blame
+from rewriter.errors import InputError, PassError
+from rewriter.graph.change import Change
+from rewriter.graph.commit import commit, validate
+from rewriter.graph.cutout import Cutout
+from rewriter.graph.model import Model
+from rewriter.graph.neighbours import wider_contexts
+from rewriter.graph.node import Node, id_of, origins_of
+from rewriter.graph.traits import Traits
+from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
+from rewriter.pass_api.graph import Graph, followed_in
+from rewriter.report.records import Remark, Step
+
+MAX_ROUNDS = 24
+
+
+@dataclass
+class Outcome:
+    """`traits` has an entry for each step. So has `regions`, if asked for: its cut-outs, narrowest first."""
+
+    steps: list[Step] = field(default_factory=list)
+    traits: list[Traits] = field(default_factory=list)
+    regions: list[list[Cutout]] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
+
+
+class _Run:
+    def __init__(self, model: Model, context: Context, choose: Chooser, keep_cutouts: bool) -> None:
+        self.model, self.context, self.choose, self.keep_cutouts = model, context, choose, keep_cutouts
+        self.outcome = Outcome()
+        self.layers = {id_of(node): node.name for graph in model.scopes() for node in graph.nodes if origins_of(node)}
+        self.seen: dict[str, int] = {}  # how many steps there were when each pass last began
+        self.applied: list[Remark] = []
+        self.declined: dict[str, list[Remark]] = {}
+
+    def remark(self, kind: str, name: str, code: str, message: str, nodes: list[Node]) -> Remark:
+        origins = tuple(dict.fromkeys(origin for node in nodes for origin in origins_of(node)))
+        label = self.layers[origins[0]] if origins else nodes[0].name
+        return Remark(kind, name, code, message, label, origins)
+
+    def sweep(self, name: str, rewrite: Pass, number: int) -> None:
+        self.declined[name] = []
+        for scope in reversed(self.model.scopes()):  # inner scopes first: an outer change may remove them
+            graph = Graph(scope)
+            for candidates in self.proposals(name, rewrite, number, graph):
+                # A site that an earlier change has touched is proposed afresh in the next round.
+                if all(node in scope.members for candidate in candidates for node in candidate.nodes):
+                    self.settle(Site(name, rewrite, number, graph, candidates))
+            try:
+                scope.nodes  # noqa: B018
+            except InputError as error:
+                raise PassError(f"pass '{name}' broke the graph: {error}") from error
+
+    def proposals(self, name: str, rewrite: Pass, number: int, graph: Graph) -> list[list[Candidate]]:
+        """The candidates of each site. Refusals are noted."""
+        sites: dict[Node, list[Candidate]] = defaultdict(list)
+        with blame(name):
+            for found in rewrite.propose(graph, self.context):
+                if isinstance(found, Refusal):
+                    self.declined[name].append(self.remark("refused", name, found.code, found.message, [found.node]))
+                elif any(type(x) not in (int, str) for pair in found.params.items() for x in pair):
+                    raise TypeError("a candidate's params must be plain integers or strings, as plans store them")
+                elif found.late and not number:
+                    self.seen[name] = -1
+                else:
+                    sites[found.nodes[0]].append(found)
+        return list(sites.values())
+
+    def settle(self, site: Site) -> None:
+        name, decision = site.pass_name, self.choose(site)
+        candidate = (decision and decision.candidate) or site.candidates[0]
+        nodes = list(candidate.nodes)
+        if decision is None:
+            if site.refusal:
+                self.declined[name].append(self.remark("refused", name, site.refusal.code, str(site.refusal), nodes))
+            return
+        message = f"{candidate.summary}: {decision.message}"
+        remark = self.remark("applied" if decision.change else "missed", name, decision.code, message, nodes)
+        if decision.change is None:
+            self.declined[name].append(remark)
+            return
+        self.apply(site, decision.change)
+        self.applied.append(remark)
+        step = Step(name, site.round, site.id, remark.node, dict(candidate.params), candidate.summary)
+        self.outcome.steps.append(step)
+
+    def apply(self, site: Site, change: Change) -> None:
+        with blame(site.pass_name):
+            validate(change)
+        if self.keep_cutouts:
+            contexts = [[], *wider_contexts(change, followed_in(site.graph))]
+            self.outcome.regions.append([Cutout(change, nodes) for nodes in contexts])
+        commit(change, site.pass_name)
+        self.outcome.traits.append(change.traits)
+
+    def finish(self) -> Outcome:
+        done = {(remark.pass_name, layer) for remark in self.applied for layer in remark.layers}
+        declined = (remark for remarks in self.declined.values() for remark in remarks)
+        kept = [r for r in declined if not r.layers or any((r.pass_name, layer) not in done for layer in r.layers)]
+        self.outcome.remarks = self.applied + list(dict.fromkeys(kept))
+        return self.outcome
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Drafts make many objects and few cycles; at the usual rate, collecting takes a fifth of a large graph's time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 50_000), max(usual[1], 1000), *usual[2:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_rare_collections()
+def run(
+    model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_cutouts: bool = False
+) -> Outcome:
+    """Rewrite the model in memory. At the end no pass would change it again."""
+    state = _Run(model, context, choose, keep_cutouts)
+    steps, seen = state.outcome.steps, state.seen
+    for number in range(MAX_ROUNDS):
+        for name, rewrite in passes.items():
+            if seen.get(name) != len(steps):
+                seen[name] = len(steps)
+                state.sweep(name, rewrite, number)
+        if all(count == len(steps) for count in seen.values()):
+            return state.finish()
+    raise PassError(f"pass '{steps[-1].pass_name}' still changes the model after {MAX_ROUNDS} rounds")

@@ -1,0 +1,81 @@
+"""A place where a pass offers rewrites, and what a chooser makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rewriter.errors import PassError, RewriterError, brief
+from rewriter.graph.change import Change
+from rewriter.graph.draft import BrokenEditError, Draft, Refused
+from rewriter.graph.model import Scope
+from rewriter.graph.node import id_of
+from rewriter.pass_api.contract import Candidate, Pass, references_of, traits_of
+from rewriter.pass_api.edit import Edit
+from rewriter.pass_api.graph import Graph, scope_of
+
+
+@contextmanager
+def blame(name: str) -> Iterator[None]:
+    """Name the pass whose code fails."""
+    try:
+        yield
+    except (Refused, RewriterError, MemoryError):
+        raise
+    except BrokenEditError as error:
+        raise PassError(f"pass '{name}' broke the graph: {error}; leave it out with --skip {name}") from error
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {brief(error)}"
+        raise PassError(f"pass '{name}' raised {cause}; leave it out with --skip {name}") from error
+
+
+@dataclass
+class Site:
+    """The alternatives that one pass offers for one place. `pass_name` is for plans and messages, not for judging."""
+
+    pass_name: str
+    proposer: Pass
+    round: int
+    graph: Graph
+    candidates: list[Candidate]
+    refusal: Refused | None = None
+
+    @property
+    def id(self) -> str:
+        return id_of(self.candidates[0].nodes[0])
+
+    @property
+    def scope(self) -> Scope:
+        return scope_of(self.graph)
+
+    def draft(self, candidate: Candidate, sketch: bool = False) -> Change | None:
+        """The candidate written out; None if it turns out not to be legal. A sketch may omit weights and sizes."""
+        draft = Draft(self.scope, candidate.nodes[0], self.pass_name, sketch)
+        try:
+            with blame(self.pass_name):
+                candidate.build(Edit(self.graph, draft))
+                return draft.finish(candidate.nodes, traits_of(self.proposer, candidate), references_of(self.proposer))
+        except Refused as refusal:
+            self.refusal = self.refusal or refusal
+            return None
+        finally:
+            draft.discard()
+
+    def drafts(self) -> Iterator[tuple[Candidate, Change]]:
+        for candidate in self.candidates:
+            if change := self.draft(candidate):
+                yield candidate, change
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a chooser made of a site. `change` is None if nothing is to be applied."""
+
+    code: str
+    message: str
+    candidate: Candidate | None = None
+    change: Change | None = None
+
+
+Chooser = Callable[[Site], Decision | None]  # None: no candidate was legal

@@ -1,0 +1,103 @@
+"""Checks a change and makes it."""
+
+from __future__ import annotations
+
+from onnx import GraphProto, checker, helper
+
+from rewriter.errors import brief
+from rewriter.graph.change import Change
+from rewriter.graph.draft import BrokenEditError
+from rewriter.graph.model import Scope, as_proto
+from rewriter.graph.node import Node, bodies_of, proto_of, reads_of, record_maker, rewired
+
+
+def _fault(scope: Scope, node: Node) -> str | None:
+    context = checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = scope.model.proto.ir_version, {"": scope.opset}
+    try:
+        checker.check_node(proto_of(node), context)
+    except (checker.ValidationError, UnicodeDecodeError) as error:
+        return brief(error)
+    return None
+
+
+def validate(change: Change) -> None:
+    """Hold the added operators against their schemas. A copy may be as faulty as its original."""
+    for node in change.added:
+        if proto_of(node).domain or not (fault := _fault(change.scope, node)):
+            continue
+        original = change.copies.get(node)
+        if original is None or not _fault(change.scope, original):
+            raise BrokenEditError(fault)
+
+
+def commit(change: Change, maker: str) -> None:
+    """Make the change, and record `maker` in the nodes that it adds."""
+    scope = change.scope
+    outer = {name: scope.owner(name) for node in change.removed for name in reads_of(node)}
+    for node in change.removed:
+        scope.remove(node)
+    _add_constants(change)
+    for node in change.added:
+        record_maker(node, maker, change.traits.marks)
+        scope.add(node)
+    for name in (*change.constants, *change.made):
+        if name in change.infos:
+            scope.infos[name], scope.samples[name] = change.infos[name], change.samples[name]
+    replaced = set(change.replaced)
+    for node in change.added:
+        if node.op == "Identity" and node.outputs[0] in replaced:
+            _bypass(scope, scope.producers[node.outputs[0]])
+    scope.model.imports.update(change.imports)
+    scope.model.references.update({(each.domain, each.name): each for each in change.references})
+    _mark_changed(scope)
+    for name, owner in outer.items():
+        _release(owner, name)
+
+
+def _add_constants(change: Change) -> None:
+    scope = change.scope
+    for name, array in change.constants.items():
+        if isinstance(scope.proto, GraphProto) and scope.model.proto.ir_version > 3:
+            scope.initializers[name] = array
+            scope.model.names.add(name)
+        else:  # a function has no initializers, and IR version 3 wants each to be an input
+            holder = helper.make_node("Constant", [], [name], name, value=as_proto("", array))
+            scope.add(Node(holder, name, change.place))
+    for key, names in change.stores.items():
+        scope.stores[key] = [name for name in (*scope.stores.get(key, ()), *names) if scope.defines(name)]
+
+
+def _bypass(scope: Scope, identity: Node) -> None:
+    """Drop an Identity, unless its output's name is seen from outside."""
+    source, name = identity.inputs[0], identity.outputs[0]
+    readers = scope.consumers(name)
+    if not scope.is_output(name) and not any(bodies_of(reader) for reader in readers):
+        scope.remove(identity)
+        for reader in readers:
+            scope.remove(reader)
+            scope.add(rewired(reader, [source if n == name else n for n in reader.inputs], reader.outputs))
+
+
+def _mark_changed(scope: Scope) -> None:
+    """Flag a scope and those around it, whose nodes may now capture other tensors."""
+    scope.changed = True
+    while scope.parent is not None:
+        parent = scope.parent
+        holder = next((node for node in parent.members if scope in bodies_of(node)), None)
+        if holder is None:
+            return
+        parent.remove(holder)
+        scope.forget_captures()
+        parent.add(holder)
+        parent.changed, scope = True, parent
+
+
+def _release(scope: Scope, name: str) -> None:
+    """Drop a stored constant that an edit has left without a reader."""
+    if scope.readers.get(name) or scope.is_output(name) or name in scope.input_set:
+        return
+    scope.initializers.pop(name, None)
+    source = scope.producer(name)
+    if source is not None and source.op == "Constant":
+        scope.remove(source)

@@ -1,0 +1,59 @@
+"""All that a pass may use, whether it is built in or comes from another package."""
+
+from rewriter.graph import operators
+from rewriter.graph.dims import Dim, product, quotient
+from rewriter.graph.draft import Refused
+from rewriter.graph.geometry import Axis, Convolution, window
+from rewriter.graph.node import Node
+from rewriter.graph.quantized import is_weight
+from rewriter.graph.tensors import Array, Info
+from rewriter.graph.traits import Traits
+from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
+from rewriter.pass_api.edit import Edit
+from rewriter.pass_api.extent import Size
+from rewriter.pass_api.graph import Graph
+from rewriter.pass_api.layers import (
+    convolutions,
+    emit_convolution,
+    integers,
+    is_expanded,
+    round_up,
+    value_of,
+    weights_refusal,
+)
+from rewriter.pass_api.regions import Carrier, connected, grow_regions
+from rewriter.pass_api.target import Target
+
+__all__ = [
+    "Array",
+    "Axis",
+    "Candidate",
+    "Carrier",
+    "Context",
+    "Convolution",
+    "Dim",
+    "Edit",
+    "Graph",
+    "Info",
+    "Node",
+    "Pass",
+    "Refusal",
+    "Refused",
+    "Size",
+    "Target",
+    "Traits",
+    "connected",
+    "convolutions",
+    "emit_convolution",
+    "grow_regions",
+    "integers",
+    "is_expanded",
+    "is_weight",
+    "operators",
+    "product",
+    "quotient",
+    "round_up",
+    "value_of",
+    "weights_refusal",
+    "window",
+]

@@ -1,0 +1,77 @@
+"""One scope of a model, as a pass reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from rewriter.graph.geometry import Convolution
+from rewriter.graph.model import Scope
+from rewriter.graph.node import Node
+from rewriter.graph.tensors import Array, Info, Shape
+
+
+class Graph:
+    """The main graph, the body of an If, Loop or Scan, or a function. Tensors are referred to by name."""
+
+    __slots__ = ("_followed", "_scope", "inputs", "opset", "outputs")
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._followed: set[str] = set()
+        self.inputs, self.outputs, self.opset = scope.inputs, scope.outputs, scope.opset
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes in topological order, and otherwise in the order of the file."""
+        return self._scope.nodes
+
+    def producer(self, name: str) -> Node | None:
+        """The node of this scope that makes a tensor."""
+        return self._scope.producers.get(name)
+
+    def definition(self, name: str) -> Node | None:
+        """The node that makes a tensor, in this scope or in one around it."""
+        return self._scope.definition(name)
+
+    def consumers(self, name: str) -> list[Node]:
+        """The nodes of this scope that read a tensor, directly or inside their subgraphs."""
+        self._followed.add(name)
+        return self._scope.consumers(name)
+
+    def sole_consumer(self, name: str) -> Node | None:
+        """The one node that reads a tensor, if nothing else sees it."""
+        self._followed.add(name)
+        return self._scope.sole_consumer(name)
+
+    def is_output(self, name: str) -> bool:
+        return self._scope.is_output(name)
+
+    def info(self, name: str) -> Info:
+        """What is true of a tensor for every input of the model."""
+        return self._scope.info(name)
+
+    def sample(self, name: str) -> Shape | None:
+        """A tensor's shape at the sample input shapes. Fit for judging cost, never legality."""
+        return self._scope.sample(name)
+
+    def is_constant(self, name: str) -> bool:
+        """Whether `constant` can be expected to give a value; computes none."""
+        return self._scope.is_constant(name)
+
+    def constant(self, name: str) -> Array | None:
+        """The value of an initializer, a Constant node or a constant subgraph. Do not modify it."""
+        return self._scope.constant(name)
+
+    def convolution(self, node: Node) -> Convolution | None:
+        """The geometry of a Conv or ConvTranspose; None for other nodes and where it is not known."""
+        return self._scope.convolution(node)
+
+
+def scope_of(graph: Graph) -> Scope:
+    """For the engine: the scope behind what a pass reads."""
+    return graph._scope
+
+
+def followed_in(graph: Graph) -> Set[str]:
+    """For the engine: the tensors whose readers the pass has asked for."""
+    return graph._followed

@@ -1,0 +1,141 @@
+"""Carries a changed layout through neighbouring operators, and converts only at the border.
+
+A pass describes each node that could work in its layout by its ports, the tensors that would carry the layout. A node
+without ports is a border.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from rewriter.graph.node import Node
+from rewriter.pass_api.edit import Edit
+from rewriter.pass_api.graph import Graph
+
+K = TypeVar("K", bound=Hashable)
+
+
+def connected(ports: Mapping[Node, Iterable[K]]) -> list[list[Node]]:
+    """The groups of nodes that are linked by shared keys, each in the order given."""
+    sharing: dict[K, list[Node]] = defaultdict(list)
+    for node, keys in ports.items():
+        for key in keys:
+            sharing[key].append(node)
+    group: dict[Node, Node] = {}
+    members: dict[Node, list[Node]] = defaultdict(list)
+    for first in ports:
+        pending = [] if first in group else [first]
+        while pending:
+            node = pending.pop()
+            if node not in group:
+                group[node] = first
+                pending += [other for key in ports[node] for other in sharing.pop(key, ())]
+        members[group[first]].append(first)
+    return list(members.values())
+
+
+def _reach(edges: Mapping[Hashable, Mapping[Hashable, int]], goal: Hashable) -> set[Hashable]:
+    """The vertices from which `goal` can be reached along edges with capacity left."""
+    found, pending = {goal}, [goal]
+    while pending:
+        vertex = pending.pop()
+        new = [other for other in edges[vertex] if other not in found and edges[other][vertex] > 0]
+        found.update(new)
+        pending += new
+    return found
+
+
+def _saturate(edges: dict[Hashable, dict[Hashable, int]], source: Hashable, sink: Hashable) -> None:
+    """Push a maximum flow, many disjoint unit paths to a sweep."""
+    while True:
+        seen: set[Hashable] = {source}
+        path, stack, pushed = [source], [iter(edges[source])], False
+        while stack:
+            step = next((v for v in stack[-1] if v not in seen and edges[path[-1]][v] > 0), None)
+            if step is None:
+                path.pop()
+                stack.pop()
+            elif step == sink:
+                for a, b in zip(path, [*path[1:], sink], strict=True):
+                    edges[a][b] -= 1
+                    edges[b][a] += 1
+                path, stack, pushed = path[:1], stack[:1], True
+            else:
+                seen.add(step)
+                path.append(step)
+                stack.append(iter(edges[step]))
+        if not pushed:
+            return
+
+
+def grow_regions(graph: Graph, ports: Mapping[Node, Sequence[str]], seeds: Collection[Node]) -> list[list[Node]]:
+    """The regions around `seeds` that have the fewest border tensors, and among those the most nodes.
+
+    `ports` is in topological order, and so is each region. The choice is a minimum cut between seeds and borders.
+    """
+    chosen: dict[Node, Sequence[str]] = {}
+    for group in connected(ports):
+        if not any(node in seeds for node in group):
+            continue
+        edges: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
+
+        def link(a: Hashable, b: Hashable, capacity: int, edges: dict[Hashable, dict[Hashable, int]] = edges) -> None:
+            edges[a][b] = edges[a].get(b, 0) + capacity
+            edges[b].setdefault(a, 0)
+
+        unlimited = 4 * len(group) + 4
+        for name in dict.fromkeys(name for node in group for name in ports[node]):
+            link((name, 0), (name, 1), 1)
+            touching = [graph.producer(name), *graph.consumers(name), *([None] if graph.is_output(name) else [])]
+            for node in touching:
+                inside = node is not None and name in ports.get(node, ())
+                vertex = "border" if not inside else "seeds" if node in seeds else node
+                link(vertex, (name, 0), unlimited)
+                link((name, 1), vertex, unlimited)
+        _saturate(edges, "seeds", "border")
+        outside = _reach(edges, "border")
+        chosen.update((node, ports[node]) for node in group if node not in outside)
+    return [region for region in connected(chosen) if any(node in seeds for node in region)]
+
+
+class Carrier:
+    """Maps each tensor of a region to its twin in the new layout while the region is rewritten, in order.
+
+    `enter(name, data)` converts a tensor that comes from outside, where `data` is that tensor or, if a Q/DQ pair makes
+    it, maybe the pair's input. `leave(name, twin)` converts one back. Both return the new tensor.
+    """
+
+    def __init__(
+        self, edit: Edit, nodes: Sequence[Node], enter: Callable[[str, str], str], leave: Callable[[str, str], str]
+    ) -> None:
+        self.edit, self._nodes, self._enter, self._leave = edit, dict.fromkeys(nodes), enter, leave
+        self._twins: dict[str, str] = {}
+        self._plain: dict[str, str] = {}
+        self._inner = {name for node in nodes for name in node.outputs if name}
+
+    def carried(self, name: str) -> str:
+        """A tensor in the new layout."""
+        if name not in self._twins:
+            self._twins[name] = self.edit.beneath_quantizers(self.plain(name), lambda data: self._enter(name, data))
+        return self._twins[name]
+
+    def plain(self, name: str) -> str:
+        """A tensor in its original layout."""
+        if name in self._inner and name not in self._plain:
+            self._plain[name] = self.edit.requantized(name, self._leave(name, self._twins[name]))
+        return self._plain.get(name, name)
+
+    def made(self, name: str, twin: str, carried: bool = True) -> None:
+        """Record what stands for an output of a region's node, and whether it is in the new layout."""
+        (self._twins if carried else self._plain)[name] = twin
+
+    def close(self) -> None:
+        """Give all readers outside the region their original tensors, and remove the old nodes."""
+        graph = self.edit.graph
+        for node in self._nodes:
+            for name in filter(None, node.outputs):
+                if graph.is_output(name) or any(reader not in self._nodes for reader in graph.consumers(name)):
+                    self.edit.replace(name, self.plain(name))
+        self.edit.remove(self._nodes)

@@ -1,0 +1,84 @@
+"""The report of one run of `optimize`."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rewriter.errors import InputError
+from rewriter.files import PathLike, require_writable, write_text
+from rewriter.report import html, text
+from rewriter.report.records import Remark, Step
+
+FORMAT, VERSION = "trt-rewriter-report", 1
+
+
+def require_report_path(path: PathLike) -> None:
+    if Path(path).suffix.lower() not in (".json", ".html", ".htm"):
+        raise InputError(f"a report's name must end in .json or .html, not {path}")
+    require_writable(path)
+
+
+@dataclass
+class Facts:
+    """What the stages of a run find out."""
+
+    model: str | None
+    target: str
+    precision: str
+    notes: list[str] = field(default_factory=list)
+    layers: dict[str, dict[str, str]] = field(default_factory=dict)  # the input's convolutions by id
+    counts: dict[str, list[int]] = field(default_factory=dict)  # before and after
+    steps: list[Step] = field(default_factory=list)
+    evidence: list[list[str]] = field(default_factory=list)  # for each step
+    sections: dict[str, Any] = field(default_factory=dict)  # verification, parser, benchmark, tuning, dla
+
+
+@dataclass
+class Report:
+    """Everything about one run of `optimize`. `to_dict` gives the versioned form, and `str` the terminal's."""
+
+    remarks: list[Remark]
+    _facts: Facts
+
+    def to_dict(self) -> dict[str, Any]:
+        by_layer: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for remark in self.remarks:
+            for layer in remark.layers:
+                by_layer[layer].append(remark.to_dict())
+        facts = self._facts
+        evidence = facts.evidence or [[] for _ in facts.steps]
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "model": facts.model,
+            "target": facts.target,
+            "precision": facts.precision,
+            "notes": facts.notes,
+            "counts": facts.counts,
+            "rewrites": [{**step.to_dict(), "evidence": e} for step, e in zip(facts.steps, evidence, strict=True)],
+            "remarks": [remark.to_dict() for remark in self.remarks],
+            "convolutions": [
+                {**layer, "remarks": by_layer[key] or [_untouched(layer["node"])]}
+                for key, layer in facts.layers.items()
+            ],
+            **{key: facts.sections.get(key) for key in ("verification", "parser", "benchmark", "tuning", "dla")},
+        }
+
+    def save(self, path: PathLike) -> None:
+        """Write JSON or HTML, by the file's suffix."""
+        require_report_path(path)
+        data = self.to_dict()
+        write_text(
+            path, json.dumps(data, indent=1) + "\n" if Path(path).suffix.lower() == ".json" else html.render(data)
+        )
+
+    def __str__(self) -> str:
+        return text.render(self.to_dict())
+
+
+def _untouched(node: str) -> dict[str, Any]:
+    return Remark("refused", "", "no-pass-applies", "none of the chosen passes applies to it", node).to_dict()

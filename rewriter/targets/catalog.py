@@ -1,0 +1,25 @@
+"""The judge for a target's name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rewriter.config.choices import PRECISIONS, TARGETS
+from rewriter.errors import unknown
+from rewriter.pass_api.target import Target
+from rewriter.targets.base import Judge
+from rewriter.targets.dla.hardware import hardware
+from rewriter.targets.dla.target import DlaJudge
+from rewriter.targets.gpu import GpuJudge
+
+
+def judge_for(
+    name: str, precision: str, tensorrt_version: str | None = None, dla_limits: Mapping[str, int] | None = None
+) -> Judge:
+    if name not in TARGETS:
+        raise unknown("target", str(name), TARGETS)
+    if precision not in PRECISIONS:
+        raise unknown("precision", str(precision), PRECISIONS)
+    if name.endswith("-dla"):
+        return DlaJudge(name, precision, hardware(name, precision, tensorrt_version, dla_limits or {}))
+    return GpuJudge(Target(name, precision))

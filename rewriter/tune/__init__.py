@@ -1,0 +1,1 @@
+"""Chooses rewrites by timing them."""

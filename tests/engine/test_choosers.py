@@ -1,0 +1,65 @@
+"""The cost chooser's shortcuts, sketches and remembered verdicts, change no decision."""
+
+import gc
+import runpy
+import tracemalloc
+
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+from samples import ROOT, model_of, ragged, value
+
+import rewriter
+from rewriter.engine import choosers
+from rewriter.engine.site import Decision
+
+DEMO = runpy.run_path(ROOT / "examples" / "demo.py")["build"]()
+
+
+def decimator(**padding):
+    """A long low-pass filter that halves a dynamic length."""
+    taps = numpy_helper.from_array(np.hanning(256).astype(np.float32).reshape(1, 1, -1), "w")
+    conv = helper.make_node("Conv", ["x", "w"], ["y"], "conv", strides=[2], **padding)
+    return model_of([conv], [value("x", ["batch", 1, "length"])], [value("y", ["batch", 1, "half"])], [taps])
+
+
+def exhaustive(judge):
+    def choose(site):
+        judged = [(judge(edit), each, edit) for each, edit in site.drafts()]
+        if not judged:
+            return None
+        verdict, candidate, edit = max(judged, key=lambda entry: (entry[0].pays, entry[0].rank))
+        return Decision(verdict.code, verdict.message, candidate, edit if verdict.pays else None)
+
+    return choose
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "tensorrt-rtx", "orin-dla"])
+@pytest.mark.parametrize("model", [DEMO, ragged(widths=(1, 4, 45, 179, 2))], ids=["demo", "thin"])
+def test_the_result_is_that_of_drafting_everything_in_full(monkeypatch, model, target):
+    quick = rewriter.optimize(model, target=target, verify=False)
+    monkeypatch.setattr(choosers, "by_cost", exhaustive)
+    full = rewriter.optimize(model, target=target, verify=False)
+    assert quick.model == full.model and quick.report.to_dict() == full.report.to_dict()
+
+
+@pytest.mark.parametrize("padding", [{"pads": [127, 127]}, {"auto_pad": "SAME_UPPER"}], ids=["explicit", "same"])
+def test_dynamic_sizes_are_judged_as_if_their_arithmetic_were_written(monkeypatch, padding):
+    options = {"target": "tensorrt-rtx", "shapes": {"x": (8, 1, 44101)}}
+    quick = rewriter.optimize(decimator(**padding), **options)
+    monkeypatch.setattr(choosers, "by_cost", exhaustive)
+    full = rewriter.optimize(decimator(**padding), **options)
+    assert "fold-stride" in [step["pass"] for step in quick.report.to_dict()["rewrites"]]
+    assert quick.model == full.model and quick.report.to_dict() == full.report.to_dict()
+
+
+def test_losing_candidates_take_no_memory_for_their_weights():
+    model, usual = ragged(widths=(1001, 1003, 1005)), gc.get_threshold()
+    rewriter.optimize(ragged(), verify=False)  # imports
+    tracemalloc.start()
+    try:
+        assert rewriter.optimize(model, passes=["pad-channels"], shapes={"x": (8, 1001, 4000)}, verify=False).changed
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2.5 * model.ByteSize() and gc.get_threshold() == usual

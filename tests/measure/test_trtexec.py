@@ -1,0 +1,183 @@
+"""The readers, against trtexec's documented formats, and the backend, against a script that imitates trtexec."""
+
+import json
+import shlex
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rewriter.commands import main
+from rewriter.errors import InputError, MeasureError
+from rewriter.measure.backends import open_backend
+from rewriter.measure.bench import bench, from_exports
+from rewriter.measure.exports import read_layer_info, read_profile, read_times
+from rewriter.measure.jobs import Job
+from rewriter.report.timing import render
+
+PROFILE = """[
+  { "count" : 10 }
+, { "name" : "conv", "timeMs" : 30, "averageMs" : 3, "medianMs" : 2.5, "percentage" : 75 }
+, { "name" : "a "quoted" \\ name", "timeMs" : 10, "averageMs" : 1, "percentage" : 25 }
+]"""
+LAYER = {"Name": "conv", "LayerType": "CaskConvolution", "TacticName": "sm80_xmma_tensor16x8x16"}
+SCRIPT = """
+import json, pathlib, sys
+log, version, *arguments = sys.argv[1:]
+with open(log, "a") as stream:
+    print(json.dumps(arguments), file=stream)
+flags = dict(argument[2:].partition("=")[::2] for argument in arguments)
+print(f"&&&& RUNNING TensorRT.trtexec [TensorRT v{version}]")
+print("[I] Selected Device: Pretend")
+model = pathlib.Path(flags.get("onnx") or flags["loadEngine"]).read_bytes()
+if b"Tanh" in model:
+    sys.exit("[E] [TRT] no tactic fits")
+ms = 1 if b"Abs" in model else 2
+for flag, text in {
+    "exportTimes": json.dumps([{"computeMs": ms}] * 3),
+    "exportProfile": json.dumps([{"count": 1}, {"name": "y", "averageMs": ms}]),
+    "exportLayerInfo": json.dumps({"Layers": [{"Name": "y", "TacticName": "ffma"}]}),
+}.items():
+    if flag in flags:
+        pathlib.Path(flags[flag]).write_text(text)
+if "saveEngine" in flags:
+    pathlib.Path(flags["saveEngine"]).write_bytes(model)
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def make(name, content):
+        (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+        return str(tmp_path / name)
+
+    return make
+
+
+@pytest.fixture
+def trtexec(tmp_path, write):
+    return lambda version: [sys.executable, "-IS", write("trt exec.py", SCRIPT), str(tmp_path / "calls"), version]
+
+
+def calls(folder):
+    return [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
+
+
+def model(op, name="x"):
+    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, ["N", 8]) for n in (name, "y"))
+    graph = onnx.helper.make_graph([onnx.helper.make_node(op, [name], ["y"])], "g", [x], [y])
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8)
+
+
+def test_times_leave_out_transfers(write):
+    assert read_times(write("t.json", [{"computeMs": 0.5, "h2dMs": 9, "latencyMs": 11}])) == (500,)
+
+
+@pytest.mark.parametrize("info", [{"Layers": [LAYER], "Bindings": []}, [LAYER]])
+def test_a_profile_with_unescaped_names_and_either_form_of_layer_file(write, info):
+    conv, other = read_profile(write("p.json", PROFILE), write("l.json", info))
+    assert (conv.microseconds, conv.info) == (2500, LAYER)
+    assert (other.name, other.microseconds, other.info) == ('a "quoted" \\ name', 1000, {})
+
+
+def test_layers_may_be_bare_names_but_must_belong_to_the_profile(write):
+    assert read_layer_info(write("l.json", {"Layers": ["conv"]})) == {"conv": {}}
+    with pytest.raises(InputError, match="no layer in common"):
+        read_profile(write("p.json", PROFILE), write("l.json", ["other"]))
+
+
+@pytest.mark.parametrize("reader", [read_times, read_profile, read_layer_info])
+@pytest.mark.parametrize(
+    "text",
+    ["", "[]", "{}", "[1]", PROFILE[:60], "[" * 9999, '[{"name": "a", "computeMs": NaN, "averageMs": -1}]'],
+    ids=lambda text: text[:9],
+)
+def test_malformed_files_are_named(write, reader, text):
+    with pytest.raises(InputError, match=r"bad\.json is not a file from trtexec"):
+        reader(write("bad.json", text))
+
+
+KEYS = st.sampled_from(["Dimensions", "Datatype", "Count", "Type", "Layers", "Name", "name", "count", "computeMs"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.sampled_from(["Half", 10**400]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+FIELDS = st.sampled_from(["LayerType", "TacticName", "Metadata", "Inputs", "Outputs", "Constants", "Weights"])
+TIMES = st.floats(0, 10) | VALUES
+CONTENTS = st.one_of(
+    st.tuples(st.just("times"), st.lists(st.fixed_dictionaries({"computeMs": TIMES}), max_size=2)),
+    st.tuples(st.just("profile"), st.lists(st.fixed_dictionaries({"name": st.text(), "averageMs": TIMES}), max_size=2)),
+    st.tuples(st.just("layers"), st.dictionaries(FIELDS, VALUES).map(lambda fields: [fields | {"Name": "conv"}])),
+    st.tuples(st.sampled_from(["times", "profile", "layers"]), VALUES | st.binary()),
+)
+
+
+@settings(max_examples=200, deadline=None)
+@given(CONTENTS)
+def test_any_file_gives_a_report_or_a_one_line_error(tmp_path_factory, case):
+    kind, content = case
+    file, profile = (tmp_path_factory.getbasetemp() / name for name in ("fuzzed.json", "profile.json"))
+    file.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    profile.write_text(PROFILE)
+    arguments = {"times": ([file, file],), "profile": ([], [file]), "layers": ([], [profile], [file])}[kind]
+    try:
+        report = from_exports(*arguments).to_dict()
+    except InputError as error:
+        assert "fuzzed.json" in str(error) and "\n" not in str(error)
+    else:
+        assert render(json.loads(json.dumps(report, allow_nan=False))).startswith("From trtexec")
+
+
+def test_the_command_reads_exported_files(write, capsys):
+    a, b = (write(f"{ms}.json", [{"computeMs": ms}]) for ms in (3, 2))
+    assert main(["bench", "--read-times", a, "--read-times", b]) == 0
+    assert main(["bench", "--read-profile", write("p.json", PROFILE), "--read-layers", write("l.json", [LAYER])]) == 0
+    text = capsys.readouterr().out
+    assert "1.50x" in text and "not compared" in text and "yes: kernel sm80" in text
+    assert main(["bench", "--read-layers", a]) == 2
+    assert main(["bench", "--read-times", a, "--read-times", b, "--read-profile", a]) == 2
+    assert main(["bench", "--read-times", a, "--report", a]) == 2
+
+
+def test_models_alternate_and_no_shell_sees_the_arguments(trtexec, tmp_path):
+    name = "in:0; echo $HOME"
+    shapes = [{name: (2, 8)}, {name: (1, 8)}]
+    command = shlex.join(trtexec("8502"))
+    result = bench(model("Relu", name), model("Abs", name), shapes=shapes, profile=True, trtexec=command)
+    assert result.backend == {"gpu": "Pretend", "engine": "trtexec", "version": "8.5.2", "driver": "unknown"}
+    assert [run.median_us for run in result.runs] == [[2000, 1000]] * 2 and result.outputs_agree is None
+    assert [(p.layers[0].nodes, p.layers[0].tensor_cores) for p in result.profiles] == [(["y"], "no")] * 2
+    _, build, _, *runs = calls(tmp_path)
+    assert {"--fp16", f"--minShapes='{name}':1x8", f"--optShapes='{name}':2x8"} <= set(build)
+    assert [run[0].removesuffix("model.engine")[-2] for run in runs[:4]] == list("0110")
+    assert "--useCudaGraph" in runs[0]
+
+
+def test_version_11_gets_no_precision_flag_and_one_failure_spares_the_rest(trtexec, tmp_path):
+    paths = (tmp_path / "a.onnx", tmp_path / "b.onnx")
+    for path, op in zip(paths, ("Tanh", "Abs"), strict=True):
+        onnx.save(model(op), path)
+    np.savez(tmp_path / "in.npz", x=np.ones((1, 8), np.float32))
+    with open_backend(trtexec("110100")) as backend:
+        bad, good = backend.run(Job(paths, ({"x": (1, 8)},), inputs=tmp_path / "in.npz", rounds=1, plugins=("p.so",)))
+    assert "no tactic fits" in bad.error and good.median() == 1000
+    flags = {argument.split("=")[0] for call in calls(tmp_path) for argument in call}
+    assert {"--staticPlugins", "--loadInputs"} <= flags and not {"--fp16", "--useCudaGraph"} & flags
+
+
+@pytest.mark.parametrize(
+    ("command", "error", "cause"),
+    [
+        ("", InputError, "must name a program"),
+        ("'unclosed", InputError, "cannot split"),
+        (["./absent-trtexec"], MeasureError, "cannot run"),
+        ([sys.executable, "-ISc", "pass"], MeasureError, "is it trtexec"),
+    ],
+)
+def test_a_bad_command(command, error, cause):
+    with pytest.raises(error, match=cause):
+        open_backend(command)
