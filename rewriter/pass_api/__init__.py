@@ -23,6 +23,7 @@ from rewriter.pass_api.layers import (
 )
 from rewriter.pass_api.regions import Carrier, connected, grow_regions
 from rewriter.pass_api.target import Target
+from rewriter.text import counted
 
 __all__ = [
     "Array",
@@ -44,6 +45,7 @@ __all__ = [
     "Traits",
     "connected",
     "convolutions",
+    "counted",
     "emit_convolution",
     "grow_regions",
     "integers",
