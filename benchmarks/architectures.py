@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import classic_architectures
 import torch
 from torch import nn
 
@@ -77,14 +78,24 @@ def _pruned_resnet50() -> nn.Module:
     return model
 
 
-def _seeded(name: str) -> nn.Module:
-    """A stock architecture with random weights and statistics that keep its activations in FP16's range."""
-    import timm
+def _r2plus1d() -> nn.Module:
     import torchvision
 
+    return torchvision.models.video.r2plus1d_18()
+
+
+def _from_timm(name: str) -> nn.Module:
+    import timm
+
+    return timm.create_model({"resnext50": "resnext50_32x4d"}.get(name, name))
+
+
+def _seeded(name: str) -> nn.Module:
+    """A stock architecture with random weights and statistics that keep its activations in FP16's range."""
     torch.manual_seed(0)
-    makers = {"resnet50-pruned": _pruned_resnet50, "r2plus1d-18": torchvision.models.video.r2plus1d_18, "unet": UNet}
-    model = makers[name]() if name in makers else timm.create_model({"resnext50": "resnext50_32x4d"}.get(name, name))
+    makers = {"resnet50-pruned": _pruned_resnet50, "r2plus1d-18": _r2plus1d, "unet": UNet}
+    makers |= classic_architectures.MAKERS
+    model = makers[name]() if name in makers else _from_timm(name)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Conv3d):
             nn.init.kaiming_normal_(layer.weight)
@@ -93,21 +104,27 @@ def _seeded(name: str) -> nn.Module:
             nn.init.uniform_(layer.running_var, 0.8, 1.2)
             nn.init.normal_(layer.bias, std=0.1)
             nn.init.normal_(layer.running_mean, std=0.1)
+        elif isinstance(layer, nn.LayerNorm):  # the exporter would merge equal parameters
+            nn.init.uniform_(layer.weight, 0.6, 1.0)
+            nn.init.normal_(layer.bias, std=0.1)
     return model
 
 
-def export(name: str, shape: tuple[int, ...], path: Path, dynamo: bool) -> None:
-    """Export with a dynamic batch, and for the waveform model a dynamic length too."""
+def export(name: str, shape: tuple[int, ...], path: Path, dynamo: bool, static: bool = False) -> None:
+    """Export at `shape` if `static`; else with a dynamic batch, and for the waveform model a dynamic length too."""
     pretrained = {"wav2vec2-front": Wav2Vec2Front, "whisper-encoder": WhisperEncoder}
     model: nn.Module = pretrained[name]() if name in pretrained else _seeded(name)
     model.eval()
     axes = {0: "batch", 1: "samples"} if name == "wav2vec2-front" else {0: "batch"}
     options: dict[str, Any]
-    if dynamo:
-        options = {"dynamic_shapes": (axes,), "opset_version": 18}
+    if static:
+        batch, options = shape[0], {"opset_version": 17}
+    elif dynamo:
+        batch, options = 2, {"dynamic_shapes": (axes,), "opset_version": 18}
     else:
+        batch = 1
         options = {"dynamic_axes": {"input": axes, "output": {0: "batch"}}, "opset_version": 17}
-    example = torch.randn(2 if dynamo else 1, *shape[1:])
+    example = torch.randn(batch, *shape[1:])
     with torch.no_grad():
         torch.onnx.export(
             model, (example,), str(path), input_names=["input"], output_names=["output"], dynamo=dynamo, **options

@@ -52,23 +52,27 @@ def from_wheel(requirement: str, member: str, path: Path) -> None:
             path.write_bytes(wheel.read(member))
 
 
-def from_torch(name: str, path: Path, dynamo: bool = False) -> None:
+def from_torch(name: str, path: Path, dynamo: bool = False, static: bool = False) -> None:
     import architectures
 
-    architectures.export(name, SOURCES[name].shapes[0], path, dynamo)
+    architectures.export(name, SOURCES[name].shapes[0], path, dynamo, static)
 
 
 def seed_weights(model: onnx.ModelProto) -> None:
     """Draw weights that keep activations in FP16's range and, unlike PyTorch's, are the same on every machine."""
     random = np.random.default_rng(0)
+    scales = {node.input[1] for node in model.graph.node if node.op_type == "LayerNormalization"}
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT:
             bound = 2 / math.sqrt(math.prod(tensor.dims[1:])) if len(tensor.dims) > 1 else 0.1
-            tensor.raw_data = ((2 * random.random(tuple(tensor.dims)) - 1) * bound).astype("<f4").tobytes()
+            values = (2 * random.random(tuple(tensor.dims)) - 1) * bound
+            if tensor.name in scales:
+                values += 1
+            tensor.raw_data = values.astype("<f4").tobytes()
 
 
-def with_random_weights(name: str, path: Path) -> None:
-    from_torch(name, path)
+def with_random_weights(name: str, path: Path, static: bool = False) -> None:
+    from_torch(name, path, static=static)
     seed_weights(model := onnx.load(path))
     onnx.save(model, path)
 
@@ -88,8 +92,8 @@ def _torch(name: str, shape: Shape, dynamo: bool = False) -> Source:
     return Source(partial(from_torch, name, dynamo=dynamo), (shape,))
 
 
-def _random(name: str, shape: Shape) -> Source:
-    return Source(partial(with_random_weights, name), (shape,))
+def _random(name: str, shape: Shape, static: bool = False) -> Source:
+    return Source(partial(with_random_weights, name, static=static), (shape,))
 
 
 _IMAGES = (32, 3, 224, 224)
@@ -114,7 +118,22 @@ BENCHMARK_SET = {
     "resnet50-pruned": _random("resnet50-pruned", _IMAGES),
     "r2plus1d-18": _random("r2plus1d-18", (4, 3, 16, 112, 112)),
 }
-SOURCES = BENCHMARK_SET | {
+_STATIC_EXPORTS = {
+    "tcn": (8, 2, 16384),
+    "upsampler": (1, 64, 256, 256),
+    "conformer-conv": (8, 1000, 256),
+    "signal-cnn": (32, 1, 16384),
+    "quartznet": (8, 64, 2000),
+    "shufflenet-v2": _IMAGES,
+}
+CLASSIC_SET = {
+    **{name: _random(name, shape, static=True) for name, shape in _STATIC_EXPORTS.items()},
+    **{n: BENCHMARK_SET[n] for n in ("wav2vec2-front", "basic-pitch", "dnsmos", "resnet18", "resnet50-pruned")},
+}
+SOURCES = {
+    **BENCHMARK_SET,
+    **CLASSIC_SET,
+    **{f"{name}-dynamic": _random(name, shape) for name, shape in _STATIC_EXPORTS.items()},
     "wav2vec2-front-dynamo": _torch("wav2vec2-front", (4, 160000), dynamo=True),
     "resnet50-dynamo": _torch("resnet50", _IMAGES, dynamo=True),
     "unet": _torch("unet", (1, 3, 256, 256)),
