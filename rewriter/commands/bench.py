@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from rewriter.commands.options import add_options, settings
@@ -58,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
             profile=args.profile,
             plugins=options.get("plugins", ()),
             trtexec=options.get("trtexec"),
+            progress=sys.stderr.isatty(),
         )
     report = result.to_dict()
     print(render(report))

@@ -164,6 +164,7 @@ def bench(
     profile: bool = False,
     plugins: Sequence[PathLike] = (),
     trtexec: Sequence[str] | None = None,
+    progress: bool = False,
 ) -> Benchmark:
     """Build and time `a`, and `b` if given; each is a path or a ModelProto.
 
@@ -175,7 +176,7 @@ def bench(
     with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
         job, notes = make_job(models, Path(folder), shapes, precision, inputs, plugins, trtexec)
         paths, sets = job.models, job.shapes
-        with open_backend(trtexec) as backend:
+        with open_backend(trtexec, progress) as backend:
             timings = backend.run(replace(job, profile=profile))
         for timing, which in zip(timings, ("the model",) if b is None else ("model A", "model B"), strict=True):
             if timing.error is not None:

@@ -8,6 +8,7 @@ import importlib
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +26,26 @@ from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Shape
 from rewriter.measure.jobs import Job
 from rewriter.measure.process import ENGINES
+from rewriter.measure.timing_cache import TimingCache
+
+_OLDEST = (8, 5)
 
 
 class Builder:
-    """One installed TensorRT; `trt` is its module."""
+    """One installed TensorRT; `trt` is its module. Given the name of the GPU, builds share a timing cache."""
 
-    def __init__(self, engine: str) -> None:
+    def __init__(self, engine: str, gpu: str | None = None) -> None:
         try:
             self.trt: Any = importlib.import_module(ENGINES[engine])
             self.version = str(self.trt.__version__)
         except Exception as error:
             raise MeasureError(f"{engine} is installed but does not load; reinstall it: {brief(error)}") from error
         self.rtx = engine == "tensorrt-rtx"
-        major = int(self.version.split(".")[0])
-        if not self.rtx and major < 10:
-            raise MeasureError(f"TensorRT {self.version} is too old; install 10 or later, or use --trtexec")
+        major, minor = map(int, self.version.split(".")[:2])
+        if not self.rtx and (major, minor) < _OLDEST:
+            raise MeasureError(f"TensorRT {self.version} is too old; install 8.5 or later, or use --trtexec")
+        self._before_10 = not self.rtx and major < 10
+        self._timing_cache = None if self.rtx or gpu is None else TimingCache(gpu, self.version)
         self.strongly_typed = self.rtx or major >= 11
         self._plugins: set[str] = set()
         G_LOGGER.colors = False
@@ -60,17 +66,22 @@ class Builder:
                 loaded = ctypes.CDLL(library)  # enough for a library that registers its own plugins
             except OSError as error:
                 raise MeasureError(f"cannot load the plugin library: {brief(error)}") from error
-            if hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators"):
-                self.trt.get_plugin_registry().load_library(library)
+            registry = self.trt.get_plugin_registry()
+            lists_its_plugins = hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators")
+            if lists_its_plugins and hasattr(registry, "load_library"):  # from 8.6
+                registry.load_library(library)
             self._plugins.add(library)
 
     def parse(self, source: Path | bytes) -> tuple[Any, Any, Any]:
         """A builder, a network, and the parser that owns the network's weights."""
         G_LOGGER.module_severity = G_LOGGER.ERROR
+        options: dict[str, Any] = {"strongly_typed": self.strongly_typed}
+        if self._before_10 and hasattr(self.trt, "OnnxParserFlag"):  # from 8.6.1
+            options["flags"] = [self.trt.OnnxParserFlag.NATIVE_INSTANCENORM]  # TensorRT 10's default
         if isinstance(source, bytes):
-            parsed = polygraphy_trt.network_from_onnx_bytes(source, strongly_typed=self.strongly_typed)
+            parsed = polygraphy_trt.network_from_onnx_bytes(source, **options)
         else:
-            parsed = polygraphy_trt.network_from_onnx_path(os.fspath(source), strongly_typed=self.strongly_typed)
+            parsed = polygraphy_trt.network_from_onnx_path(os.fspath(source), **options)
         builder, network, parser = parsed
         return builder, network, parser
 
@@ -92,8 +103,23 @@ class Builder:
                 profiles=[_profile(network, job.shapes, feeds)],
                 profiling_verbosity=self.trt.ProfilingVerbosity.DETAILED,
                 **flags,
-            )
-            return polygraphy_trt.engine_bytes_from_network((builder, network, parser), config)
+            )(builder, network)
+            if self._before_10:
+                self._drop_library_tactics(config, network)
+            with self._timing_cache.used_by(config) if self._timing_cache else nullcontext():
+                return polygraphy_trt.engine_bytes_from_network((builder, network, parser), config)
+
+    def _drop_library_tactics(self, config: Any, network: Any) -> None:
+        """Build without cuBLAS and cuDNN kernels, as TensorRT 10 does by default.
+
+        A plugin, such as InstanceNormalization before 8.6.1, gets its handles to those libraries only while they are
+        tactic sources. With one in the network they stay, and only TensorRT's own layers are kept from them.
+        """
+        trt = self.trt
+        config.set_preview_feature(trt.PreviewFeature.DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805, True)
+        if not any(layer.type.name.startswith("PLUGIN") for layer in network):
+            sources = (trt.TacticSource.EDGE_MASK_CONVOLUTIONS, trt.TacticSource.JIT_CONVOLUTIONS)
+            config.set_tactic_sources(sum(1 << int(source) for source in sources))
 
 
 def _prepared(path: Path, frozen: Mapping[str, Shape] | None, halve: bool, folder: Path) -> Path | bytes:

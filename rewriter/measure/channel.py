@@ -64,5 +64,7 @@ def explained() -> Iterator[None]:
         with open(LOG, "rb") as log:
             log.seek(start)
             logged = _ERROR.findall(log.read().decode(errors="replace"))
+        # TensorRT 8.6 logs an error about a timing cache from disk, and goes on.
+        logged = [line for line in logged if "cache" not in line.lower()] or logged
         cause = Exception(f"{brief(error).split('. ')[0]}: {logged[0]}") if logged else error
         raise MeasureError(brief(cause)) from error

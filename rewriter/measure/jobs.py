@@ -24,6 +24,7 @@ class Job:
     rounds: int = 15
     plugins: tuple[str, ...] = ()
     round_us: float = 1500.0  # a round repeats a model for about this long
+    build_seconds: float | None = None  # the limit for one build, if it is not the backend's own
 
 
 @dataclass(frozen=True)

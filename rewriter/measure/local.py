@@ -12,6 +12,7 @@ from rewriter.errors import MeasureError
 from rewriter.measure.gate import Gate
 from rewriter.measure.jobs import Job, Timing
 from rewriter.measure.process import START_SECONDS, Worker, WorkerLostError, installed_engines
+from rewriter.measure.progress import building
 
 _MAX_WORKERS = 12
 _SILENCE_SECONDS = {"tensorrt": 3600.0, "tensorrt-rtx": 300.0}  # for one step, such as building one engine
@@ -30,9 +31,20 @@ def _cores() -> int:
 
 
 class LocalBackend:
-    """Starts one worker at once, to learn whether the GPU is usable, and the others when they are needed."""
+    """Starts one worker at once, to learn whether the GPU is usable, and the others when they are needed.
 
-    def __init__(self, module: str = "rewriter.measure.worker", silence: float | None = None) -> None:
+    Classic TensorRT's builder times kernels on the GPU, so it gets one worker. More, through `workers`, finish sooner
+    but disturb one another's choice of kernels, and the timing cache keeps those choices.
+    """
+
+    def __init__(
+        self,
+        module: str = "rewriter.measure.worker",
+        silence: float | None = None,
+        *,
+        workers: int | None = None,
+        progress: bool = False,
+    ) -> None:
         engines = installed_engines()
         if not engines:
             raise MeasureError(
@@ -41,9 +53,9 @@ class LocalBackend:
             )
         self._module, self._engine = module, engines[0]
         self._silence = silence or _SILENCE_SECONDS[self._engine]
-        # TensorRT for RTX compiles on the CPU. Classic TensorRT's builder times kernels, and needs the GPU to itself.
+        self._shows_progress = progress
         self._compiles_on_cpu = self._engine == "tensorrt-rtx"
-        self.workers = max(1, min(_MAX_WORKERS, _cores() - 1)) if self._compiles_on_cpu else 1
+        self.workers = workers or (max(1, min(_MAX_WORKERS, _cores() - 1)) if self._compiles_on_cpu else 1)
         self.identity: dict[str, str] = {}
         self._gate, self._slots, self._lock = Gate(), threading.Semaphore(self.workers), threading.Lock()
         self._all: set[Worker] = set()
@@ -94,10 +106,11 @@ class LocalBackend:
 
     def _converse(self, worker: Worker, job: Job, parallel: bool, progress: _Progress) -> list[Timing]:
         worker.send("job", (job, parallel))
-        with ExitStack() as held:
+        limit = job.build_seconds or self._silence
+        with building(len(job.models), self._shows_progress) as bar, ExitStack() as held:
             while True:
                 try:
-                    kind, value = worker.receive(self._silence)
+                    kind, value = worker.receive(limit)
                 except BaseException:
                     worker.kill()  # before the GPU goes to another
                     raise
@@ -110,6 +123,8 @@ class LocalBackend:
                     held.close()
                 elif kind == "model":
                     progress.model = value
+                elif kind == "built":
+                    bar.update(value - bar.n)
                 elif kind == "timed":
                     progress.timings = value
                 else:

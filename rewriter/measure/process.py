@@ -28,12 +28,19 @@ def installed_engines() -> list[str]:
     return [engine for engine, module in ENGINES.items() if importlib.util.find_spec(module)]
 
 
+def cache_folder() -> Path:
+    """Where measurements are kept between runs."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
+    return Path(home, "trt-rewriter").absolute()
+
+
 def _environment(engine: str, folder: str) -> dict[str, str]:
     environment = dict(
         os.environ,
         PYTHONPATH=os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         PYTHONUNBUFFERED="1",
         TMPDIR=folder,
+        XDG_CACHE_HOME=str(cache_folder().parent),  # a relative one would point into `folder`
         OPENBLAS_NUM_THREADS="1",
         ORT_DISABLE_TELEMETRY="1",
         POLYGRAPHY_AUTOINSTALL_DEPS="0",

@@ -84,6 +84,7 @@ class Run:
             if index not in self._engines:
                 with self._on(index):
                     self._create(index, fold)
+            self._channel.send("built", index + 1)
 
     def build(self, parallel: bool) -> None:
         """If the first model, the baseline, builds only with its constants folded, fold those of every model.
@@ -174,7 +175,7 @@ def main(channel: Channel) -> None:
     from rewriter.measure.builder import Builder  # slow, and pointless without a GPU
 
     with explained():
-        builder = Builder(sys.argv[1])
+        builder = Builder(sys.argv[1], cuda.name())
     work(channel, builder, cuda)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from rewriter.errors import InputError
 from rewriter.files import PathLike, read_text
+from rewriter.measure.process import cache_folder
 
 _HEADER = json.dumps({"format": "trt-rewriter-tuning-cache", "version": 1})
 
@@ -26,8 +26,7 @@ class Trial:
 
 
 def default_path() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-    return Path(home) / "trt-rewriter" / "tuning-1.jsonl"
+    return cache_folder() / "tuning-1.jsonl"
 
 
 class Cache:
