@@ -1,4 +1,4 @@
-"""Time single layers and their rewrites on the GPU: the measurements behind rewriter/targets/gpu_rules.py.
+"""Time single layers and their rewrites on the GPU: the measurements behind rewriter/targets/gpu/rtx_kernels.py.
 
     python benchmarks/layers.py OUT.json [SWEEP ...]
 

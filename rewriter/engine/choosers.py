@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rewriter.engine.site import Chooser, Decision, Site
 from rewriter.graph.change import Change
@@ -17,9 +17,9 @@ _REGION = 8  # nodes; the only candidate for a region this large usually pays, s
 
 @dataclass(frozen=True)
 class _Judged:
-    candidate: Candidate
+    number: int  # of the candidate, in its site
     verdict: Verdict
-    change: Change | None  # kept only for the best so far, and only if it is whole: changes are large
+    removed: frozenset[Node]
 
     @property
     def merit(self) -> tuple[bool, tuple[float, ...]]:
@@ -27,12 +27,12 @@ class _Judged:
 
 
 @dataclass(frozen=True)
-class _Declined:
-    """A decision that holds for as long as the surroundings of `nodes` stay as they were."""
+class _Ranking:
+    """A site's legal candidates, best first. It holds for as long as the surroundings of `nodes` stay as they were."""
 
+    ranked: list[_Judged]
     nodes: Collection[Node]
     surroundings: list[object]
-    decision: Decision
 
 
 def _surroundings(scope: Scope, nodes: Collection[Node]) -> list[object]:
@@ -48,41 +48,82 @@ def _identity(site: Site) -> object:
     return id(site.proposer), tuple((tuple(each.nodes), tuple(each.params.items())) for each in site.candidates)
 
 
-def _ranked(site: Site, judge: Judge) -> tuple[list[_Judged], list[Node]]:
-    """The legal candidates, best first, and all the nodes that any of them touches."""
-    ranked: list[_Judged] = []
-    touched = dict.fromkeys(node for candidate in site.candidates for node in candidate.nodes)
-    for candidate in site.candidates:
-        change = site.draft(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION)
-        if change is None:
-            continue
-        touched.update(dict.fromkeys(change.removed))
-        ranked.append(_Judged(candidate, judge(change), None if change.is_sketch else change))
-        ranked.sort(key=lambda each: each.merit, reverse=True)
-        ranked[1:] = [replace(each, change=None) if each.change else each for each in ranked[1:]]
-    return ranked, list(touched)
+class _ByCost:
+    def __init__(self, judge: Judge) -> None:
+        self._judge = judge
+        self._rankings: dict[object, _Ranking] = {}
+
+    def __call__(self, site: Site) -> Decision | None:
+        ranked, whole = self._ranked(site)
+        declined: Decision | None = None
+        for each in ranked:
+            candidate, verdict = site.candidates[each.number], each.verdict
+            if not verdict.pays:
+                return declined or _decision(verdict, candidate)
+            if rival := self._better_rival(site, each):
+                return Decision(
+                    "better-alternative", f"{verdict.message}, but {rival} is estimated to save more", candidate
+                )
+            change = whole.get(each.number) or site.draft(candidate)
+            if change and site.scope.model.other_samples:  # a sketch was judged at the first shapes alone
+                verdict = self._judge(change)
+            if change and verdict.pays:
+                return _decision(verdict, candidate, change)
+            if change:
+                declined = declined or _decision(verdict, candidate)
+        return declined
+
+    def _ranked(self, site: Site) -> tuple[list[_Judged], dict[int, Change]]:
+        """The legal candidates, best first, and the best one's change if it was written in full just now."""
+        key = _identity(site)
+        known = self._rankings.get(key)
+        if known and known.surroundings == _surroundings(site.scope, known.nodes):
+            return known.ranked, {}
+        ranked: list[_Judged] = []
+        whole: dict[int, Change] = {}
+        touched = dict.fromkeys(node for candidate in site.candidates for node in candidate.nodes)
+        for number, candidate in enumerate(site.candidates):
+            change = site.draft(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION)
+            if change is None:
+                continue
+            verdict = self._judge(change)
+            touched.update(dict.fromkeys([*change.removed, *verdict.context]))
+            ranked.append(_Judged(number, verdict, change.gone))
+            ranked.sort(key=lambda each: each.merit, reverse=True)
+            if ranked[0].number == number:  # changes are large, so only one is kept
+                whole = {} if change.is_sketch else {number: change}
+        if self._judge.is_local and ranked:
+            self._rankings[key] = _Ranking(ranked, touched, _surroundings(site.scope, touched))
+        return ranked, whole
+
+    def _better_rival(self, site: Site, own: _Judged) -> str | None:
+        """A rewrite that a later pass offers for the same nodes, if that pass's would together save more.
+
+        The better goes first. The other is offered again in the next round, and is applied then if it still pays.
+        """
+        if own.verdict.gain_us <= 0 or own.verdict.code != "pays":
+            return None
+        for rivals in site.rivals(own.removed):
+            offers = [(ranked[0], rival) for rival in rivals if (ranked := self._ranked(rival)[0])]
+            offers.sort(key=lambda offer: -offer[0].verdict.gain_us)
+            taken: set[Node] = set()
+            gain, best = 0.0, ""
+            for offer, rival in offers:
+                if offer.verdict.pays and not offer.removed.isdisjoint(own.removed) and offer.removed.isdisjoint(taken):
+                    taken |= offer.removed
+                    gain += offer.verdict.gain_us
+                    best = best or rival.pass_name
+            if gain > own.verdict.gain_us:
+                return best
+        return None
+
+
+def _decision(verdict: Verdict, candidate: Candidate, change: Change | None = None) -> Decision:
+    return Decision(verdict.code, verdict.message, candidate, change)
 
 
 def by_cost(judge: Judge) -> Chooser:
-    declined: dict[object, _Declined] = {}
-
-    def choose(site: Site) -> Decision | None:
-        key = _identity(site)
-        known = declined.get(key)
-        if known and known.surroundings == _surroundings(site.scope, known.nodes):
-            return known.decision
-        ranked, touched = _ranked(site, judge)
-        for each in ranked:
-            decision = Decision(each.verdict.code, each.verdict.message, each.candidate)
-            if not each.verdict.pays:
-                if judge.is_local:
-                    declined[key] = _Declined(touched, _surroundings(site.scope, touched), decision)
-                return decision
-            if whole := each.change or site.draft(each.candidate):
-                return replace(decision, change=whole)
-        return None
-
-    return choose
+    return _ByCost(judge)
 
 
 def by_force(site: Site) -> Decision | None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import gc
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from rewriter.engine.proposals import Rivals, propose
 from rewriter.engine.site import Chooser, Site, blame
 from rewriter.errors import InputError, PassError
 from rewriter.graph.change import Change
@@ -17,8 +17,8 @@ from rewriter.graph.model import Model
 from rewriter.graph.neighbours import wider_contexts
 from rewriter.graph.node import Node, id_of, origins_of
 from rewriter.graph.traits import Traits
-from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
-from rewriter.pass_api.graph import Graph, followed_in
+from rewriter.pass_api.contract import Context, Pass
+from rewriter.pass_api.graph import followed_in
 from rewriter.report.records import Remark, Step
 
 MAX_ROUNDS = 24
@@ -35,7 +35,10 @@ class Outcome:
 
 
 class _Run:
-    def __init__(self, model: Model, context: Context, choose: Chooser, keep_cutouts: bool) -> None:
+    def __init__(
+        self, model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_cutouts: bool
+    ) -> None:
+        self.passes = passes
         self.model, self.context, self.choose, self.keep_cutouts = model, context, choose, keep_cutouts
         self.outcome = Outcome()
         self.layers = {id_of(node): node.name for graph in model.scopes() for node in graph.nodes if origins_of(node)}
@@ -48,33 +51,24 @@ class _Run:
         label = self.layers[origins[0]] if origins else nodes[0].name
         return Remark(kind, name, code, message, label, origins)
 
-    def sweep(self, name: str, rewrite: Pass, number: int) -> None:
-        self.declined[name] = []
+    def sweep(self, name: str, number: int) -> None:
+        declined = self.declined[name] = []
+        names = list(self.passes)
+        later = {other: self.passes[other] for other in names[names.index(name) + 1 :]}
         for scope in reversed(self.model.scopes()):  # inner scopes first: an outer change may remove them
-            graph = Graph(scope)
-            for candidates in self.proposals(name, rewrite, number, graph):
-                # A site that an earlier change has touched is proposed afresh in the next round.
-                if all(node in scope.members for candidate in candidates for node in candidate.nodes):
-                    self.settle(Site(name, rewrite, number, graph, candidates))
+            proposal = propose(name, self.passes[name], number, scope, self.context)
+            declined += [self.remark("refused", name, r.code, r.message, [r.node]) for r in proposal.refusals]
+            if proposal.has_late:
+                self.seen[name] = -1
+            rivals = Rivals(later, number, scope, self.context)
+            for site in proposal.sites:
+                if site.is_current:  # one that an earlier change has touched is proposed afresh in the next round
+                    site.rivals = rivals
+                    self.settle(site)
             try:
                 scope.nodes  # noqa: B018
             except InputError as error:
                 raise PassError(f"pass '{name}' broke the graph: {error}") from error
-
-    def proposals(self, name: str, rewrite: Pass, number: int, graph: Graph) -> list[list[Candidate]]:
-        """The candidates of each site. Refusals are noted."""
-        sites: dict[Node, list[Candidate]] = defaultdict(list)
-        with blame(name):
-            for found in rewrite.propose(graph, self.context):
-                if isinstance(found, Refusal):
-                    self.declined[name].append(self.remark("refused", name, found.code, found.message, [found.node]))
-                elif any(type(x) not in (int, str) for pair in found.params.items() for x in pair):
-                    raise TypeError("a candidate's params must be plain integers or strings, as plans store them")
-                elif found.late and not number:
-                    self.seen[name] = -1
-                else:
-                    sites[found.nodes[0]].append(found)
-        return list(sites.values())
 
     def settle(self, site: Site) -> None:
         name, decision = site.pass_name, self.choose(site)
@@ -127,13 +121,13 @@ def run(
     model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_cutouts: bool = False
 ) -> Outcome:
     """Rewrite the model in memory. At the end no pass would change it again."""
-    state = _Run(model, context, choose, keep_cutouts)
+    state = _Run(model, passes, context, choose, keep_cutouts)
     steps, seen = state.outcome.steps, state.seen
     for number in range(MAX_ROUNDS):
-        for name, rewrite in passes.items():
+        for name in passes:
             if seen.get(name) != len(steps):
                 seen[name] = len(steps)
-                state.sweep(name, rewrite, number)
+                state.sweep(name, number)
         if all(count == len(steps) for count in seen.values()):
             return state.finish()
     raise PassError(f"pass '{steps[-1].pass_name}' still changes the model after {MAX_ROUNDS} rounds")

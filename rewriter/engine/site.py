@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from rewriter.engine.ranges import require_range
 from rewriter.errors import PassError, RewriterError, brief
 from rewriter.graph.change import Change
 from rewriter.graph.draft import BrokenEditError, Draft, Refused
 from rewriter.graph.model import Scope
-from rewriter.graph.node import id_of
+from rewriter.graph.node import Node, id_of
 from rewriter.pass_api.contract import Candidate, Pass, references_of, traits_of
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph, scope_of
@@ -30,7 +31,11 @@ def blame(name: str) -> Iterator[None]:
         raise PassError(f"pass '{name}' raised {cause}; leave it out with --skip {name}") from error
 
 
-@dataclass
+def _no_rivals(nodes: Collection[Node]) -> Iterable[list[Site]]:
+    return ()
+
+
+@dataclass(eq=False)
 class Site:
     """The alternatives that one pass offers for one place. `pass_name` is for plans and messages, not for judging."""
 
@@ -39,7 +44,9 @@ class Site:
     round: int
     graph: Graph
     candidates: list[Candidate]
+    precision: str
     refusal: Refused | None = None
+    rivals: Callable[[Collection[Node]], Iterable[list[Site]]] = _no_rivals  # by later pass, its sites on these nodes
 
     @property
     def id(self) -> str:
@@ -49,13 +56,28 @@ class Site:
     def scope(self) -> Scope:
         return scope_of(self.graph)
 
+    @property
+    def nodes(self) -> list[Node]:
+        return list(dict.fromkeys(node for candidate in self.candidates for node in candidate.nodes))
+
+    @property
+    def is_current(self) -> bool:
+        """Whether no change has removed a node that a candidate lists."""
+        members = self.scope.members
+        return all(node in members for candidate in self.candidates for node in candidate.nodes)
+
     def draft(self, candidate: Candidate, sketch: bool = False) -> Change | None:
         """The candidate written out; None if it turns out not to be legal. A sketch may omit weights and sizes."""
         draft = Draft(self.scope, candidate.nodes[0], self.pass_name, sketch)
         try:
             with blame(self.pass_name):
                 candidate.build(Edit(self.graph, draft))
-                return draft.finish(candidate.nodes, traits_of(self.proposer, candidate), references_of(self.proposer))
+                change = draft.finish(
+                    candidate.nodes, traits_of(self.proposer, candidate), references_of(self.proposer)
+                )
+            if not change.traits.required:
+                require_range(change, self.precision)
+            return change
         except Refused as refusal:
             self.refusal = self.refusal or refusal
             return None

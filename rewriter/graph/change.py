@@ -26,6 +26,7 @@ class Change(Overlay):
         relied_on: the nodes that the candidate lists and that stay.
         replaced: the tensors that keep their names and get a new producer.
         constants: the constants that it adds.
+        computed: the names of those whose values the pass computed, and did not only move.
         copies: for each added node that is a copy, its original.
         imports: the version of each custom domain that it uses.
         references: functions that say what its custom operators compute.
@@ -40,6 +41,7 @@ class Change(Overlay):
     relied_on: tuple[Node, ...]
     replaced: tuple[str, ...]
     constants: Mapping[str, Array]
+    computed: tuple[str, ...]
     infos: Mapping[str, Info]
     samples: Mapping[str, Info]
     made: Mapping[str, Node]

@@ -9,6 +9,7 @@ from rewriter.graph.change import Change
 from rewriter.graph.draft import BrokenEditError
 from rewriter.graph.model import Scope, as_proto
 from rewriter.graph.node import Node, bodies_of, proto_of, reads_of, record_maker, rewired
+from rewriter.graph.sampling import at_other_shapes
 
 
 def _fault(scope: Scope, node: Node) -> str | None:
@@ -22,9 +23,12 @@ def _fault(scope: Scope, node: Node) -> str | None:
 
 
 def validate(change: Change) -> None:
-    """Hold the added operators against their schemas. A copy may be as faulty as its original."""
+    """Hold the added operators against their schemas. A copy may be as faulty as its original.
+
+    ONNX's checker cannot see the tensors that subgraphs capture, so nodes with subgraphs are left out.
+    """
     for node in change.added:
-        if proto_of(node).domain or not (fault := _fault(change.scope, node)):
+        if proto_of(node).domain or bodies_of(node) or not (fault := _fault(change.scope, node)):
             continue
         original = change.copies.get(node)
         if original is None or not _fault(change.scope, original):
@@ -35,10 +39,14 @@ def commit(change: Change, maker: str) -> None:
     """Make the change, and record `maker` in the nodes that it adds."""
     scope = change.scope
     outer = {name: scope.owner(name) for node in change.removed for name in reads_of(node)}
+    for resampled in at_other_shapes(change):
+        scope.samples.update(resampled.samples)
     for node in change.removed:
         scope.remove(node)
     _add_constants(change)
     for node in change.added:
+        for body in bodies_of(node):
+            body.parent = scope  # it may come from a dissolved subgraph
         record_maker(node, maker, change.traits.marks)
         scope.add(node)
     for name in (*change.constants, *change.made):

@@ -15,7 +15,7 @@ from rewriter.graph.node import Node, attributes_of, bodies_of, id_of, origins_o
 from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.shapes import infer, schema
-from rewriter.graph.tensors import Array, info_of_array
+from rewriter.graph.tensors import Array, Info, info_of_array
 from rewriter.graph.traits import Traits
 from rewriter.graph.view import Overlay
 
@@ -45,6 +45,7 @@ class Draft(Overlay):
     def __init__(self, scope: Scope, anchor: Node, tag: str, sketch: bool = False) -> None:
         self.scope, self.anchor, self.tag, self.sketch = scope, anchor, tag, sketch
         self.has_outlines = False
+        self.computed: set[str] = set()
         self.infos, self.samples, self.constants, self.made = {}, {}, {}, {}
         self._added: list[Node] = []
         self._removed: dict[Node, None] = {}
@@ -108,6 +109,13 @@ class Draft(Overlay):
         self._originals[twin] = node
         return self._append(twin)
 
+    def adopt(self, node: Node, infos: Sequence[Info], samples: Sequence[Info]) -> None:
+        """Add a node whose outputs are described already, such as one of a subgraph that is dissolved."""
+        for name, info, sample in zip(node.outputs, infos, samples, strict=True):
+            if name:
+                self.infos[name], self.samples[name], self.made[name] = info, sample, node
+        self._added.append(node)
+
     def replace(self, old: str, new: str) -> None:
         before, after = self.scope.info(old), self.info(new)
         if self.scope.producer(old) is None:
@@ -150,6 +158,7 @@ class Draft(Overlay):
             relied_on=tuple(node for node in dict.fromkeys(listed) if node not in self._removed),
             replaced=tuple(self._replaced),
             constants=MappingProxyType({name: array for name, array in self.constants.items() if name in needed}),
+            computed=tuple(name for name in self.constants if name in needed and name in self.computed),
             infos=MappingProxyType(self.infos),
             samples=MappingProxyType(self.samples),
             made=MappingProxyType({name: node for node in added for name in node.outputs}),
@@ -174,10 +183,7 @@ class Draft(Overlay):
         infos = samples = infer(node, inputs, self.opset)
         if any(a is not b for a, b in zip(inputs, sampled, strict=True)):
             samples = [concrete(info) for info in infer(node, sampled, self.opset)]
-        for name, info, sample in zip(node.outputs, infos, samples, strict=True):
-            if name:
-                self.infos[name], self.samples[name], self.made[name] = info, sample, node
-        self._added.append(node)
+        self.adopt(node, infos, samples)
         return list(node.outputs)
 
     def _settled(self, nodes: Sequence[Node], names: Mapping[str, str]) -> tuple[list[Node], dict[Node, Node]]:

@@ -11,6 +11,8 @@ class Traits:
 
     Attributes:
         required: TensorRT cannot build the model without the rewrite, so it is applied whatever it costs.
+        neutral: TensorRT's parser makes the same rewrite itself. It is always applied, as it opens the nodes to other
+            passes at no cost.
         repairs: the codes of the findings that the rewrite is the right repair for, such as "dla-cbuf".
         proven_on: the GPU targets on which it was seen to pay. On another, an estimated gain only makes it worth
             tuning. None trusts the estimate on all.
@@ -23,6 +25,7 @@ class Traits:
     """
 
     required: bool = False
+    neutral: bool = False
     repairs: tuple[str, ...] = ()
     proven_on: tuple[str, ...] | None = None
     doubt: str = ""

@@ -54,7 +54,9 @@ class Edit:
 
     def store(self, array: Array, like: str = "") -> str:
         """Add a constant, named after the tensor `like`. Equal constants from one source are stored once."""
-        return self._draft.store(array, like)
+        name = self._draft.store(array, like)
+        self._draft.computed.add(name)
+        return name
 
     def op(self, op: str, *inputs: str, **attributes: Any) -> str:
         """Add an operator with one output. An attribute that is None is left out."""
@@ -101,7 +103,7 @@ class Edit:
             return quantized.rearranged(self._draft, name, rearrange)
         result = rearrange(array)
         unchanged = result is array or (result.shape == array.shape and result.tobytes() == array.tobytes())
-        return name if unchanged else self.store(result, name)
+        return name if unchanged else self._draft.store(result, name)
 
     def _outlined(self, name: str, rearrange: Callable[[Array], Array]) -> str | None:
         """A stand-in with the shape that large weights will have, found on elements that take no memory."""

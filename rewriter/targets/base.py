@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from rewriter.graph.change import Change
 from rewriter.graph.model import Model
+from rewriter.graph.node import Node
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 
@@ -22,6 +23,8 @@ class Verdict:
     code: str
     message: str
     gain_us: float = 0.0  # the estimated saving, where the judge estimates times
+    before_us: float = 0.0  # the estimated time of the work that the change replaces
+    context: tuple[Node, ...] = ()  # the nodes beside the change that the verdict depends on
 
 
 class Judge(ABC):
@@ -35,13 +38,24 @@ class Judge(ABC):
     def __call__(self, change: Change) -> Verdict:
         verdict = self.weigh(change)
         if change.traits.required:
-            message = "TensorRT cannot build the model without it"
-            return Verdict(True, verdict.rank, "required", message, verdict.gain_us)
+            return replace(verdict, pays=True, code="required", message="TensorRT cannot build the model without it")
+        if change.traits.neutral:
+            return replace(
+                verdict, pays=True, code="neutral", message="it costs nothing, and lets other rewrites apply"
+            )
         return verdict
 
     @abstractmethod
     def weigh(self, change: Change) -> Verdict:
         """Compare the nodes that a change removes with those that it adds."""
+
+    def estimate_us(self, model: Model) -> float | None:
+        """For a GPU: the estimated time of the whole model, if there is one."""
+        return None
+
+    def slowest(self, model: Model) -> list[tuple[str, float]]:
+        """For a GPU: what the estimated time goes to, each with its share, largest first."""
+        return []
 
     def placement(self, model: Model) -> dict[str, Any] | None:
         """For a DLA: the predicted `flops_share`, and the numbers of `subgraphs` and `fallbacks`."""

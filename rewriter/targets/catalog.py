@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from rewriter.config.choices import PRECISIONS, TARGETS
-from rewriter.errors import unknown
+from rewriter.errors import InputError, unknown
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge
 from rewriter.targets.dla.hardware import hardware
 from rewriter.targets.dla.target import DlaJudge
-from rewriter.targets.gpu import GpuJudge
+from rewriter.targets.gpu.judge import GpuJudge
+
+
+def _release(engine: str, text: str | None) -> tuple[int, int] | None:
+    """The classic release that builds for a GPU, if it is given. TensorRT for RTX counts its releases otherwise."""
+    if text is None or engine != "tensorrt":
+        return None
+    match = isinstance(text, str) and re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(\.[0-9]+)*", text.strip())
+    if not match:
+        raise InputError(f"cannot read the TensorRT version {text!r}: write it as text, like '10.3'")
+    return int(match[1]), int(match[2])
 
 
 def judge_for(
@@ -22,4 +33,4 @@ def judge_for(
         raise unknown("precision", str(precision), PRECISIONS)
     if name.endswith("-dla"):
         return DlaJudge(name, precision, hardware(name, precision, tensorrt_version, dla_limits or {}))
-    return GpuJudge(Target(name, precision))
+    return GpuJudge(Target(name, precision, tensorrt_version=_release(name, tensorrt_version)))

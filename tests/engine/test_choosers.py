@@ -55,10 +55,11 @@ def test_dynamic_sizes_are_judged_as_if_their_arithmetic_were_written(monkeypatc
 
 def test_losing_candidates_take_no_memory_for_their_weights():
     model, usual = ragged(widths=(1001, 1003, 1005)), gc.get_threshold()
+    options = {"target": "tensorrt-rtx", "passes": ["pad-channels"], "shapes": {"x": (8, 1001, 4000)}}
     rewriter.optimize(ragged(), verify=False)  # imports
     tracemalloc.start()
     try:
-        assert rewriter.optimize(model, passes=["pad-channels"], shapes={"x": (8, 1001, 4000)}, verify=False).changed
+        assert rewriter.optimize(model, **options, verify=False).changed
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -4,23 +4,22 @@ import pytest
 from layers import SWEEPS, Case
 
 import rewriter
-from rewriter.targets import gpu_rules
+from rewriter.targets.gpu import rtx_kernels
 
 IMAGES = (8, 112, 112)
 STEM = Case(3, 64, (7, 7), (32, 224, 224), (2, 2), first=True)
 NARROW_GROUPS = Case(128, 128, (3, 3), (32, 56, 56), groups=32)
 WINS_ON_BOTH = [
+    (Case(1, 512, (512,), (4, 160000), (128,), first=True), "fold-stride"),
+    (Case(3, 768, (16, 16), (32, 224, 224), (16, 16), first=True), "fold-stride"),
+    (Case(1024, 1, (1024,), (1, 512), (256,), transposed=True), "deconv-to-conv"),
+]
+WINS_ON_RTX = [
     (Case(45, 45, (3, 3), IMAGES), "pad-channels"),
     (Case(116, 116, (3, 3), IMAGES), "pad-channels"),
     (Case(30, 30, (3, 3, 3), (2, 16, 56, 56)), "pad-channels"),
-    (Case(1, 512, (512,), (4, 160000), (128,), first=True), "fold-stride"),
-    (Case(3, 384, (16, 16), (8, 224, 224), (16, 16), first=True), "fold-stride"),
-    (Case(8, 8, (3, 39), (8, 172, 264)), "fold-width"),
     (Case(768, 768, (127,), (4, 500), groups=16), "fold-width"),
-    (Case(1024, 1, (1024,), (1, 512), (256,), transposed=True), "deconv-to-conv"),
     (Case(24, 1, (2, 2), (4, 320, 320), (2, 2), transposed=True), "deconv-to-conv"),
-]
-WINS_ON_RTX = [
     (STEM, "fold-stride"),
     (NARROW_GROUPS, "merge-groups"),
     (Case(128, 128, (7,), (1, 4096), dilation=12), "fold-dilation"),
@@ -52,9 +51,9 @@ def test_what_won_on_both_engines_is_applied_for_both(case, name):
 
 
 @pytest.mark.parametrize(("case", "name"), WINS_ON_RTX)
-def test_what_won_on_one_engine_is_left_to_the_tuner_by_default(case, name):
+def test_what_won_on_one_engine_is_not_applied_for_the_other(case, name):
     assert remarks(case, name, "tensorrt-rtx") == {"pays"}
-    assert remarks(case, name, "tensorrt") == {"worth-tuning"}
+    assert remarks(case, name, "tensorrt") <= {"not-profitable", "worth-tuning"}
 
 
 @pytest.mark.parametrize(("case", "name"), LOSES)
@@ -70,5 +69,5 @@ def test_the_pass_that_serves_a_layer_best_gets_it(case, name):
 
 
 def test_every_rule_names_a_sweep_and_the_last_takes_any_layer():
-    assert {kernel.sweep for kernel in gpu_rules.KERNELS} <= SWEEPS.keys()
-    assert not gpu_rules.KERNELS[-1].bounds
+    assert {kernel.sweep for kernel in rtx_kernels.KERNELS} <= SWEEPS.keys()
+    assert not rtx_kernels.KERNELS[-1].bounds

@@ -1,6 +1,6 @@
-"""Fit the rates of rewriter/targets/gpu_rules.py to the results of benchmarks/layers.py, and print them.
+"""Fit the rates of rewriter/targets/gpu/rtx_kernels.py to the results of benchmarks/layers.py, and print them.
 
-python benchmarks/fit.py RESULT.json...
+python benchmarks/fit_rtx.py RESULT.json...
 """
 
 from __future__ import annotations
@@ -18,22 +18,23 @@ from layers import Case, variants
 from rewriter.graph import operators
 from rewriter.graph.load import load
 from rewriter.graph.node import id_of
-from rewriter.targets import gpu_rules as rules
-from rewriter.targets import gpu_time
+from rewriter.targets.gpu import rtx_kernels as rules
+from rewriter.targets.gpu.costs import Work, layer_of
+from rewriter.targets.gpu.rtx import Rtx, copy_us
 
 Sample = tuple[float, float, list[tuple[float, ...]]]  # measured time, time that no rate affects, each layer's work
 
 
 def sample_of(proto: onnx.ModelProto, measured: float) -> Sample:
     graph = load(proto).graph
-    estimate = gpu_time.estimate(graph, graph.nodes, "fp16", rules.ENGINES["tensorrt-rtx"])
-    fixed, layers = estimate.total + sum(gpu_time.copy_us(2 * graph.info(name).size) for name in graph.outputs), []
+    costs = Rtx("fp16").costs(graph, graph.nodes)
+    fixed, layers = sum(costs.values()) + sum(copy_us(2 * graph.info(name).size) for name in graph.outputs), []
     for node in graph.nodes:
         if node.op in operators.WEIGHTED:
-            layer = gpu_time.layer_of(graph, node)
-            kernel = gpu_time.kernel_for(layer[0], "fp16")
-            fixed += rules.LAUNCH_US - estimate.by_node[id_of(node)]
-            layers.append((rules.KERNELS.index(kernel), *gpu_time.work_of(*layer, "fp16", kernel)))
+            layer = layer_of(graph, node)
+            kernel = rules.kernel_for(layer.conv, "fp16")
+            fixed += rules.LAUNCH_US - costs[id_of(node), Work.LAYERS]
+            layers.append((rules.KERNELS.index(kernel), *rules.work_of(layer, "fp16", kernel)))
     return measured, fixed, layers
 
 

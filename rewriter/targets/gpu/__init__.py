@@ -1,0 +1,1 @@
+"""Estimates of time under each GPU engine. They rank alternatives; they are no measurement."""

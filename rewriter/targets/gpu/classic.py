@@ -1,0 +1,157 @@
+"""The cost model of classic TensorRT: its kernels, its copies, and the reformats between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from rewriter.graph import operators
+from rewriter.graph.change import Change
+from rewriter.graph.node import Node, id_of
+from rewriter.targets.gpu.classic_kernels import LAUNCH_US, layer_us
+from rewriter.targets.gpu.classic_layout import POINTWISE, Layouts
+from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Side, Work, is_unknown_layer, layer_of, reorders
+
+# Microseconds for a million FP16 elements, from the profiles in docs/cost-model.md.
+_REFORMAT, _SHUFFLE, _PAD, _COPY, _STREAM, _NORM = 1.6, 6.0, 4.9, 2.5, 0.55, 3.0
+_COPY_LAUNCH_US = 3.0
+_MASK_US = 15.0  # to spread out the condition of a Where, which TensorRT does at run time
+_UNIT_AXIS = 1.4  # how much slower a shuffle is with a last axis of size 1
+_POSITION_US = 0.05  # a global pool walks the positions of a packed tensor one by one
+_COPY_DOUBT = 0.25  # the share by which new copies may take longer than estimated
+_LEAST_GAIN_US = 1.0
+_SHUFFLES = {"DepthToSpace", "Gather", "GatherElements", "GatherND", "SpaceToDepth", "Tile", "Expand", "Transpose"}
+_FARTHEST = 24  # steps after a change, through nodes that take on its layout
+
+
+class Classic:
+    def __init__(self, precision: str) -> None:
+        self._precision = precision
+
+    def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
+        layouts, scale = Layouts(side), BYTES[self._precision] / BYTES["fp16"]
+        costs: Costs = {}
+        reformatted: set[str] = set()
+        for node in nodes:
+            is_layer = node.op in operators.WEIGHTED
+            if node.op in ("Identity", "Shape") or not (is_layer or any(map(layouts.is_data, node.outputs))):
+                continue
+            if not layouts.operands(node) and node.op in POINTWISE | operators.RESHAPES:
+                continue
+            if not is_layer:
+                work, time = _kernel(layouts, node, scale)
+            elif layer := layer_of(side, node):
+                work, time = Work.LAYERS, layer_us(layer, self._precision)
+            elif is_unknown_layer(side, node):
+                return None
+            else:
+                work, time = Work.LAYERS, 0.0
+            costs[id_of(node), work] = time
+            names = [name for name in _in_other_layout(layouts, node) if name not in reformatted]
+            reformatted.update(names)
+            if names:
+                sizes = (layouts.elements(name, packed=True) * scale for name in names)
+                costs[id_of(node), Work.REFORMATS] = sum(_COPY_LAUNCH_US + size * _REFORMAT for size in sizes)
+        return costs
+
+    def affected(self, change: Change) -> list[Node]:
+        scope, layouts = change.scope, Layouts(change.scope)
+        found: dict[Node, None] = {}
+        for node in (*change.removed, *change.added):
+            for name in node.inputs:
+                if name in scope.producers and layouts.is_data(name):
+                    found.update(dict.fromkeys([scope.producers[name], *layouts.readers(name)]))
+        ring = [reader for name in change.replaced for reader in layouts.readers(name)]
+        after = Layouts(change)
+        for _ in range(_FARTHEST):
+            ring = [node for node in dict.fromkeys(ring) if node not in change.gone]
+            found.update(dict.fromkeys(ring))
+            turned = [node for node in ring if layouts.runs_packed(node) != after.runs_packed(node)]
+            ring = [reader for node in turned for name in node.outputs for reader in layouts.readers(name)]
+        return [node for node in found if node not in change.gone]
+
+    def is_doubtful(self, gain: float, before: Costs, after: Costs, margin: float) -> bool:
+        """Removing a copy is a sure gain. The time of another kernel for a layer, and of a new copy, is less sure."""
+        layers = sum(time for (_, work), time in before.items() if work is Work.LAYERS)
+        copies = sum(time for (_, work), time in after.items() if work in (Work.COPIES, Work.REFORMATS))
+        adds_nothing = not after
+        return not adds_nothing and gain <= max(margin * layers + _COPY_DOUBT * copies, _LEAST_GAIN_US)
+
+
+def _in_other_layout(layouts: Layouts, node: Node) -> list[str]:
+    """The tensors that need a reformat on their way into a node, or from it out of the model."""
+    packed, side = layouts.runs_packed(node), layouts.side
+    names = [name for name in layouts.operands(node) if layouts.is_packed(name) != packed]
+    if packed:
+        names += [name for name in node.outputs if side.is_output(name)]
+    shapes = {name: side.sample(name) or () for name in names}
+    # With one position, or one channel that stays alone, both layouts are the same bytes.
+    return [name for name, shape in shapes.items() if len(shape) > 2 and math.prod(shape[2:]) > 1 and shape[1] > 1]
+
+
+def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
+    """The time of a node without weights, which is a trifle if it is fused or only renames memory."""
+    side, packed = layouts.side, layouts.runs_packed(node)
+    reads = [layouts.elements(name, packed) * scale for name in layouts.operands(node)]
+    written = sum(layouts.elements(name, packed) for name in node.outputs) * scale
+    if node.op in operators.RESHAPES or node.op == "Dropout" or layouts.is_fused_pad(node):
+        return Work.COPIES, TRIFLE_US
+    if node.op == "Where":
+        return Work.COPIES, _MASK_US + written * _COPY
+    if node.op in POINTWISE and layouts.is_fused(node):
+        second_read = min(reads) if len(reads) > 1 and node.op in ("Add", "Sum") else 0
+        return Work.OTHER, TRIFLE_US + second_read * _STREAM
+    if node.op in POINTWISE or node.op in operators.POOLS or node.op in ("Resize", "Upsample"):
+        return Work.OTHER, LAUNCH_US + (sum(reads) + written) * _STREAM
+    if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
+        walked = math.prod((side.sample(node.inputs[0]) or ())[2:]) if packed else 0
+        return Work.OTHER, LAUNCH_US + max(sum(reads) * 2 * _STREAM, walked * _POSITION_US)
+    if node.op == "Concat":
+        return Work.COPIES, _concat_us(layouts, node, scale)
+    if node.op in ("Slice", "Split"):
+        return Work.COPIES, _slice_us(layouts, node, written)
+    if node.op == "Pad":
+        return Work.COPIES, _COPY_LAUNCH_US + written * _PAD
+    if node.op in _SHUFFLES:
+        return Work.COPIES, _shuffle_us(layouts, node, written)
+    return Work.OTHER, LAUNCH_US + max([*reads, written]) * _NORM
+
+
+def _concat_us(layouts: Layouts, node: Node, scale: float) -> float:
+    """A layer that nothing else reads writes straight into a Concat of channels; other inputs are copied."""
+    time, rank = TRIFLE_US, len(layouts.side.sample(node.outputs[0]) or (0,))
+    on_channels = node.attribute("axis", 1) % rank == 1
+    for name in layouts.operands(node):
+        source = layouts.side.producer(name)
+        is_computed = source is not None and (source.op in operators.WEIGHTED or source.op in POINTWISE)
+        in_place = on_channels and is_computed and layouts.is_packed(name) == layouts.runs_packed(node)
+        if not in_place:
+            time += _COPY_LAUNCH_US + layouts.elements(name) * scale * _COPY
+    return time
+
+
+def _slice_us(layouts: Layouts, node: Node, written: float) -> float:
+    """A run of channels is read in place by a layer or an activation."""
+    side = layouts.side
+    readers = [reader for name in node.outputs for reader in layouts.readers(name)]
+    in_place = all(reader.op in POINTWISE or reader.op in operators.WEIGHTED | {"Concat"} for reader in readers)
+    if in_place and layouts.is_aligned_on_channels(node) and not any(map(side.is_output, node.outputs)):
+        return TRIFLE_US
+    steps = side.sample_info(node.input(4)).known if node.op == "Slice" else None
+    is_strided = steps is not None and bool((steps != 1).any())
+    return _COPY_LAUNCH_US * len(node.outputs) + written * (_PAD if is_strided else _COPY)
+
+
+def _shuffle_us(layouts: Layouts, node: Node, written: float) -> float:
+    """Transposes with only reshapes between them run as one."""
+    side = layouts.side
+    if node.op == "Transpose":
+        source = side.producer(node.inputs[0])
+        while source is not None and source.op in operators.RESHAPES and len(layouts.readers(source.outputs[0])) == 1:
+            source = side.producer(source.inputs[0])
+        follows_one = source is not None and source.op == "Transpose" and reorders(side, source)
+        if not reorders(side, node) or (source and follows_one and len(layouts.readers(source.outputs[0])) == 1):
+            return TRIFLE_US
+    data, result = side.sample(node.inputs[0]) or (), side.sample(node.outputs[0]) or ()
+    has_unit_axis = data[-1:] == result[-1:] == (1,)
+    return _COPY_LAUNCH_US + written * _SHUFFLE * (_UNIT_AXIS if has_unit_axis else 1)

@@ -1,0 +1,90 @@
+"""How long classic TensorRT's convolution kernels take. docs/cost-model.md has the method.
+
+benchmarks/fit_classic.py fits the rates to the profiled layers in benchmarks/results/classic-layers.csv.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from rewriter.graph.geometry import Convolution
+from rewriter.targets.gpu.costs import BYTES, Layer, round_up
+
+LAUNCH_US = 2.0
+_OUTPUT_TILE = 32
+_LONGEST_PACKED_DEPTHWISE = 7  # taps along one axis
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Microseconds for each kind of a layer's work; see `work_of`."""
+
+    gather: float
+    multiply: float
+    traffic: float
+    step: float
+
+
+RATES = {
+    "depthwise": Rates(0.3, 0, 0.91, 0.1),
+    "planar depthwise": Rates(0.078, 0, 1.5, 0.048),
+    "transposed": Rates(0.19, 0.0031, 2.1, 0.015),
+    "narrow groups": Rates(0.25, 0.005, 1.0, 0.02),
+    "one channel": Rates(0.076, 0.0085, 1.3, 0.011),
+    "few channels": Rates(0.32, 0.021, 0.9, 0.021),
+    "thin": Rates(0.25, 0.0083, 0.58, 0.016),
+    "wide": Rates(0.2, 0.0033, 0.77, 0.0054),
+}
+
+
+def kernel_class(conv: Convolution) -> str:
+    inputs = conv.inputs // conv.groups
+    if conv.transposed:
+        return "transposed"
+    if conv.depthwise:
+        is_long = len(conv.axes) == 1 or max(conv.kernel) > _LONGEST_PACKED_DEPTHWISE
+        return "planar depthwise" if is_long else "depthwise"
+    if conv.groups > 1 and inputs < 16:
+        return "narrow groups"
+    if inputs <= 4:
+        return "one channel" if inputs == 1 else "few channels"
+    return "thin" if inputs <= 16 else "wide"
+
+
+def _padded_inputs(conv: Convolution) -> int:
+    """TensorRT pads a group's channels itself, to the vector width of the kernel that it picks."""
+    inputs = conv.inputs // conv.groups
+    if conv.depthwise:
+        return 1
+    if inputs <= 4:
+        return 4
+    return round_up(inputs, 8 if inputs <= 16 else 32)
+
+
+def work_of(layer: Layer, precision: str) -> tuple[float, float, float, float]:
+    """In millions: the input values gathered, the products, and the FP16 elements moved. Then one sum's length."""
+    conv, scale = layer.conv, BYTES[precision] / BYTES["fp16"]
+    depth, outputs = conv.taps * _padded_inputs(conv), conv.outputs // conv.groups
+    places = layer.positions * conv.groups * scale / 1e6
+    if conv.transposed:  # each input is multiplied by all taps, and the results are scattered
+        gathered = places * conv.taps * round_up(outputs, 8)
+        products = places * _padded_inputs(conv) * round_up(outputs * conv.taps, _OUTPUT_TILE)
+        depth = max(depth // math.prod(axis.stride for axis in conv.axes), 1)
+    elif conv.depthwise:
+        gathered, products = places * depth * outputs, 0.0
+    else:
+        gathered = places * depth
+        products = gathered * round_up(outputs, _OUTPUT_TILE)
+    return gathered, products, layer.elements * scale / 1e6, depth
+
+
+def combined_us(work: tuple[float, float, float, float], rates: Rates) -> float:
+    """Whichever is largest of arithmetic, traffic and waiting sets the time."""
+    gathered, products, elements, depth = work
+    arithmetic = gathered * rates.gather + products * rates.multiply
+    return LAUNCH_US + math.hypot(arithmetic, elements * rates.traffic, depth * rates.step)
+
+
+def layer_us(layer: Layer, precision: str) -> float:
+    return combined_us(work_of(layer, precision), RATES[kernel_class(layer.conv)])

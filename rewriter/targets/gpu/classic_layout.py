@@ -1,0 +1,130 @@
+"""Predicts the layouts and the fusions that classic TensorRT chooses.
+
+Its convolutions read and write packed tensors: channels-last, in vectors of 8. Shuffles, norms and the model's inputs
+and outputs are linear. Pools, activations and the like take either. Where the two meet, it inserts a reformat.
+"""
+
+from __future__ import annotations
+
+import math
+
+from rewriter.graph import operators
+from rewriter.graph.node import Node
+from rewriter.graph.quantized import is_weight
+from rewriter.graph.tensors import FLOATS
+from rewriter.targets.gpu.classic_kernels import kernel_class
+from rewriter.targets.gpu.costs import Side
+
+VECTOR = 8  # channels
+POINTWISE = operators.UNARY | operators.BROADCASTING | operators.QUANTIZERS | {"BatchNormalization"}
+_EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | {"Resize", "Upsample", "Dropout"}
+# The parser wraps a 1D layer in reshapes, which TensorRT then moves past these operators alone.
+_THROUGH_1D = operators.POOLS | operators.QUANTIZERS | {"Add", "BatchNormalization", "Identity", "Relu"}
+_DEEPEST = 48  # nodes that a layout is traced back through
+
+
+class Layouts:
+    """The answers for one side of a change. They are remembered, so the side must not change meanwhile."""
+
+    def __init__(self, side: Side) -> None:
+        self.side = side
+        self._packed: dict[Node, bool] = {}
+        self._operands: dict[Node, list[str]] = {}
+
+    def is_data(self, name: str) -> bool:
+        """Whether a tensor is an activation, and not a weight or a shape."""
+        side = self.side
+        if not name or side.sample_info(name).known is not None or is_weight(side, name):
+            return False
+        source = side.producer(name)
+        return side.info(name).dtype in FLOATS or (source is not None and source.op == "QuantizeLinear")
+
+    def operands(self, node: Node) -> list[str]:
+        if node not in self._operands:
+            self._operands[node] = [name for name in dict.fromkeys(node.inputs) if self.is_data(name)]
+        return self._operands[node]
+
+    def readers(self, name: str) -> list[Node]:
+        return [node for node in self.side.consumers(name) if node.op != "Shape"]
+
+    def is_packed(self, name: str, depth: int = _DEEPEST) -> bool:
+        source = self.side.producer(name)
+        return source is not None and self.runs_packed(source, depth)
+
+    def runs_packed(self, node: Node, depth: int = _DEEPEST) -> bool:
+        if node not in self._packed:
+            if not depth:
+                return True
+            if conv := self.side.convolution(node):
+                self._packed[node] = kernel_class(conv) != "planar depthwise"
+            elif self.is_fused_pad(node):
+                self._packed[node] = self.runs_packed(self.readers(node.outputs[0])[0])
+            else:
+                inherits = self.takes_either(node)
+                self._packed[node] = inherits and any(self.is_packed(name, depth - 1) for name in self.operands(node))
+        return self._packed[node]
+
+    def takes_either(self, node: Node) -> bool:
+        """Whether a node works in the layout that its input has."""
+        operands = self.operands(node)
+        if not operands or not node.outputs:
+            return False
+        data, result = self.side.sample(operands[0]) or (), self.side.sample(node.outputs[0]) or ()
+        if min(len(data), len(result)) < 3:
+            return False
+        if node.op in operators.RESHAPES:  # only axes of size 1 may come or go, after the channels
+            return data[:2] == result[:2] and [n for n in data[2:] if n != 1] == [n for n in result[2:] if n != 1]
+        if len(result) == 3:
+            return node.op in _THROUGH_1D
+        if node.op in ("Concat", "Split", "Slice"):
+            return self.is_aligned_on_channels(node)
+        return node.op in _EITHER or (node.op in operators.REDUCTIONS and data[:2] == result[:2])
+
+    def is_aligned_on_channels(self, node: Node) -> bool:
+        """Whether a Concat, Split or Slice joins or parts only channels, and at whole vectors."""
+        shapes = [self.side.sample(name) or () for name in (*self.operands(node), *node.outputs)]
+        if any(len(shape) < 3 for shape in shapes) or len({(shape[0], *shape[2:]) for shape in shapes}) > 1:
+            return False
+        if node.op == "Slice":
+            starts, steps = (self.side.sample_info(node.input(i)).known for i in (1, 4))
+            is_dense = not node.input(4) or (steps is not None and bool((steps == 1).all()))
+            return is_dense and starts is not None and not (starts % VECTOR).any()
+        parts = shapes[:-1] if node.op == "Concat" else shapes[1:]
+        return all(shape[1] % VECTOR == 0 for shape in parts[:-1])
+
+    def is_fused_pad(self, node: Node) -> bool:
+        """TensorRT folds a Pad of zeros into the 2D convolution that alone reads it."""
+        if node.op != "Pad" or node.attribute("mode", "constant") != "constant" or node.attribute("value"):
+            return False
+        side, readers = self.side, self.readers(node.outputs[0])
+        data, result = side.sample(node.inputs[0]) or (), side.sample(node.outputs[0]) or ()
+        if len(data) != 4 or data[:2] != result[:2] or len(readers) != 1 or readers[0].op != "Conv":
+            return False
+        fill = side.constant(node.inputs[2]) if node.input(2) else None
+        is_zero = not node.input(2) or (fill is not None and not fill.any())
+        return is_zero and (not node.input(1) or side.is_constant(node.inputs[1]))
+
+    def is_fused(self, node: Node) -> bool:
+        """Whether a pointwise node runs inside the kernel that makes one of its operands."""
+        for name in self.operands(node):
+            source = self.side.producer(name)
+            if source is None or self.side.is_output(name) or self.runs_packed(source) != self.runs_packed(node):
+                continue
+            if self._has_epilogue(source, node) and all(reader.op in POINTWISE for reader in self.readers(name)):
+                return True
+        return False
+
+    def _has_epilogue(self, source: Node, node: Node) -> bool:
+        if source.op in POINTWISE or source.op in ("Gemm", "MatMul"):
+            return True
+        if source.op == "Conv" and self.runs_packed(source):
+            return True
+        return source.op in operators.CONVOLUTIONS and node.op in ("Relu", "BatchNormalization")
+
+    def elements(self, name: str, packed: bool = False) -> float:
+        """A tensor's size in millions of elements, with the padding that a packed layout adds to few channels."""
+        shape = self.side.sample(name) or ()
+        count = math.prod(shape) / 1e6
+        if packed and len(shape) > 2 and 0 < shape[1] < VECTOR:
+            return count * (4 if shape[1] <= 4 else VECTOR) / shape[1]
+        return count

@@ -1,0 +1,101 @@
+"""What an engine's cost model answers, and the readings of a graph that all of them need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Protocol
+
+from rewriter.graph import operators
+from rewriter.graph.change import Change
+from rewriter.graph.geometry import Axis, Convolution
+from rewriter.graph.model import Scope
+from rewriter.graph.node import Node
+from rewriter.graph.tensors import Shape
+
+Side = Scope | Change  # a graph before a change, or after it
+BYTES = {"fp16": 2, "tf32": 4, "int8": 1}
+TRIFLE_US = 0.01  # for a node that costs nothing to speak of, so that fewer nodes win a tie
+
+
+class Work(Enum):
+    LAYERS = "convolutions and matrix products"
+    COPIES = "shuffles, pads, slices and other copies"
+    REFORMATS = "reformats between tensor layouts"
+    OTHER = "activations, pools, norms and other kernels"
+
+
+# Microseconds by a node's id and the kind of work.
+Costs = dict[tuple[str, Work], float]
+
+
+class Engine(Protocol):
+    """The cost model of one engine, in one precision."""
+
+    def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
+        """None if the size of a layer is not known."""
+
+    def affected(self, change: Change) -> list[Node]:
+        """The nodes that stay, but whose fusions or formats the change may alter."""
+
+    def is_doubtful(self, gain: float, before: Costs, after: Costs, margin: float) -> bool:
+        """Whether an estimated gain is within the error of the estimate."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node with weights as a convolution, with its input and output shapes."""
+
+    conv: Convolution
+    data: Shape
+    result: Shape
+
+    @property
+    def positions(self) -> int:
+        """The places at which the kernel is applied."""
+        if self.conv.transposed:
+            return math.prod(self.data) // self.conv.inputs
+        return math.prod(self.result) // self.conv.outputs
+
+    @property
+    def elements(self) -> int:
+        """All that it reads and writes."""
+        conv = self.conv
+        return math.prod(self.data) + math.prod(self.result) + conv.taps * conv.inputs * conv.outputs // conv.groups
+
+
+def layer_of(side: Side, node: Node) -> Layer | None:
+    data, result = side.sample(node.inputs[0]), side.sample(node.outputs[0])
+    if not data or not result or 0 in data or 0 in result:
+        return None
+    if node.op in operators.CONVOLUTIONS:
+        conv = side.convolution(node)
+        return None if conv is None else Layer(conv, data, result)
+    inputs = data[0] if node.attribute("transA") else data[-1]
+    return Layer(Convolution(inputs, result[-1], 1, (Axis(),)), data, result)
+
+
+def is_unknown_layer(side: Side, node: Node) -> bool:
+    """Whether not even the shape of a layer's weights is known. A 1D convolution can be lifted without it."""
+    weights = side.info(node.input(1))
+    is_1d = node.op in operators.CONVOLUTIONS and weights.rank == 3
+    return weights.static is None and not is_1d
+
+
+def reorders(side: Side, transpose: Node) -> bool:
+    """Whether a Transpose moves data, and not only axes of size 1."""
+    shape = side.sample(transpose.inputs[0]) or ()
+    listed = transpose.attribute("perm") or range(len(shape))[::-1]
+    order = [axis for axis in listed if axis < len(shape) and shape[axis] != 1]
+    return order != sorted(order)
+
+
+def differing(costs: Costs, others: Costs) -> Costs:
+    """The work that the other side does not have in the same form. What both share cancels."""
+    return {key: time for key, time in costs.items() if time != others.get(key)}
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

@@ -1,0 +1,95 @@
+"""The judge for GPUs: a change pays if it is estimated to save more than the estimate's error."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from rewriter.graph.change import Change
+from rewriter.graph.model import Model
+from rewriter.graph.node import Node, id_of
+from rewriter.graph.sampling import at_other_shapes
+from rewriter.pass_api.target import Target
+from rewriter.targets.base import Judge, Verdict
+from rewriter.targets.gpu.classic import Classic
+from rewriter.targets.gpu.costs import Costs, Engine, Work, differing
+from rewriter.targets.gpu.rtx import Rtx
+
+_MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
+_WORTH_TUNING_US = 2.0  # an estimated gain that is too unsure to take is named if it is at least this large
+_NOTHING_US = 0.05
+_DOMINANT = 0.2  # the share of a model's time from which a single layer is named
+_UNKNOWN = Verdict(False, (0,), "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
+
+
+class GpuJudge(Judge):
+    is_local = True
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._engine: Engine = (Rtx if target.name == "tensorrt-rtx" else Classic)(target.precision)
+
+    def weigh(self, change: Change) -> Verdict:
+        if change.imports:
+            return self._by_traits(change)
+        context = self._engine.affected(change)
+        verdict = replace(self._estimated(change, context), context=tuple(context))
+        if not verdict.pays or change.is_sketch:
+            return verdict
+        others = [self._estimated(resampled, context) for resampled in at_other_shapes(change)]
+        for number, other in enumerate(others, 2):
+            if other.gain_us < 0:
+                message = f"it loses at the shapes of set {number}: {other.message}"
+                return replace(verdict, pays=False, code="loses-at-a-shape", message=message)
+        return verdict
+
+    def _estimated(self, change: Change, context: list[Node]) -> Verdict:
+        before = self._engine.costs(change.scope, [*change.removed, *context])
+        after = self._engine.costs(change, [*change.added, *context])
+        if before is None or after is None:
+            return _UNKNOWN
+        before, after = differing(before, after), differing(after, before)
+        old, new = sum(before.values()), sum(after.values())
+        gain, traits = old - new, change.traits
+        figures = f"estimated {old:.1f} us before and {new:.1f} us after"
+        if old < _NOTHING_US and gain > 0:
+            figures = "it removes work and adds none"
+        verdict = Verdict(False, (gain,), "not-profitable", figures, gain, old)
+        margin = _MARGIN if traits.margin is None else traits.margin
+        if gain <= traits.least_gain_us or self._engine.is_doubtful(gain, before, after, margin):
+            is_notable = gain > max(_WORTH_TUNING_US, traits.least_gain_us, margin / 2 * old)
+            return _worth_tuning(verdict, f"{figures}, which is too close to be sure") if is_notable else verdict
+        if traits.proven_on is not None and self.target.name not in traits.proven_on:
+            return _worth_tuning(verdict, traits.doubt or "it was not seen to be faster on this engine")
+        return replace(verdict, pays=True, code="pays")
+
+    def _by_traits(self, change: Change) -> Verdict:
+        """No estimate covers a custom operator, so its pass must say where it pays."""
+        if self.target.name in (change.traits.proven_on or ()):
+            return Verdict(True, (0,), "pays", "its pass declares that it is faster on this engine")
+        return _worth_tuning(_UNKNOWN, change.traits.doubt or "the time of a custom operator cannot be estimated")
+
+    def _costs(self, model: Model) -> Costs | None:
+        """Of the main graph; None if much of the time may lie elsewhere, or a layer's size is not known."""
+        scopes = model.scopes()
+        if any(node.op in ("Conv", "ConvTranspose", "MatMul", "Gemm") for scope in scopes[1:] for node in scope.nodes):
+            return None
+        return self._engine.costs(model.graph, model.graph.nodes)
+
+    def estimate_us(self, model: Model) -> float | None:
+        costs = self._costs(model)
+        return sum(costs.values()) if costs else None
+
+    def slowest(self, model: Model) -> list[tuple[str, float]]:
+        costs = self._costs(model) or {}
+        total, names = sum(costs.values()), {id_of(node): node.name for node in model.graph.nodes}
+        shares: dict[str, float] = defaultdict(float)
+        for (identity, work), time in costs.items():
+            is_dominant = work is Work.LAYERS and time >= _DOMINANT * total
+            if time > 0:
+                shares[f"the layer '{names[identity]}'" if is_dominant else work.value] += time / total
+        return sorted(shares.items(), key=lambda item: -item[1])
+
+
+def _worth_tuning(verdict: Verdict, doubt: str) -> Verdict:
+    return replace(verdict, code="worth-tuning", message=f"{doubt}; --tune tells whether it is faster on your engine")

@@ -1,0 +1,119 @@
+"""The cost model of TensorRT for RTX, whose compiler fuses runs of copies and has fewer fast convolution kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from rewriter.graph import operators
+from rewriter.graph.change import Change
+from rewriter.graph.node import Node, id_of
+from rewriter.graph.quantized import is_weight
+from rewriter.graph.tensors import FLOATS
+from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Side, Work, is_unknown_layer, layer_of, reorders
+from rewriter.targets.gpu.rtx_kernels import BYTES_PER_US, LAUNCH_US, layer_us
+
+_COPY_BYTES_PER_US = 1.6e6  # what a transposing copy achieves
+_PAD_SHARE = 0.5  # of a copy, added to it where it also pads
+_WRAPPER_US = 0.1  # for the reshapes that the parser puts around a 1D convolution
+_BORDER_US = 0.45  # for a Squeeze or an Unsqueeze of ours
+_MOVES = {"Concat", "Gather", "Pad", "Slice", "Split", "Where"}
+_FUSED = operators.UNARY | operators.BROADCASTING | operators.QUANTIZERS | {"BatchNormalization"}
+
+
+def copy_us(size: float) -> float:
+    """Of `size` bytes."""
+    return LAUNCH_US + 2 * size / _COPY_BYTES_PER_US
+
+
+def _moves_data(side: Side, node: Node) -> bool:
+    return reorders(side, node) if node.op == "Transpose" else node.op in _MOVES
+
+
+def _source(side: Side, name: str) -> Node | None:
+    """The node that makes a tensor's data, looking through reshapes; None for an input."""
+    node = side.producer(name)
+    for _ in range(8):
+        if node is not None and node.op in operators.RESHAPES:
+            node = side.producer(node.inputs[0])
+    return node
+
+
+def _activations(side: Side, nodes: Sequence[Node]) -> dict[Node, bool]:
+    """The nodes that work on data at run time, each with whether it has a constant operand."""
+    found: dict[Node, bool] = {}
+    constants: set[str] = set()
+    for node in nodes:
+        name = node.outputs[0]
+        is_numeric = side.info(name).dtype in FLOATS or node.op in operators.QUANTIZERS
+        fixed = [each in constants or is_weight(side, each) for each in node.inputs if each]
+        if node.inputs and all(fixed):
+            constants.update(node.outputs)
+        elif is_numeric and node.op != "Identity" and not is_weight(side, name):
+            found[node] = any(fixed)
+    return found
+
+
+class Rtx:
+    def __init__(self, precision: str) -> None:
+        self._precision = precision
+
+    def _bytes(self, side: Side, names: Sequence[str]) -> int:
+        return sum(math.prod(side.sample(name) or ()) for name in names) * BYTES[self._precision]
+
+    def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
+        """A run of moves and reshapes is one copy."""
+        costs: Costs = {}
+        members = set(nodes)
+        feed_a_move = {_source(side, node.inputs[0]) for node in nodes if _moves_data(side, node)}
+        for node, has_constant in _activations(side, nodes).items():
+            identity, size = id_of(node), self._bytes(side, node.outputs)
+            if node.op in operators.WEIGHTED:
+                layer = layer_of(side, node)
+                if layer is None and is_unknown_layer(side, node):
+                    return None
+                costs[identity, Work.LAYERS] = layer_us(layer, self._precision) if layer else 0
+                if node.op in operators.CONVOLUTIONS and side.info(node.inputs[1]).rank == 3:
+                    costs[identity, Work.COPIES] = _WRAPPER_US
+                if layer and node.op in operators.CONVOLUTIONS and _source(side, node.inputs[0]) is None:
+                    costs[identity, Work.REFORMATS] = copy_us(self._bytes(side, node.inputs[:1]))  # to channels-last
+            elif node.op in operators.RESHAPES:
+                costs[identity, Work.COPIES] = TRIFLE_US if node.op == "Reshape" else TRIFLE_US + _BORDER_US
+            elif _moves_data(side, node):
+                earlier = _source(side, node.inputs[0])
+                joins_one = earlier is not None and earlier not in members and earlier.op == "Transpose" == node.op
+                time = copy_us(size)
+                if node in feed_a_move or joins_one:
+                    time = (time - LAUNCH_US) * _PAD_SHARE if node.op == "Pad" else 0
+                costs[identity, Work.COPIES] = TRIFLE_US + time
+            else:
+                costs[identity, Work.OTHER] = TRIFLE_US + _other_us(side, node, size, has_constant)
+        return costs
+
+    def affected(self, change: Change) -> list[Node]:
+        """The activations and sums that a new reshape parts from their layer, with nothing else to fuse into."""
+        readers = [reader for name in change.replaced for reader in change.consumers(name) if reader.op in _FUSED]
+        staying = [node for node in dict.fromkeys(readers) if node in change.scope.members]
+        return [node for node in staying if _is_parted(change, node) != _is_parted(change.scope, node)]
+
+    def is_doubtful(self, gain: float, before: Costs, after: Costs, margin: float) -> bool:
+        return gain <= margin * sum(before.values())
+
+
+def _is_parted(side: Side, node: Node) -> bool:
+    """Whether only a Reshape lies between a pointwise node and the convolution that it would be fused into."""
+    for name in node.inputs:
+        reshape = side.producer(name)
+        if reshape is not None and reshape.op == "Reshape":
+            source = side.producer(reshape.inputs[0])
+            if source is not None and source.op == "Conv":
+                return True
+    return False
+
+
+def _other_us(side: Side, node: Node, size: int, has_constant: bool) -> float:
+    alone = LAUNCH_US + 2 * size / BYTES_PER_US
+    if node.op not in _FUSED:
+        return alone
+    second_read = size / BYTES_PER_US if node.op in ("Add", "Sum") and not has_constant else 0
+    return second_read + (alone if _is_parted(side, node) else 0)
