@@ -32,12 +32,21 @@ class CancelRelayouts(Pass):
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for last in graph.nodes:
-            run = [last] if last.op == "Transpose" else []
-            while 0 < len(run) < _LONGEST and (source := graph.producer(run[0].inputs[0])) and source.op in _RELAYOUTS:
-                run.insert(0, source)
-                if source.op == "Transpose" and _keeps_order(graph, run):
-                    yield Candidate(run[::-1], partial(_build, run), f"cancel {len(run)} reshapes and transposes")
-                    break
+            if last.op == "Transpose" and (run := _cancelling_run(graph, last)):
+                yield Candidate(run[::-1], partial(_build, run), f"cancel {len(run)} reshapes and transposes")
+
+
+def _cancelling_run(graph: Graph, last: Node) -> list[Node] | None:
+    """The shortest run from another Transpose to `last` that leaves every element where it was."""
+    run = [last]
+    while len(run) < _LONGEST:
+        source = graph.producer(run[0].inputs[0])
+        if source is None or source.op not in _RELAYOUTS:
+            break
+        run.insert(0, source)
+        if source.op == "Transpose" and _keeps_order(graph, run):
+            return run
+    return None
 
 
 def _regrouped(factors: list[_Factor], shape: Sequence[Dim]) -> list[list[_Factor]] | None:
@@ -85,7 +94,8 @@ def _build(run: Sequence[Node], edit: Edit) -> None:
     source, result = run[0].inputs[0], run[-1].outputs[0]
     own = edit.sizes(source)
     before, after = edit.info(source).shape or (), edit.info(result).shape or ()
-    sizes = [d if isinstance(d, int) else own[before.index(d)] if d in before else -1 for d in after]
+    known = {dim: own[before.index(dim)] for dim in before}
+    sizes = [dim if isinstance(dim, int) else known.get(dim, -1) for dim in after]
     if sizes.count(-1) > 1:
         raise Refused("unknown-shape", f"the shape of '{result}' cannot be told from that of '{source}'")
     edit.replace(result, edit.reshape(source, sizes))

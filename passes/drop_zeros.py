@@ -16,7 +16,9 @@ class DropZeros(Pass):
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes:
-            for data, other in (node.inputs, node.inputs[::-1]) if node.op == "Add" else ():
+            if node.op != "Add":
+                continue
+            for data, other in (node.inputs, node.inputs[::-1]):
                 layer, shape = _layer_behind(graph, data), graph.info(data).shape
                 if layer and shape and shape == graph.info(other).shape and _is_zeros(graph, other):
                     yield Candidate([node, layer], partial(_build, node, data), "drop an Add of zeros")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
 
 from rewriter.pass_api import (
@@ -15,6 +15,7 @@ from rewriter.pass_api import (
     Pass,
     Refusal,
     Traits,
+    counted,
     grow_regions,
     operators,
 )
@@ -34,10 +35,41 @@ class Conv1dToConv2d(Pass):
         seeds = set(convs)
         steps = steps_of(graph, seeds)
         for region in grow_regions(graph, {node: step.ports for node, step in steps.items()}, seeds):
-            layers = [node for node in region if node in seeds]
-            summary = f"lift {len(layers)} 1D convolution{'s' * (len(layers) > 1)} to 2D, in a region of {len(region)}"
-            others = [node for node in region if node not in seeds]
-            yield Candidate(layers + others, partial(_build, region, steps), summary)
+            yield _candidate(region, seeds, steps)
+            yield from _shorter(graph, region, seeds, steps)
+
+
+def _candidate(region: Sequence[Node], seeds: Set[Node], steps: Mapping[Node, Step], without: str = "") -> Candidate:
+    layers = [node for node in region if node in seeds]
+    others = [node for node in region if node not in seeds]
+    summary = f"lift {counted(len(layers), '1D convolution')} to 2D, in a region of {len(region)}"
+    build = partial(_build, region, steps)
+    if not without:
+        return Candidate(layers + others, build, summary)
+    return Candidate(layers + others, build, f"{summary} without its {without}", {"without": without})
+
+
+def _shorter(graph: Graph, region: list[Node], seeds: Set[Node], steps: Mapping[Node, Step]) -> Iterator[Candidate]:
+    """The same convolutions, lifted without the operators that TensorRT may run slower in 4D."""
+    reductions = {node for node in region if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS}
+    transposes = {node for node in region if node.op == "Transpose" and _moves_data(graph, node)}
+    choices = {"reductions": reductions, "transposes": transposes, "reductions and transposes": reductions | transposes}
+    offered = [region]
+    for without, slowed in choices.items():
+        if not slowed:
+            continue
+        ports = {node: steps[node].ports for node in region if node not in slowed}
+        kept = {node for part in grow_regions(graph, ports, seeds) for node in part}
+        shorter = [node for node in region if node in kept]
+        if shorter not in offered:
+            offered.append(shorter)
+            yield _candidate(shorter, seeds, steps, without)
+
+
+def _moves_data(graph: Graph, transpose: Node) -> bool:
+    shape = graph.info(transpose.inputs[0]).shape
+    order = [axis for axis in transpose.attribute("perm", (2, 1, 0)) if shape is None or shape[axis] != 1]
+    return order != sorted(order)
 
 
 def _is_1d(graph: Graph, node: Node) -> bool:

@@ -186,13 +186,10 @@ def _reshape(scope: _Scope, node: Node) -> Step | None:
     takes, gives = scope.carries(source), graph.info(result).rank == 3 and not is_weight(graph, source)
     rank = 3 if takes else graph.info(source).rank
     axes = [] if node.op in ("Reshape", "Flatten") else integers(graph, node, 1, "axes")
-    if (
-        not (takes or gives)
-        or axes is None
-        or (node.op in ("Squeeze", "Unsqueeze") and not (axes and rank is not None))
-    ):
+    if not (takes or gives) or axes is None:
         return None
-    if node.op in ("Squeeze", "Unsqueeze") and {rank, graph.info(result).rank} not in ({3, 4}, {2, 3}, {1, 3}):
+    ranks = {rank, graph.info(result).rank}
+    if node.op in ("Squeeze", "Unsqueeze") and (not axes or ranks not in ({3, 4}, {2, 3}, {1, 3})):
         return None
 
     def rewrite(c: Carrier) -> list[str]:
@@ -201,8 +198,9 @@ def _reshape(scope: _Scope, node: Node) -> Step | None:
             shape = c.plain(node.inputs[1])
             return edit.clone(node, [data, _extended(edit, shape) if gives else shape])
         if node.op == "Flatten":
-            return edit.clone(node, [data], axis=node.attribute("axis", 1) + 3 * (node.attribute("axis", 1) < 0))
-        if 4 not in (rank, graph.info(result).rank):
+            axis = node.attribute("axis", 1)
+            return edit.clone(node, [data], axis=axis + 3 if axis < 0 else axis)
+        if 4 not in ranks:
             return [edit.with_axes(node.op, data, [*(axis % 3 for axis in axes), 3])]
         order = [0, 1, 2]
         order.insert(axes[0] % 4, 3)
@@ -210,7 +208,8 @@ def _reshape(scope: _Scope, node: Node) -> Step | None:
         sizes = edit.sizes(data, 4)
         return [data if axes[0] % 4 == 3 else edit.reshape(data, [sizes[axis] for axis in order])]
 
-    return Step((source,) * takes + (result,) * gives, rewrite)
+    ports = [name for name, lifted in ((source, takes), (result, gives)) if lifted]
+    return Step(tuple(ports), rewrite)
 
 
 _Handler = Callable[[_Scope, Node], Step | None]
@@ -236,12 +235,19 @@ _FREE_HANDLERS: dict[str, _Handler] = {
 }
 
 
+def _step_of(scope: _Scope, node: Node) -> Step | None:
+    if node.op in _FREE_HANDLERS:
+        return _FREE_HANDLERS[node.op](scope, node)
+    if node.op in _HANDLERS and scope.carries(node.input(0)):
+        return _HANDLERS[node.op](scope, node)
+    return None
+
+
 def steps_of(graph: Graph, convolutions: Collection[Node]) -> dict[Node, Step]:
     """Every node that could be lifted, in order. MatMul is not among them, so attention blocks stay as they are."""
     scope, steps = _Scope(graph), {}
     for node in graph.nodes:
-        handler = _FREE_HANDLERS.get(node.op) or (_HANDLERS.get(node.op) if scope.carries(node.input(0)) else None)
-        step = _convolution(node) if node in convolutions else handler and handler(scope, node)
+        step = _convolution(node) if node in convolutions else _step_of(scope, node)
         if step and all(node.outputs):
             steps[node] = step
             scope.lifted.update(name for name in node.outputs if name in step.ports)

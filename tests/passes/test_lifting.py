@@ -5,6 +5,8 @@ import pytest
 from nets import FP32, Net
 from onnx import TensorProto, helper
 
+from rewriter.graph.load import load
+
 PASS = "conv1d-to-conv2d"
 
 
@@ -135,3 +137,43 @@ def test_a_reduction_that_drops_its_axis_ends_the_region_without_a_reshape():
 def test_the_length_goes_on_the_height():
     net = Net()
     assert oracle.weight_shapes(oracle.checked(net, net.conv(net.input(2, 3, 9), 4, 5), PASS)) == [(4, 3, 5, 1)]
+
+
+def ranks_read(model, *ops):
+    graph = load(model).graph
+    return [graph.info(node.inputs[0]).rank for node in graph.nodes if node.op in ops]
+
+
+@pytest.mark.parametrize("opset", [17, 20])
+def test_alternatives_stop_short_of_reductions_and_transposes(opset):
+    net, y = between_convolutions(opset, layer_norm)
+    before = net.model(net.op("Flatten", net.op("GlobalAveragePool", net.op("Relu", y))))
+    found = {}
+    for params, after in oracle.every_candidate(before, PASS):
+        oracle.assert_equivalent(before, after, net.feeds())
+        assert ranks_read(after, "Conv", "Relu") == [4, 4, 4]
+        found[params.get("without")] = ranks_read(after, "Transpose", "LayerNormalization", "GlobalAveragePool")
+    assert list(found.items()) == [
+        (None, [4, 4, 4, 4]),
+        ("reductions", [4, 4, 4, 3]),
+        ("transposes", [3, 3, 3, 4]),
+        ("reductions and transposes", [3, 3, 3, 3]),
+    ]
+
+
+@pytest.mark.parametrize("name", HANDLED)
+def test_every_alternative_is_equivalent(name):
+    def middle(n, x):
+        gated = n.op("Mul", x, n.op("GlobalAveragePool", x))
+        return HANDLED[name][1](n, n.op("Add", layer_norm(n, gated), x))
+
+    net, y = between_convolutions(21, middle)
+    results = list(oracle.every_candidate(net.model(y), PASS))
+    assert len(results) > 1
+    for _, after in results:
+        oracle.assert_equivalent(net.model(y), after, net.feeds())
+
+
+def test_a_region_with_nothing_that_it_slows_has_one_candidate():
+    net, y = between_convolutions(17, lambda n, x: n.op("Relu", x))
+    assert [params for params, _ in oracle.every_candidate(net.model(y), PASS)] == [{}]
