@@ -1,79 +1,147 @@
-"""Turn the result of benchmarks/speed.py into the table (on standard output) and the chart of docs/benchmarks.md.
+"""Turn results of benchmarks/speed.py into a table, on standard output, and a chart.
 
-python benchmarks/chart.py RESULT.json docs/speedup.svg [VERIFIED.json]
+    python benchmarks/chart.py RESULT.json ... [--variants A B] [--svg FILE]
 
-If the timing ran with --no-verify, VERIFIED.json is the result of a run with --no-timing.
+Give the results of `time`, all from one engine, and those of `verify`. Of two timings of a model, the later file's
+counts. It fails if a figure is missing, or if a timed file was not verified.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import statistics
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+from xml.sax.saxutils import escape
 
-COLUMNS = ("static", "batch-1", "dynamic")
-TARGETS = {"tensorrt-rtx": "#2f7d32", "tensorrt": "#90a4ae"}
-Cells = dict[tuple[str, str], dict]
+from variants import ONNXSLIM, ORIGINAL
 
-
-def speedup(cells: Cells, model: str, column: str, target: str) -> float | None:
-    return cells.get((model, column), {}).get(target, {}).get("speedup", {}).get("value")
+COLOURS = ("#2f7d32", "#90a4ae", "#1565c0", "#ef6c00")
 
 
-def mean(cells: Cells, names: list[str], column: str, target: str) -> float:
-    return statistics.geometric_mean(filter(None, (speedup(cells, name, column, target) for name in names)))
+@dataclass
+class Results:
+    timed: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)  # variants, by model and column
+    verified: set[str] = field(default_factory=set)  # hashes
+    backends: set[str] = field(default_factory=set)
+
+    def read(self, path: Path) -> None:
+        result = json.loads(path.read_text())
+        if "backend" in result:
+            self.backends.add("{engine} {version} on {gpu}".format(**result["backend"]))
+        for row in result["rows"]:
+            if "backend" in result:
+                self.timed[row["model"], row["column"]] = row["variants"]
+            for facts in row["variants"].values():
+                if facts.get("verification") == "equivalent":
+                    self.verified.add(facts["sha256"])
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(model for model, _ in self.timed))
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for _, column in self.timed))
+
+    @property
+    def variants(self) -> list[str]:
+        names = dict.fromkeys(name for found in self.timed.values() for name in found)
+        return [name for name in names if name not in (ORIGINAL, ONNXSLIM)]
+
+    def is_unchanged(self, model: str, column: str, variant: str) -> bool:
+        """Whether the variant is the very file that it would be compared with."""
+        found = self.timed[model, column]
+        baselines = {found[name].get("sha256") for name in (ORIGINAL, ONNXSLIM) if name in found}
+        return "sha256" in found[variant] and baselines == {found[variant]["sha256"]}
+
+    def speedup(self, model: str, column: str, variant: str) -> float:
+        if self.is_unchanged(model, column, variant):
+            return 1.0
+        return float(self.timed[model, column][variant]["speedup"]["value"])
+
+    def speedups(self, column: str, variant: str) -> list[float]:
+        return [self.speedup(model, column, variant) for model in self.models]
+
+    def problems(self, variants: list[str]) -> Iterator[str]:
+        if len(self.backends) != 1:
+            yield f"the timings must come from one engine, not from {sorted(self.backends)}"
+        for model in self.models:
+            for column in self.columns:
+                for variant in variants:
+                    if problem := self._problem(model, column, variant):
+                        yield f"{model} {column} {variant}: {problem}"
+
+    def _problem(self, model: str, column: str, variant: str) -> str | None:
+        facts = self.timed.get((model, column), {}).get(variant)
+        if facts is None or not ("speedup" in facts or self.is_unchanged(model, column, variant)):
+            return "not timed"
+        return None if facts["sha256"] in self.verified else "timed but not verified"
 
 
-def table(cells: Cells, names: list[str]) -> str:
-    views = [(column, target) for target in TARGETS for column in COLUMNS]
-    head = ["Model", "Original, us", "onnxslim, us", "Ours, us"]
-    head += [column if target == "tensorrt-rtx" else f"default, {column}" for column, target in views]
-    rows = [head, ["---", *["---:"] * (len(head) - 1)]]
-    for name in names:
-        times = [cells[name, "static"][variant]["us"] for variant in ("original", "onnxslim", "tensorrt-rtx")]
-        ratios = [speedup(cells, name, *view) for view in views]
-        rows.append([name, *(f"{t:.0f}" if t else "-" for t in times), *(f"{r:.2f}" if r else "-" for r in ratios)])
-    rows.append(["**Geometric mean**", "", "", "", *(f"**{mean(cells, names, *view):.2f}**" for view in views)])
+def table(results: Results, variants: list[str]) -> str:
+    views = [(column, variant) for variant in variants for column in results.columns]
+    head = ["Model", "Original, us"]
+    head += [variant if len(results.columns) == 1 else f"{variant}, {column}" for column, variant in views]
+    rows = [head, ["---", *("---:" for _ in head[1:])]]
+    for model in results.models:
+        original_us = results.timed[model, results.columns[0]][ORIGINAL].get("us")
+        row = [model, f"{original_us:.0f}" if original_us else "not timed"]
+        for view in views:
+            row.append("unchanged" if results.is_unchanged(model, *view) else f"{results.speedup(model, *view):.2f}")
+        rows.append(row)
+    for label, summarize in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
+        rows.append([f"**{label}**", "", *(f"**{summarize(results.speedups(*view)):.2f}**" for view in views)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def chart(cells: Cells, names: list[str]) -> str:
-    bars = {name: {t: speedup(cells, name, "static", t) or 0 for t in TARGETS} for name in names}
-    bars = dict(sorted(bars.items(), key=lambda item: -item[1]["tensorrt-rtx"]))
-    bars["geometric mean"] = {target: mean(cells, names, "static", target) for target in TARGETS}
-    left, top, row = 140, 44, 32
-    unit, height = 520 / max(max(values.values()) for values in bars.values()), top + row * len(bars) + 22
+def chart(results: Results, variants: list[str]) -> str:
+    """The first column's speedups, with the models in the order of the first variant's."""
+    column = results.columns[0]
+    bars = {model: [results.speedup(model, column, variant) for variant in variants] for model in results.models}
+    bars = dict(sorted(bars.items(), key=lambda item: -item[1][0]))
+    bars["geometric mean"] = [statistics.geometric_mean(results.speedups(column, variant)) for variant in variants]
+    left, top, bar_height = 140, 62, 13
+    row_height = bar_height * len(variants) + 8
+    unit = 520 / max(max(values) for values in bars.values())
+    height = top + row_height * len(bars) + 22
     parts = [f'<rect width="720" height="{height}" fill="#fff"/>']
-    for i, (target, colour) in enumerate(TARGETS.items()):
-        parts.append(f'<rect x="{left + 190 * i}" y="14" width="12" height="12" fill="{colour}"/>')
-        parts.append(f'<text x="{left + 190 * i + 18}" y="25">--target {target}</text>')
+    parts.append(f'<text x="{left}" y="20">Speedup in FP16: {escape(", ".join(results.backends))}</text>')
+    for i, variant in enumerate(variants):
+        parts.append(f'<rect x="{left + 140 * i}" y="32" width="12" height="12" fill="{COLOURS[i]}"/>')
+        parts.append(f'<text x="{left + 140 * i + 18}" y="43">{escape(variant)}</text>')
     parts.append(f'<path d="M{left + unit:.0f} {top - 6}V{height - 22}" stroke="#555" stroke-dasharray="3 3"/>')
     parts.append(f'<text x="{left + unit:.0f}" y="{height - 8}" text-anchor="middle">baseline</text>')
     for n, (name, values) in enumerate(bars.items()):
-        parts.append(f'<text x="{left - 8}" y="{top + n * row + 17}" text-anchor="end">{name}</text>')
-        for i, (target, value) in enumerate(values.items()):
-            y = top + n * row + 13 * i
-            parts.append(f'<rect x="{left}" y="{y}" width="{value * unit:.0f}" height="12" fill="{TARGETS[target]}"/>')
+        row_top = top + n * row_height
+        parts.append(f'<text x="{left - 8}" y="{row_top + row_height // 2}" text-anchor="end">{escape(name)}</text>')
+        for i, value in enumerate(values):
+            y = row_top + bar_height * i
+            parts.append(f'<rect x="{left}" y="{y}" width="{value * unit:.0f}" height="12" fill="{COLOURS[i]}"/>')
             parts.append(f'<text x="{left + value * unit + 5:.0f}" y="{y + 10}" font-size="11">{value:.2f}x</text>')
     frame = f'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {height}" font-family="sans-serif" font-size="13"'
     return "\n".join([f"<svg {frame}>", *parts, "</svg>\n"])
 
 
-def read(path: str) -> Cells:
-    return {(row["model"], row["column"]): row["variants"] for row in json.loads(Path(path).read_text())["rows"]}
-
-
-def unverified(timed: Cells, verified: Cells) -> list[str]:
-    ours = [(cell, target) for cell in timed for target in TARGETS]
-    good = {v["sha256"] for cell in verified.values() for v in cell.values() if v.get("verification") == "equivalent"}
-    return [" ".join((*cell, target)) for cell, target in ours if timed[cell].get(target, {}).get("sha256") not in good]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", nargs="+", type=Path)
+    parser.add_argument("--variants", nargs="+", help="default: all")
+    parser.add_argument("--svg", type=Path, help=f"also draw the first {len(COLOURS)} variants")
+    args, results = parser.parse_args(), Results()
+    for path in args.results:
+        results.read(path)
+    variants = args.variants or results.variants
+    if problems := list(results.problems(variants)):
+        sys.exit("\n".join(problems))
+    print(table(results, variants))
+    if args.svg:
+        args.svg.write_text(chart(results, variants[: len(COLOURS)]))
 
 
 if __name__ == "__main__":
-    found = read(sys.argv[1])
-    if missing := unverified(found, read(sys.argv[3]) if sys.argv[3:] else found):
-        sys.exit(f"timed but not verified: {', '.join(missing)}")
-    listed = list(dict.fromkeys(model for model, _ in found))
-    print(table(found, listed))
-    Path(sys.argv[2]).write_text(chart(found, listed))
+    main()

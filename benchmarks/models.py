@@ -1,6 +1,6 @@
 """Fetch or build the real models that the tests and benchmarks use.
 
-    python benchmarks/models.py [NAME ...]
+    python benchmarks/models.py [NAME | classic | rtx ...]
 
 Models are cached outside the repository, in $TRT_REWRITER_MODELS or ~/.cache/trt-rewriter/models.
 Those built from PyTorch need the `benchmarks` extra.
@@ -16,13 +16,13 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_graphsurgeon as gs
 
 Shape = tuple[int, ...]
 CACHE = Path(os.environ.get("TRT_REWRITER_MODELS", Path.home() / ".cache/trt-rewriter/models"))
@@ -79,6 +79,8 @@ def with_random_weights(name: str, path: Path, static: bool = False) -> None:
 
 def piper_decoder(path: Path) -> None:
     """The flow and the vocoder of a Piper voice: all that follows the random sampling."""
+    import onnx_graphsurgeon as gs
+
     graph = gs.import_onnx(onnx.load(fetch("piper")))
     tensors = graph.tensors()
     graph.inputs = []
@@ -144,6 +146,16 @@ SOURCES = {
 }
 
 
+def named(names: str) -> list[str]:
+    """The models in a list, with commas between, of models and of the sets `classic` and `rtx`."""
+    sets = {"classic": CLASSIC_SET, "rtx": BENCHMARK_SET}
+    found = [model for name in names.split(",") for model in sets.get(name, [name])]
+    for model in found:
+        if model not in SOURCES:
+            sys.exit(f"unknown model '{model}'; there are {', '.join([*sets, *SOURCES])}")
+    return list(dict.fromkeys(found))
+
+
 def fetch(name: str) -> Path:
     """The path of a model, made first if it is not cached."""
     path = CACHE / f"{name}.onnx"
@@ -172,6 +184,14 @@ def inputs(name: str, sizes: dict[str, Shape], path: Path) -> Path | None:
     return path
 
 
+def main() -> int:
+    """Makes the models in parallel. One that fails does not stop the others."""
+    with ProcessPoolExecutor(max((os.cpu_count() or 2) // 2, 1)) as pool:
+        made = {name: pool.submit(fetch, name) for name in named(",".join(sys.argv[1:] or SOURCES))}
+        for name, future in made.items():
+            print(f"cannot make {name}: {future.exception()!r}" if future.exception() else future.result(), flush=True)
+    return int(any(future.exception() for future in made.values()))
+
+
 if __name__ == "__main__":
-    for requested in sys.argv[1:] or SOURCES:
-        print(fetch(requested))
+    sys.exit(main())

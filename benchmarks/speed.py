@@ -1,164 +1,240 @@
-"""Time the benchmark set under TensorRT in FP16: the original, onnxslim's output, and ours for both GPU targets.
+"""Time a set of models in FP16, before and after rewriting, with whichever TensorRT is installed.
 
-    python benchmarks/speed.py OUT.json [--models A,B] [--columns static,batch-1,dynamic] [--no-verify | --no-timing]
+    python benchmarks/speed.py prepare WORK [--models classic|rtx|A,B] [--variant NAME=FLAGS] [--file NAME=PATTERN]
+    python benchmarks/speed.py verify WORK VERIFIED.json
+    python benchmarks/speed.py time WORK TIMED.json [--profile]
 
-Within a column, a model's four variants are timed in one job, in interleaved rounds. The baseline is the faster of the
-original and onnxslim's output. benchmarks/chart.py turns the result into the table and the chart of docs/.
+`prepare` writes each variant of each model into WORK, and may be run again to add more. Only `time` needs a GPU. Both
+results hold each file's SHA-256, so the steps may run on different machines; benchmarks/chart.py joins them. A model's
+variants are built by one process, and timed in one job, in interleaved rounds.
 """
 
 from __future__ import annotations
 
 import argparse
-import hashlib
 import json
 import math
 import multiprocessing
 import os
-import tempfile
+import signal
+import sys
 import time
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent import futures
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import models
-import onnx
+import variants
+from variants import COLUMNS, ONNXSLIM, ORIGINAL, Cell, Recipe
 
 import rewriter
-from rewriter.measure.backends import open_backend
-from rewriter.measure.jobs import Backend, Job
-from rewriter.measure.statistics import ratio
 
-COLUMNS = ("static", "batch-1", "dynamic")
-PEERS, TARGETS = ("original", "onnxslim"), ("tensorrt-rtx", "tensorrt")
+if TYPE_CHECKING:
+    from rewriter.measure.jobs import Backend, LayerTime, Timing
+
+ROUNDS, ROUND_US = 15, 8000
 
 
-def shape_sets(name: str, column: str) -> list[dict[str, models.Shape]]:
-    """The shapes to time at and, for a dynamic engine, the small end of its profile."""
-    shapes = models.shapes(name, 1 if column == "batch-1" else None)
-    if column != "dynamic":
-        return [shapes]
-    declared = {i.name: i.type.tensor_type.shape.dim for i in onnx.load(models.fetch(name)).graph.input}
-    small = {
-        n: (1, *(d.dim_value or size // 2 for d, size in zip(declared[n][1:], s[1:], strict=True)))
-        for n, s in shapes.items()
+def _pool(jobs: int) -> futures.ProcessPoolExecutor:
+    return futures.ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+
+
+def _cells(args: argparse.Namespace) -> list[Cell]:
+    return [Cell(args.work, name, column) for column in args.columns for name in models.named(args.models)]
+
+
+def _prepared_cells(args: argparse.Namespace) -> list[Cell]:
+    cells = _cells(args)
+    for cell in cells:
+        if not cell.source.exists():
+            print(f"{cell.model} {cell.column}: left out, as it was not prepared")
+    return [cell for cell in cells if cell.source.exists()]
+
+
+def _save(path: Path, rows: dict[Cell, dict[str, Any]], cells: list[Cell], **header: Any) -> None:
+    """One row to a line. The file is replaced in one step, since the run may be cut off at any moment."""
+    versions = {name: version(name) for name in ("numpy", "onnx", "onnxruntime", "polygraphy")}
+    opening = json.dumps({**header, "versions": versions | {"trt-rewriter": rewriter.__version__}})[:-1]
+    lines = [json.dumps({"model": c.model, "column": c.column, **rows[c]}) for c in cells if c in rows]
+    draft = path.with_suffix(".part")
+    draft.write_text(opening + ', "rows": [\n' + ",\n".join(lines) + "\n]}\n")
+    draft.replace(path)
+
+
+def prepare(args: argparse.Namespace) -> None:
+    recipes = [Recipe(name, flags=flags) for name, flags in args.variant]
+    recipes += [Recipe(name, file=pattern) for name, pattern in args.file]
+    recipes = [Recipe(ORIGINAL), *(recipes or [Recipe("tensorrt", flags="")])]
+    if args.onnxslim:
+        recipes.append(Recipe(ONNXSLIM))
+    with _pool(args.jobs) as pool:
+        sources = {pool.submit(variants.write_source, cell): cell for cell in _cells(args)}
+        writes = {}
+        for source in futures.as_completed(sources):
+            cell = sources[source]
+            if source.exception():
+                print(f"{cell.model} {cell.column}: cannot be made: {source.exception()!r}")
+                continue
+            for recipe in recipes:
+                writes[pool.submit(variants.write_variant, cell, recipe, args.spell_out_norms)] = cell, recipe
+        for write in futures.as_completed(writes):
+            cell, recipe = writes[write]
+            if facts := write.exception() or write.result():
+                print(f"{cell.model} {cell.column} {recipe.name}: {facts}")
+
+
+def _verified(cell: Cell) -> dict[str, Any]:
+    found, outcomes = cell.variants(), {}
+    shapes = cell.shape_sets() if cell.column == "dynamic" else None
+    for name, facts in found.items():
+        if "error" in facts:
+            continue
+        if cell.path(name).read_bytes() == cell.source.read_bytes():
+            outcomes[facts["sha256"]] = {"verification": "equivalent", "message": "the same file"}
+        elif facts["sha256"] not in outcomes:
+            result = rewriter.verify(cell.source, cell.path(name), shapes=shapes)
+            outcomes[facts["sha256"]] = {"verification": result.outcome, "message": result.message}
+        facts |= outcomes[facts["sha256"]]
+    return {"variants": found}
+
+
+def verify(args: argparse.Namespace) -> None:
+    cells, rows = _prepared_cells(args), {}
+    with _pool(args.jobs) as pool:
+        pending = {pool.submit(_verified, cell): cell for cell in cells}
+        for done in futures.as_completed(pending):
+            cell = pending[done]
+            if done.exception():
+                print(f"{cell.model} {cell.column}: {done.exception()!r}")
+                continue
+            rows[cell] = done.result()
+            _save(args.output, rows, cells)
+            outcomes = (f"{name} {facts.get('verification')}" for name, facts in rows[cell]["variants"].items())
+            print(f"{cell.model} {cell.column}: {', '.join(outcomes)}")
+
+
+def _layer(layer: LayerTime) -> dict[str, Any]:
+    def tensors(key: str) -> list[Any]:
+        return [[tensor.get("Dimensions"), tensor.get("Format/Datatype")] for tensor in layer.info.get(key, [])]
+
+    facts = {"type": layer.info.get("LayerType"), "kernel": layer.info.get("TacticName")}
+    facts |= {"inputs": tensors("Inputs"), "outputs": tensors("Outputs")}
+    return {"name": layer.name, "us": round(layer.microseconds, 1), **facts}
+
+
+def _figures(timing: Timing, baseline: Timing | None) -> dict[str, Any]:
+    from rewriter.measure.statistics import ratio
+
+    if timing.error:
+        return {"error": timing.error}
+    figures: dict[str, Any] = {
+        "us": round(timing.median(), 1),
+        "samples_us": [[round(sample, 2) for sample in samples] for samples in timing.samples_us],
+        "mismatch": timing.mismatch if math.isfinite(timing.mismatch or 0) else "not finite",
     }
-    return [shapes, small]
+    if baseline:
+        speedup = ratio(baseline.samples_us[0], timing.samples_us[0])
+        figures["speedup"] = {key: round(value, 3) for key, value in asdict(speedup).items()}
+    if timing.layers:
+        figures["layers"] = [_layer(layer) for layer in timing.layers if layer.microseconds]
+    return figures
 
 
-def prepare(name: str, column: str, variant: str, folder: Path, verify: bool) -> dict[str, Any]:
-    """Writes one variant of a model."""
-    shapes, path = shape_sets(name, column)[0], folder / f"{name}.{column}.{variant}.onnx"
-    model, found = onnx.load(models.fetch(name)), {"path": str(path)}
-    for value in model.graph.input if column != "dynamic" else ():
-        for dim, size in zip(value.type.tensor_type.shape.dim, shapes[value.name], strict=True):
-            dim.dim_value = size
-    if variant in TARGETS:
-        result = rewriter.optimize(model, target=variant, shapes=shapes, verify=verify)
-        report, model = result.report.to_dict(), result.model
-        found["rewrites"] = dict(Counter(step["pass"] for step in report["rewrites"]))
-        found["verification"] = report["verification"] and report["verification"]["outcome"]
-    elif variant == "onnxslim":
-        import onnxslim
+def _timed(backend: Backend, cell: Cell, args: argparse.Namespace) -> dict[str, Any]:
+    from rewriter.measure.jobs import Job
 
-        model = onnxslim.slim(model)
-    onnx.save(model, path)
-    return found | {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
-
-
-def measure(
-    backend: Backend, name: str, column: str, variants: dict[str, dict[str, Any]], profile: bool
-) -> dict[str, Any]:
+    found = {name: facts for name, facts in cell.variants().items() if not args.only or name in (ORIGINAL, *args.only)}
+    made = {name: facts for name, facts in found.items() if "error" not in facts}
     files: dict[str, Path] = {}  # by hash, so that equal files are built once
-    for found in variants.values():
-        files.setdefault(found["sha256"], Path(found.pop("path")))
-    paths = list(files.values())
-    places = {variant: list(files).index(found["sha256"]) for variant, found in variants.items()}
-    sets = tuple(shape_sets(name, column))
-    data = models.inputs(name, sets[0], paths[0].with_suffix(".npz"))
-    timings = backend.run(Job(tuple(paths), sets, inputs=data, profile=profile, rounds=15, round_us=8000))
-    base = min(
-        (timings[places[p]] for p in PEERS if not timings[places[p]].error), key=lambda t: t.median(), default=None
-    )
-    for variant, found in variants.items():
-        timing = timings[places[variant]]
-        mismatch = timing.mismatch if math.isfinite(timing.mismatch or 0) else "not finite"
-        found |= {
-            "us": None if timing.error else round(timing.median(), 1),
-            "error": timing.error,
-            "mismatch": mismatch,
-        }
-        if base and not timing.error:
-            found["speedup"] = {
-                k: round(v, 3) for k, v in asdict(ratio(base.samples_us[0], timing.samples_us[0])).items()
-            }
-        if profile:
-            found["layers"] = [
-                (t.name, round(t.microseconds, 1), t.info.get("TacticName"), t.info.get("Metadata"))
-                for t in timing.layers
-            ]
-    return {"model": name, "column": column, "notes": timings[0].notes, "variants": variants}
+    for name, facts in made.items():
+        files.setdefault(facts["sha256"], cell.path(name))
+    sets = cell.shape_sets()
+    if len(files) == 1 and args.skip_unchanged:
+        return {"shapes": sets, "notes": ["not timed, as all variants are the same file"], "variants": found}
+    data = models.inputs(cell.model, sets[0], cell.source.with_name("inputs.npz"))
+    job = Job(tuple(files.values()), tuple(sets), "fp16", data, args.profile, ROUNDS, (), ROUND_US, args.build_limit)
+    timings = dict(zip(files, backend.run(job), strict=True))
+    peers = [timings[made[name]["sha256"]] for name in (ORIGINAL, ONNXSLIM) if name in made]
+    baseline = min((peer for peer in peers if not peer.error), key=lambda peer: peer.median(), default=None)
+    for facts in made.values():
+        facts |= _figures(timings[facts["sha256"]], baseline)
+    notes = dict.fromkeys(note for timing in timings.values() for note in timing.notes)
+    return {"shapes": sets, "notes": list(notes), "variants": found}
 
 
-def verify_only(cells: list[tuple[str, str]], output: Path) -> None:
-    """The hashes tie each verdict to the file that another run timed."""
-    rows = []
-    for name, column in cells:
-        with tempfile.TemporaryDirectory() as folder:
-            variants = {target: prepare(name, column, target, Path(folder), True) for target in TARGETS}
-        rows.append({"model": name, "column": column, "variants": variants})
-        output.write_text(json.dumps({"rows": rows}))
-        print(name, column, *(found["verification"] for found in variants.values()), flush=True)
+def _summary(row: dict[str, Any]) -> str:
+    parts = []
+    for name, facts in row["variants"].items():
+        if "speedup" in facts:
+            parts.append(f"{name} {facts['us']} us ({facts['speedup']['value']:.2f}x, off by {facts['mismatch']})")
+        else:
+            parts.append(f"{name}: {facts.get('error') or facts.get('us', 'not timed')}")
+    return "; ".join([*parts, *row["notes"]])
+
+
+def measure(args: argparse.Namespace) -> None:
+    from rewriter.measure.local import LocalBackend
+
+    cells, rows, started = _prepared_cells(args), {}, time.monotonic()
+    os.environ["XDG_CACHE_HOME"] = str(args.work / "cache")  # parallel builds must not write the user's timing cache
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # a build left running would disturb the next run
+    backend = LocalBackend(workers=args.builders)
+    method = {"builders": backend.workers, "rounds": ROUNDS, "round_us": ROUND_US}
+    with futures.ThreadPoolExecutor(backend.workers) as timers, backend:  # the backend closes first, ending all jobs
+        pending = {timers.submit(_timed, backend, cell, args): cell for cell in cells}
+        try:
+            for done in futures.as_completed(pending, args.deadline):
+                cell = pending[done]
+                failure = done.exception()
+                rows[cell] = {"notes": [repr(failure)], "variants": {}} if failure else done.result()
+                _save(args.output, rows, cells, backend=backend.identity, method=method)
+                print(f"{time.monotonic() - started:.0f} s, {cell.model} {cell.column}: {_summary(rows[cell])}")
+        except futures.TimeoutError:
+            print("not finished by the deadline:", ", ".join(cell.model for cell in cells if cell not in rows))
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    return name, value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    steps = parser.add_subparsers(required=True)
+    preparing, verifying, timing = (steps.add_parser(name) for name in ("prepare", "verify", "time"))
+    for step, run in ((preparing, prepare), (verifying, verify), (timing, measure)):
+        step.set_defaults(run=run)
+        step.add_argument("work", type=Path)
+        step.add_argument("--models", default="classic", help="sets or models, with commas between")
+        step.add_argument("--columns", nargs="+", choices=COLUMNS, default=["static"])
+    for step in (verifying, timing):
+        step.add_argument("output", type=Path)
+    for step in (preparing, verifying):
+        step.add_argument("--jobs", type=int, default=max((os.cpu_count() or 2) // 2, 1), help="processes")
+    repeated: dict[str, Any] = {"type": _assignment, "action": "append", "default": []}
+    preparing.add_argument("--variant", metavar="NAME=FLAGS", help="optimize with these (tensorrt=)", **repeated)
+    preparing.add_argument("--file", metavar="NAME=PATTERN", help="copy a file, such as old/{model}.onnx", **repeated)
+    preparing.add_argument("--onnxslim", action="store_true", help="add its output, as the baseline if it is faster")
+    preparing.add_argument("--spell-out-norms", action="store_true", help="for TensorRT 8 without cuDNN")
+    timing.add_argument("--only", nargs="+", metavar="VARIANT", help="time these against the original")
+    timing.add_argument("--profile", action="store_true", help="also record each layer's time")
+    timing.add_argument("--skip-unchanged", action="store_true", help="do not time a model that no variant changes")
+    timing.add_argument("--builders", type=int, help="processes; above 1, classic builds disturb one another")
+    timing.add_argument("--build-limit", type=float, metavar="SECONDS", help="for one engine")
+    timing.add_argument("--deadline", type=float, metavar="SECONDS", help="for the whole run")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--models", default=",".join(models.BENCHMARK_SET))
-    parser.add_argument("--columns", default=",".join(COLUMNS))
-    parser.add_argument("--profile", action="store_true", help="also record each layer's time")
-    parser.add_argument("--no-verify", action="store_true", help="leave that to a run with --no-timing")
-    parser.add_argument("--no-timing", action="store_true", help="only verify, which needs no GPU")
-    args = parser.parse_args()
-    for name in args.models.split(","):
-        models.fetch(name)
-    cells = [(name, column) for column in args.columns.split(",") for name in args.models.split(",")]
-    if args.no_timing:
-        return verify_only(cells, args.output)
-    started = time.monotonic()
-    rows, versions = [], {name: version(name) for name in ("onnx", "onnxruntime", "onnxslim", "polygraphy")}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        open_backend() as backend,
-        ProcessPoolExecutor(max((os.cpu_count() or 2) // 2, 1), multiprocessing.get_context("spawn")) as writers,
-        ThreadPoolExecutor(backend.workers) as timers,
-    ):
-        made = {
-            cell: {v: writers.submit(prepare, *cell, v, Path(folder), not args.no_verify) for v in (*PEERS, *TARGETS)}
-            for cell in cells
-        }
-
-        def run(cell: tuple[str, str]) -> dict[str, Any]:
-            try:
-                return measure(backend, *cell, {v: future.result() for v, future in made[cell].items()}, args.profile)
-            except rewriter.RewriterError as error:
-                return {"model": cell[0], "column": cell[1], "notes": [str(error)], "variants": {}}
-
-        for done in as_completed([timers.submit(run, cell) for cell in cells]):
-            rows.append(row := done.result())
-            rows.sort(key=lambda each: cells.index((each["model"], each["column"])))
-            args.output.write_text(json.dumps({"backend": backend.identity, "versions": versions, "rows": rows}))
-            figures = (f"{v} {f['us']} ({f.get('speedup', {}).get('value')})" for v, f in row["variants"].items())
-            print(
-                f"{time.monotonic() - started:.0f} s",
-                row["model"],
-                row["column"],
-                ", ".join(figures) or row["notes"],
-                flush=True,
-            )
+    args = _parser().parse_args()
+    try:
+        args.run(args)
+    except rewriter.RewriterError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     main()
