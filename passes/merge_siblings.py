@@ -14,6 +14,8 @@ from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node
 
 from .common.traits import only_on_rtx
 
+KEPT_APART = "kept-apart"  # merging the node with its siblings would bring back the Slices that a pass removed
+
 
 class MergeSiblings(Pass):
     summary = "Merge convolutions that share an input and a geometry, such as the two halves of an STFT"
@@ -23,7 +25,7 @@ class MergeSiblings(Pass):
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         families: dict[tuple[str, Convolution], dict[Node, int]] = defaultdict(dict)
         for node in graph.nodes:
-            conv = graph.convolution(node) if node.op == "Conv" else None
+            conv = graph.convolution(node) if node.op == "Conv" and KEPT_APART not in node.marks else None
             if conv is not None and conv.groups == 1 and all(map(graph.is_constant, filter(None, node.inputs[1:]))):
                 families[node.inputs[0], replace(conv, outputs=0)][node] = conv.outputs
         for (_, conv), widths in families.items():
