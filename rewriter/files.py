@@ -7,12 +7,17 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from rewriter.errors import InputError, brief
+
+if sys.platform != "win32":
+    import fcntl
 
 PathLike = str | os.PathLike[str]
 
@@ -36,6 +41,27 @@ def read_json(path: PathLike) -> Any:
         raise InputError(f"{path} is not valid JSON: {brief(error)}") from error
 
 
+def is_read_only(path: Path) -> bool:
+    """Also for root, whom the system would let write."""
+    writable = path.stat().st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
+    return not writable or not os.access(path, os.W_OK)
+
+
+def is_same_file(a: PathLike, b: PathLike) -> bool:
+    """Whether two paths lead to one file, which need not exist yet."""
+    if os.path.exists(a) and os.path.exists(b):
+        return os.path.samefile(a, b)
+    return os.path.realpath(a) == os.path.realpath(b)
+
+
+def require_apart(path: PathLike, kept: Mapping[Path, str]) -> None:
+    """Refuse to write over any of the `kept` files, each of which comes with what it is."""
+    require_writable(path)
+    for file, what in kept.items():
+        if is_same_file(path, file):
+            raise InputError(f"cannot write {path}: it is {what}")
+
+
 def require_writable(path: PathLike) -> None:
     """Fail now, before minutes of work, if `path` plainly cannot be written."""
     try:
@@ -46,6 +72,8 @@ def require_writable(path: PathLike) -> None:
             raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
         if target.exists() and not target.is_file():
             raise InputError(f"cannot write {path}: it is not a regular file")
+        if target.exists() and is_read_only(target):
+            raise InputError(f"cannot write {path}: it is read-only")
     except (OSError, RuntimeError, ValueError) as error:  # a name too long, a loop of links, a null byte
         raise InputError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
     if not os.access(target.parent, os.W_OK):
@@ -81,6 +109,20 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[bool]:
+    """Wait until no other process or thread holds the folder. Gives False where the system cannot lock it."""
+    with ExitStack() as stack:
+        held = False
+        if sys.platform != "win32":
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                held = True
+        yield held
 
 
 @contextmanager

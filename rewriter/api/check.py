@@ -9,8 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rewriter.api import demands, tracking
+from rewriter.api.optimize import optimized
 from rewriter.api.run import Run, rewrite, sample, start
 from rewriter.api.settings import Settings
+from rewriter.config.choices import is_dla
 from rewriter.engine import discovery
 from rewriter.engine.discovery import Selection
 from rewriter.errors import InputError, unknown
@@ -25,7 +28,8 @@ from rewriter.targets.dla.placement import Placement, freezing_advice, place
 from rewriter.targets.dla.rules import RULES, Obstacle
 from rewriter.targets.dla.target import DlaJudge
 
-_OWN_CODES = ("assumed-shape", "lfs-pointer", "static")
+FIXED = "fixed"
+_OWN_CODES = ("assumed-shape", "lfs-pointer", "outputs", "static", tracking.CODE, *demands.CODES)
 
 
 def _pass_names(passes: Selection | None) -> set[str]:
@@ -72,10 +76,10 @@ def check(
     model: Any,
     *,
     target: str = "tensorrt",
-    precision: str = "fp16",
+    precision: str | None = None,
     passes: Selection | None = None,
     skip: Selection = (),
-    shapes: Shapes | None = None,
+    shapes: Shapes | str | None = None,
     static: bool = False,
     multiple: int | None = None,
     tensorrt_version: str | None = None,
@@ -83,23 +87,55 @@ def check(
     ignore: Sequence[str] = (),
     errors: Sequence[str] = (),
     trtexec_log: PathLike | None = None,
+    outputs: Sequence[str] | None = None,
+    min_dla_share: float | str | None = None,
+    max_dla_subgraphs: int | None = None,
+    fix: bool = False,
+    inputs: Any = None,
 ) -> Findings:
     """List what could be improved in a model, given as a path, a ModelProto or a GraphSurgeon graph.
 
     What `optimize` would fix with the same arguments is an error; the rest are notes, unless their codes are in
-    `errors`. Findings whose codes are in `ignore` are left out. Nothing is written, and no model is run.
+    `errors`. Findings whose codes are in `ignore` are left out. The result is false if there is an error.
+
+    Nothing is written and no model is run, unless `fix` is set: a file with errors that can be fixed is then rewritten
+    in place, verified with `inputs` if given, and the result is that of the new file.
     """
     return checked(model, Settings.of(locals()))
 
 
 def checked(source: Any, settings: Settings) -> Findings:
-    if settings.trtexec_log is not None and not isinstance(settings.judge(), DlaJudge):
+    if settings.fix and (settings.trtexec_log is not None or not isinstance(source, str | os.PathLike)):
+        raise InputError("--fix rewrites a file in place: give the model's path, and no --trtexec-log")
+    found = _examined(source, settings)
+    if settings.fix and any(finding.fixable and finding.severity == "error" for finding in found.findings):
+        return _fixed(source, settings)
+    return found
+
+
+def _fixed(path: PathLike, settings: Settings) -> Findings:
+    """Rewrite a model in place, and say what is left."""
+    report = optimized(path, replace(without_ignored(settings), output=path))[0].report.to_dict()
+    applied = dict.fromkeys(step["pass"] for step in report["rewrites"])
+    message = f"rewritten in place and verified: {', '.join(applied) or 'its inputs or outputs'}"
+    if data := report["written"]["data"]:
+        message += f"; its weights are now in {', '.join(data)}"
+    left = _examined(path, settings)
+    return replace(left, findings=[Finding(FIXED, "note", "", message), *left.findings])
+
+
+def _examined(source: Any, settings: Settings) -> Findings:
+    if settings.trtexec_log is not None and not is_dla(settings.target):
         raise InputError("--trtexec-log explains DLA fallbacks; give --target orin-dla or xavier-dla")
     log = None if settings.trtexec_log is None else _read_log(settings.trtexec_log)
     ignored, raised = (matching_codes(codes, settings.passes) for codes in (settings.ignore, settings.errors))
     run = start(source, without_ignored(settings))
     dla = run.judge.hardware if isinstance(run.judge, DlaJudge) else None
     found = _shape_findings(run.model, sample(run), dla is not None)
+    found += tracking.untracked_data(run.loaded, settings.fix)
+    if run.model.graph.outputs != run.loaded.graph.outputs:
+        cut = f"cut it at {', '.join(run.model.graph.outputs)}"
+        found.append(Finding("outputs", "error", "", "the model has other outputs than --outputs names", cut, True))
     before = dla and place(run.model, dla)
     rewrite(run, keep_cutouts=False)
     rewrites: dict[str, list[Remark]] = defaultdict(list)
@@ -112,12 +148,13 @@ def checked(source: Any, settings: Settings) -> Findings:
         found += explain.fallbacks(before, after, rewrites)
         if log:
             found += explain.against_log(before, log, discovery.repairers(run.passes))
+        found += demands.unmet(settings, explain.totals(before), explain.totals(after))
         summary = _dla_summary(run, dla, before, after)
     for remarks in rewrites.values():
         found += [Finding(each.pass_name, "error", each.node, each.message, fixable=True) for each in remarks]
     kept = [replace(f, severity="error") if f.code in raised else f for f in found if f.code not in ignored]
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "model"
-    return Findings(name, settings.target, settings.precision, sorted(kept, key=lambda f: f.severity), summary)
+    kept.sort(key=lambda finding: finding.severity)
+    return Findings(run.source or "model", settings.target, run.facts.precision, kept, summary)
 
 
 def _dla_summary(run: Run, dla: Hardware, before: Placement, after: Placement) -> dict[str, Any]:

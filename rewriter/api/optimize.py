@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewriter.api import planning, stages
+from rewriter.api import destinations, planning, stages
 from rewriter.api.result import Result
-from rewriter.api.run import rewrite, sample, start
+from rewriter.api.run import Run, rewrite, sample, start
 from rewriter.api.settings import Settings
 from rewriter.engine.discovery import Selection
-from rewriter.engine.plan import Plan, Recording, fingerprint
+from rewriter.engine.fingerprint import fingerprint
+from rewriter.engine.plan import Plan, Recording
 from rewriter.errors import MeasureError
 from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes
@@ -21,11 +23,11 @@ def optimize(
     model: Any,
     *,
     target: str = "tensorrt",
-    precision: str = "fp16",
+    precision: str | None = None,
     passes: Selection | None = None,
     skip: Selection = (),
     force: bool = False,
-    shapes: Shapes | None = None,
+    shapes: Shapes | str | None = None,
     static: bool = False,
     multiple: int | None = None,
     tensorrt_version: str | None = None,
@@ -42,6 +44,12 @@ def optimize(
     bench: bool = False,
     plugins: Sequence[str] = (),
     trtexec: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    min_dla_share: float | str | None = None,
+    max_dla_subgraphs: int | None = None,
+    output: PathLike | None = None,
+    report: PathLike | None = None,
+    save_plan: PathLike | None = None,
 ) -> Result:
     """Rewrite a model, given as a path, a ModelProto or a GraphSurgeon graph, and leave the original as it was.
 
@@ -56,6 +64,7 @@ def optimize(
 
 def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None]:
     """The result, and why it could not be timed if that was asked for."""
+    destinations.require_distinct(source, asked)
     run = start(source, asked)
     settings, architecture = run.settings, fingerprint(run.model)
     run.facts.notes[:0] = sample(run)
@@ -67,6 +76,7 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
     stages.survey(run)
     run.facts.steps = run.outcome.steps
     run.facts.notes += run.judge.notes(run.model, run.outcome.traits)
+    stages.review(run)
     if settings.verify:
         stages.verify(run)
     if settings.to_fp16:
@@ -75,5 +85,19 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
         stages.parse(run)
     if settings.bench:
         stages.benchmark(run)
-    plan = Plan(Recording(architecture, planning.recorded(settings, run.model), tuple(run.outcome.steps)))
-    return Result(run.output, Report(run.outcome.remarks, run.facts), plan), run.bench_failure
+    recording = Recording(architecture, planning.recorded(settings, run.model), tuple(run.outcome.steps))
+    report, plan = Report(run.outcome.remarks, run.facts), Plan(recording, run.facts.inputs)
+    result = Result(run.output, report, plan, destinations.data_files(run.loaded))
+    _write(run, result)
+    return result, run.bench_failure
+
+
+def _write(run: Run, result: Result) -> None:
+    settings = run.settings
+    if settings.output is not None:
+        data = result.save(settings.output)
+        run.facts.written = {"model": os.fspath(settings.output), "data": [file.name for file in data]}
+    if settings.save_plan is not None:
+        result.plan.save(settings.save_plan)
+    if settings.report is not None:
+        result.report.save(settings.report)

@@ -11,7 +11,7 @@ from rewriter.engine.plan import Recording
 from rewriter.graph.inputs import shape_sets
 from rewriter.graph.model import Model
 
-_DECIDED = ("target", "precision", "multiple", "tensorrt_version", "dla_limits", "static")
+_DECIDED = ("target", "precision", "multiple", "tensorrt_version", "dla_limits", "static", "outputs")
 _DEFAULTS = Settings()
 
 
@@ -23,6 +23,8 @@ def recorded(settings: Settings, model: Model) -> dict[str, Any]:
             values[key] = getattr(settings, key)
     if settings.shapes:
         values["shapes"] = {name: list(shape) for name, shape in shape_sets(model, settings.shapes)[0].items() if shape}
+    if settings.outputs:
+        values["outputs"] = list(settings.outputs)
     for key in ("static", "to_fp16"):
         if getattr(settings, key):
             values[key] = True

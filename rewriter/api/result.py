@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
+from pathlib import Path
 
 from onnx import ModelProto
 
 from rewriter.engine.plan import Plan
-from rewriter.files import PathLike
+from rewriter.files import PathLike, require_apart
 from rewriter.graph.model import Model
 from rewriter.graph.save import save, to_proto
 from rewriter.report.report import Report
@@ -16,8 +18,9 @@ from rewriter.report.report import Report
 class Result:
     """A rewritten model, with the `report` of its run and the `plan` that repeats it."""
 
-    def __init__(self, rewritten: Model, report: Report, plan: Plan) -> None:
+    def __init__(self, rewritten: Model, report: Report, plan: Plan, input_data: Mapping[Path, str]) -> None:
         self._rewritten, self.report, self.plan = rewritten, report, plan
+        self._input_data = input_data
 
     @functools.cached_property
     def model(self) -> ModelProto:
@@ -28,6 +31,10 @@ class Result:
     def changed(self) -> bool:
         return self._rewritten.changed
 
-    def save(self, path: PathLike) -> None:
-        """Write the rewritten model. A failure leaves an existing file whole."""
-        save(self._rewritten, path)
+    def save(self, path: PathLike) -> list[Path]:
+        """Write the rewritten model, and give the data files that must stay beside it.
+
+        A failure leaves an existing file whole. The input's external data is never overwritten.
+        """
+        require_apart(path, self._input_data)
+        return save(self._rewritten, path, keep=self._input_data)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rewriter.api import planning
+from rewriter.api import destinations, planning
 from rewriter.api.settings import Settings
 from rewriter.engine import choosers, discovery, driver
 from rewriter.engine.plan import Recording, Replay, recording_of
@@ -13,9 +14,10 @@ from rewriter.engine.site import Chooser
 from rewriter.errors import MeasureError
 from rewriter.graph.feeds import Feed
 from rewriter.graph.freeze import fold_shape_arithmetic
-from rewriter.graph.inputs import Shapes, shape_sets
+from rewriter.graph.inputs import Shapes, shape_sets, usual_precision
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
+from rewriter.graph.outputs import cut_at
 from rewriter.graph.sampling import assume
 from rewriter.pass_api.contract import Pass
 from rewriter.report.report import Facts
@@ -27,8 +29,11 @@ class Run:
     """`model` is edited in place. `output` is what will be written: that model, or a conversion of it.
 
     `test_shapes` are those to verify and time at. They differ from the settings' only when a plan is replayed.
+    `source` is the model's path as it was given, and `loaded` is the model before any cut.
     """
 
+    source: str | None
+    loaded: Model
     settings: Settings
     judge: Judge
     passes: dict[str, Pass]
@@ -47,17 +52,34 @@ def start(source: Any, asked: Settings) -> Run:
     """Check the settings, and load the passes and the model."""
     plan = None if asked.plan is None else recording_of(asked.plan)
     settings = asked if plan is None else planning.replaying(asked, plan)
-    judge, passes = settings.judge(), discovery.select(settings.passes, settings.skip)
-    model = load(source)
-    facts = Facts(model.path.name if model.path else None, settings.target, settings.precision)
+    passes = discovery.select(settings.passes, settings.skip)
+    loaded = load(source)
+    destinations.require_data_kept(loaded, settings)
+    model = cut_at(loaded, settings.outputs) if settings.outputs else loaded
+    judge = settings.judge(usual_precision(model))
+    precision = judge.target.precision
+    facts = Facts(
+        loaded.path.name if loaded.path else None, settings.target, precision, destinations.input_files(loaded)
+    )
     choose = choosers.by_force if settings.force else choosers.by_cost(judge)
     test_shapes = settings.shapes if settings.static else asked.shapes or settings.shapes
     if plan is not None:
-        plan.require_fit(model)
-        choose = Replay(plan.steps)
+        choose = Replay(plan.steps_for(model))
         unused = planning.overridden(asked, plan)
         facts.notes += [f"the plan decides '{key}'; the value given was not used" for key in unused]
-    return Run(settings, judge, passes, model, model, choose, test_shapes, plan, facts)
+    return Run(
+        source=os.fspath(source) if isinstance(source, str | os.PathLike) else None,
+        loaded=loaded,
+        settings=replace(settings, precision=precision),
+        judge=judge,
+        passes=passes,
+        model=model,
+        output=model,
+        choose=choose,
+        test_shapes=test_shapes,
+        plan=plan,
+        facts=facts,
+    )
 
 
 def sample(run: Run) -> list[str]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from rewriter.config.choices import is_dla, share
 from rewriter.engine.discovery import Selection
 from rewriter.engine.plan import Plan
 from rewriter.errors import InputError
 from rewriter.files import PathLike
-from rewriter.graph.inputs import Shapes
+from rewriter.graph.inputs import Shapes, given_sets
 from rewriter.pass_api.contract import Context
 from rewriter.targets.base import Judge
 from rewriter.targets.catalog import judge_for
@@ -23,7 +25,7 @@ class Settings:
     """The keywords of `optimize` and `check`, which are also the flags of their commands."""
 
     target: str = "tensorrt"
-    precision: str = "fp16"
+    precision: str | None = None  # until the model decides it
     tensorrt_version: str | None = None
     dla_limits: Mapping[str, int] | None = None
 
@@ -32,6 +34,13 @@ class Settings:
     multiple: int | None = None
     shapes: Shapes | None = None
     static: bool = False
+    outputs: Sequence[str] | None = None
+    min_dla_share: float | str | None = None
+    max_dla_subgraphs: int | None = None
+
+    output: PathLike | None = None
+    report: PathLike | None = None
+    save_plan: PathLike | None = None
 
     force: bool = False
     plan: Plan | PathLike | None = None
@@ -52,6 +61,7 @@ class Settings:
     ignore: Sequence[str] = ()
     errors: Sequence[str] = ()
     trtexec_log: PathLike | None = None
+    fix: bool = False
 
     def __post_init__(self) -> None:
         if sum((self.force, self.tune, self.plan is not None)) > 1:
@@ -59,14 +69,31 @@ class Settings:
         multiple = self.multiple
         if multiple is not None and not (isinstance(multiple, int) and 1 <= multiple <= _MAX_MULTIPLE):
             raise InputError(f"the channel multiple must be a whole number from 1 to {_MAX_MULTIPLE}, not {multiple!r}")
+        for key in ("output", "report", "save_plan"):
+            if not isinstance(getattr(self, key), str | os.PathLike | None):
+                raise InputError(f"'{key}' must be the path of a file to write, not {getattr(self, key)!r}")
+        if not all(isinstance(name, str) for name in self.outputs or ()):
+            raise InputError(f"'outputs' must be names of tensors, not {self.outputs!r}")
+        if self.min_dla_share is not None:
+            share(self.min_dla_share)
+        most = self.max_dla_subgraphs
+        if most is not None and not (isinstance(most, int) and most >= 1):
+            raise InputError(f"the greatest number of DLA subgraphs must be a whole number above 0, not {most!r}")
 
     @staticmethod
     def of(values: Mapping[str, Any]) -> Settings:
         """From those of the values that are settings."""
-        return Settings(**{field.name: values[field.name] for field in fields(Settings) if field.name in values})
+        given = {field.name: values[field.name] for field in fields(Settings) if field.name in values}
+        if isinstance(given.get("shapes"), str):
+            given["shapes"] = given_sets(given["shapes"])
+        if isinstance(given.get("outputs"), str):
+            given["outputs"] = [name.strip() for name in given["outputs"].split(",")]
+        return Settings(**given)
 
-    def judge(self) -> Judge:
-        return judge_for(self.target, self.precision, self.tensorrt_version, self.dla_limits)
+    def judge(self, usual_precision: str) -> Judge:
+        if not is_dla(self.target) and (self.min_dla_share, self.max_dla_subgraphs) != (None, None):
+            raise InputError("--min-dla-share and --max-dla-subgraphs need --target orin-dla or xavier-dla")
+        return judge_for(self.target, self.precision or usual_precision, self.tensorrt_version, self.dla_limits)
 
     def context(self, judge: Judge) -> Context:
         return Context(judge.target, self.multiple)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
+from rewriter.api import demands
 from rewriter.api.run import Run
 from rewriter.errors import MeasureError
 from rewriter.graph.feeds import checked_inputs
 from rewriter.graph.load import reload
 from rewriter.graph.model import Model
 from rewriter.graph.node import id_of, origins_of
+from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.save import on_disk
 
 
 def _counts(model: Model) -> dict[str, int]:
-    ranks = [scope.info(node.input(1)).rank for scope in model.scopes() for node in scope.nodes if origins_of(node)]
+    nodes = [(scope, node) for scope in model.scopes() for node in scope.nodes if node.op in CONVOLUTIONS]
+    ranks = [scope.info(node.input(1)).rank for scope, node in nodes]
     return {"nodes": model.node_count(), "convolutions": len(ranks), "1D_convolutions": ranks.count(3)}
 
 
@@ -38,6 +41,13 @@ def survey(run: Run) -> None:
         facts.counts.setdefault(key, []).append(count)
     for key, value in (run.judge.placement(run.model) or {}).items():
         facts.sections.setdefault("dla", {}).setdefault(key, []).append(value)
+
+
+def review(run: Run) -> None:
+    """Note what is still wrong with the result."""
+    if dla := run.facts.sections.get("dla"):
+        placement = {key: values[-1] for key, values in dla.items()}
+        run.facts.findings += demands.unmet(run.settings, placement, placement)
 
 
 def tune(run: Run) -> None:
@@ -106,7 +116,7 @@ def benchmark(run: Run) -> None:
         timed = bench(
             reload(run.model),
             run.output,
-            precision=settings.precision,
+            precision=run.facts.precision,
             shapes=run.test_shapes,
             inputs=settings.inputs,
             profile=True,

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
-from pathlib import Path
 
 from rewriter.commands.options import add_options, settings
-from rewriter.errors import InputError, NotEquivalentError, UnverifiedError
-from rewriter.files import require_writable
+from rewriter.errors import NotEquivalentError, UnverifiedError
 from rewriter.report import text
-from rewriter.report.report import require_report_path
-from rewriter.report.terminal import plain
+
+_OWN_FLAGS = ("output", "to_fp16", "plan", "save_plan", "tune", "tune_budget", "tune_cache", "bench")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_options(
         parser, "target", "precision", "passes", "skip", "force", "multiple", "shape", "static", "inputs", "report"
     )
-    add_options(parser, "tensorrt-version", "dla-limit")
+    add_options(parser, "outputs", "tensorrt-version", "dla-limit", "min-dla-share", "max-dla-subgraphs")
     parser.add_argument("--no-verify", action="store_true", help="do not check that the result is equivalent")
     parser.add_argument(
         "--to-fp16", action="store_true", help="also convert FP32 weights and arithmetic to FP16 (lossy)"
@@ -37,26 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="show every remark")
 
 
-def _check_paths(args: argparse.Namespace) -> None:
-    """Refuse, before any work, what could not be written or would overwrite another file of this run."""
-    written = {"-o": args.output, "--report": args.report, "--save-plan": args.save_plan}
-    read = {"MODEL": args.model, "--inputs": args.inputs, "--plan": args.plan}
-    for flag, path in written.items():
-        if path is not None:
-            (require_report_path if flag == "--report" else require_writable)(path)
-            for other, taken in (read | written).items():
-                allowed = other == flag or (flag, other) in (("-o", "MODEL"), ("--save-plan", "--plan"))
-                if not allowed and taken is not None and Path(taken).resolve() == Path(path).resolve():
-                    raise InputError(f"{flag} and {other} both name {path}")
-
-
 def run(args: argparse.Namespace) -> int:
-    _check_paths(args)
+    from rewriter.api import demands
     from rewriter.api.optimize import optimized
     from rewriter.api.settings import Settings
 
     options = settings(args, args.model)
-    options |= {name: getattr(args, name) for name in ("to_fp16", "plan", "tune", "tune_budget", "tune_cache", "bench")}
+    options |= {name: getattr(args, name) for name in _OWN_FLAGS}
     options |= {
         "verify": not args.no_verify,
         "reproducer": f"{args.output}.reproducer",
@@ -66,13 +51,8 @@ def run(args: argparse.Namespace) -> int:
         result, failure = optimized(args.model, Settings.of(options))
     except (NotEquivalentError, UnverifiedError) as error:
         raise type(error)(f"{error}. Nothing was written to {args.output}") from error
-    result.save(args.output)
-    if args.save_plan:
-        result.plan.save(args.save_plan)
-    if args.report:
-        result.report.save(args.report)
-    print(text.render(result.report.to_dict(), args.verbose))
-    print(plain(f"wrote {args.output}"))
+    report = result.report.to_dict()
+    print(text.render(report, args.verbose))
     if failure:
         raise failure
-    return 0
+    return 1 if any(finding["code"] in demands.CODES for finding in report["findings"]) else 0

@@ -8,17 +8,18 @@ import re
 import shlex
 from typing import Any
 
-from rewriter.config.choices import PRECISIONS, TARGETS
+from rewriter.config.choices import PRECISIONS, TARGETS, is_dla
 from rewriter.config.project import merged, project_settings
-from rewriter.config.shapes import parse_shapes
+from rewriter.config.shapes import parse_shapes, with_profile
 from rewriter.errors import InputError
 
 _SWITCH = {"action": "store_true", "default": None}
+_PROFILE = {"metavar": "SHAPES", "action": "append"}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "target": {"choices": TARGETS, "help": "where the engine will run (default: tensorrt)"},
     "precision": {
         "choices": PRECISIONS,
-        "help": "how the engine will run (default: fp16); changes no type in the model",
+        "help": "how the engine will run (default: fp16, or int8 for a Q/DQ model); changes no type in the model",
     },
     "tensorrt-version": {
         "metavar": "X.Y",
@@ -30,23 +31,44 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "passes": {"metavar": "A,B", "action": "append", "help": "run only these passes"},
     "skip": {"metavar": "A,B", "action": "append", "help": "do not run these passes"},
     "force": {**_SWITCH, "help": "apply the chosen passes wherever legal, whatever they cost"},
-    "multiple": {"metavar": "N", "type": int, "help": "pad channels to multiples of N (default: what pays most)"},
+    "multiple": {"metavar": "N", "type": int, "help": "pad channels to multiples of N (default: the most profitable)"},
     "shape": {
         "metavar": "NAME:1x3x224x224",
         "action": "append",
-        "help": "the shape of an input; dimensions stay dynamic. Repeat a name to give several shapes",
+        "help": "input shapes, as in a:1x3,b:1x4; dimensions stay dynamic. Repeat a name to give several shapes",
     },
+    "min-shapes": {**_PROFILE, "help": "as for trtexec: the smallest shapes, also verified and timed"},
+    "opt-shapes": {**_PROFILE, "help": "as for trtexec: the shapes to optimize for"},
+    "max-shapes": {**_PROFILE, "help": "as for trtexec: the largest shapes, also verified and timed"},
+    "outputs": {"metavar": "A,B", "action": "append", "help": "cut the model at these tensors, its new outputs"},
+    "min-dla-share": {"metavar": "SHARE", "help": "fail if less of the FLOPs is on the DLA, as in 0.95 or 95%%"},
+    "max-dla-subgraphs": {"metavar": "N", "type": int, "help": "fail if there are more DLA subgraphs"},
     "static": {"action": argparse.BooleanOptionalAction, "help": "also freeze the given shapes in the output"},
     "inputs": {"metavar": "FILE", "help": "real input data: .npz, or Polygraphy's JSON"},
     "report": {"metavar": "FILE", "help": "write a report"},
     "plugins": {"metavar": "LIB", "action": "append", "help": "a TensorRT plugin library to load"},
     "trtexec": {"metavar": "COMMAND", "help": "measure through this trtexec command line"},
 }
+_TRTEXEC_SPELLINGS = {
+    "shape": "shapes",
+    "min-shapes": "minShapes",
+    "opt-shapes": "optShapes",
+    "max-shapes": "maxShapes",
+}
+_LISTS = ("passes", "skip", "ignore", "errors", "outputs")
+_PROFILE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
+_SHAPE_KEYS = ("shapes", *_PROFILE_KEYS)
+_DLA_KEYS = ("min_dla_share", "max_dla_subgraphs")
 
 
 def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
+    """With "shape" come the flags of an optimization profile."""
     for name in names:
-        parser.add_argument(f"--{name}", **_OPTIONS[name])
+        if name != "shape":
+            parser.add_argument(f"--{name}", **_OPTIONS[name])
+            continue
+        for ours, theirs in _TRTEXEC_SPELLINGS.items():
+            parser.add_argument(f"--{ours}", f"--{theirs}", **_OPTIONS[ours])
 
 
 def _split_command(text: str) -> list[str]:
@@ -62,19 +84,34 @@ def _limit(text: str) -> tuple[str, int]:
     return match[1].replace("-", "_"), int(match[2])
 
 
-def settings(args: argparse.Namespace, path: str) -> dict[str, Any]:
-    """The settings for one model, under the names of the library's arguments. A key is present only if it is set.
-
-    Flags win over pyproject.toml.
-    """
-    names = (name.replace("-", "_") for name in _OPTIONS if name != "report")
+def _flags(args: argparse.Namespace) -> dict[str, Any]:
+    names = (name.replace("-", "_") for name in _OPTIONS)
     flags = {name: value for name in names if (value := getattr(args, name, None)) is not None}
-    for name in {"passes", "skip", "ignore", "errors"} & flags.keys():
+    for name in flags.keys() & _LISTS:
         flags[name] = [part.strip() for listed in flags[name] for part in listed.split(",") if part.strip()]
     if "dla_limit" in flags:
         flags["dla_limits"] = dict(_limit(part) for listed in flags.pop("dla_limit") for part in listed.split(","))
     if "shape" in flags:
-        flags["shapes"] = parse_shapes(flags.pop("shape"))
+        flags["shapes"] = flags.pop("shape")
+    for name in flags.keys() & _SHAPE_KEYS:
+        flags[name] = parse_shapes(flags[name])
     if "trtexec" in flags:
         flags["trtexec"] = _split_command(flags["trtexec"])
-    return merged(project_settings(path), flags)
+    return flags
+
+
+def settings(args: argparse.Namespace, path: str) -> dict[str, Any]:
+    """The settings for one model, under the names of the library's arguments. A key is present only if it is set.
+
+    Flags win over pyproject.toml: any flag for shapes over all its shapes, and a GPU target over its demands of a DLA.
+    """
+    flags, project = _flags(args), project_settings(path)
+    overruled: list[str] = []
+    if flags.keys() & _SHAPE_KEYS:
+        overruled += _SHAPE_KEYS
+    if not is_dla((project | flags).get("target", "")):
+        overruled += _DLA_KEYS
+    found = merged({key: value for key, value in project.items() if key not in overruled}, flags)
+    if found.keys() & _PROFILE_KEYS:
+        found["shapes"] = with_profile(found.get("shapes", []), *(found.pop(key, []) for key in _PROFILE_KEYS))
+    return found

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from rewriter.config.choices import PRECISIONS, TARGETS
+from rewriter.config.choices import PRECISIONS, TARGETS, share
 from rewriter.config.shapes import parse_shapes
 from rewriter.errors import InputError, brief, unknown
 from rewriter.files import PathLike, read_text
@@ -36,6 +36,7 @@ def _typed(kind: type, what: str) -> Reader:
 
 
 _text, _whole, _table = _typed(str, "text in quotes"), _typed(int, "a whole number"), _typed(dict, "a table")
+_switch = _typed(bool, "true or false")
 
 
 def _choice(known: Sequence[str]) -> Reader:
@@ -59,7 +60,9 @@ def _names(key: str, value: Any) -> list[str]:
 
 
 def _shapes(key: str, value: Any) -> list[dict[str, tuple[int, ...]]]:
-    """For each input, "1x3x224x224" or [1, 3, 224, 224], or a list of those."""
+    """For each input, "1x3x224x224" or [1, 3, 224, 224], or a list of those. Or all in one text, as for trtexec."""
+    if isinstance(value, str):
+        return parse_shapes([value])
     texts = []
     for name, given in _table(key, value).items():
         if isinstance(given, dict):
@@ -73,17 +76,27 @@ def _limits(key: str, value: Any) -> dict[str, int]:
     return {name.replace("-", "_"): _whole(name, number) for name, number in _table(key, value).items()}
 
 
+def _share(key: str, value: Any) -> float:
+    return share(value)
+
+
 _KEYS: dict[str, Reader] = {
     "dla-limits": _limits,
     "errors": _names,
     "ignore": _names,
     "inputs": _text,
+    "max-dla-subgraphs": _whole,
+    "max-shapes": _shapes,
+    "min-dla-share": _share,
+    "min-shapes": _shapes,
     "multiple": _whole,
+    "opt-shapes": _shapes,
+    "outputs": _names,
     "passes": _names,
     "precision": _choice(PRECISIONS),
     "shapes": _shapes,
     "skip": _names,
-    "static": _typed(bool, "true or false"),
+    "static": _switch,
     "target": _choice(TARGETS),
     "tensorrt-version": _text,
 }
@@ -113,7 +126,9 @@ def _matches(pattern: str, model: Path, folder: Path) -> bool:
     if "/" not in pattern:
         return fnmatchcase(model.name, pattern)
     path = (model.relative_to(folder) if model.is_relative_to(folder) else model).as_posix()
-    pattern = pattern.removeprefix("./") + "*" * pattern.endswith("/")
+    pattern = pattern.removeprefix("./")
+    if not pattern or pattern.endswith("/"):
+        pattern += "*"
     return fnmatchcase(path, pattern) or fnmatchcase(path, pattern.replace("**/", ""))
 
 

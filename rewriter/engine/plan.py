@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from rewriter.engine.fingerprint import fitted
 from rewriter.engine.site import Decision, Site
 from rewriter.errors import InputError
-from rewriter.files import PathLike, read_json, write_text
-from rewriter.graph.inputs import real_inputs, show
-from rewriter.graph.model import Model, Scope
-from rewriter.graph.node import Node, attributes_of
+from rewriter.files import PathLike, read_json, require_apart, write_text
+from rewriter.graph.model import Model
 from rewriter.report.records import Step
 
 FORMAT, VERSION = "trt-rewriter-plan", 1
@@ -26,53 +25,8 @@ _SETTINGS = {
     "to_fp16": bool,
     "tensorrt_version": str,
     "dla_limits": dict,
+    "outputs": list,
 }
-
-
-def _is_passive(graph: Scope, node: Node) -> bool:
-    """Exporters store equal weights once and alias them, so these nodes come and go with the weights' values."""
-    return node.op == "Constant" or (node.op == "Identity" and graph.is_constant(node.input(0)))
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def fingerprint(model: Model) -> dict[str, Any]:
-    """The architecture: operators, their wiring and integer attributes, and the weights' shapes. No names or values."""
-    counts: dict[str, int] = {}
-    structure: list[object] = []
-    numbers: dict[str, int] = {}
-    for graph in model.scopes():
-        numbers |= {name: -1 - i for i, name in enumerate(n for n in graph.inputs if n not in graph.initializers)}
-        for node in graph.nodes:
-            if not _is_passive(graph, node):
-                counts[node.op] = counts.get(node.op, 0) + 1
-                wiring = [numbers.get(name, (graph.info(name).dtype, graph.info(name).static)) for name in node.inputs]
-                attributes = sorted((name, a.i, list(a.ints), a.s[:32]) for name, a in attributes_of(node).items())
-                structure.append((node.op, wiring, attributes))
-                numbers |= {name: len(structure) * 1000 + i for i, name in enumerate(node.outputs) if name}
-    declared = [info.shape for info in real_inputs(model).values()]
-    return {
-        "opset": model.graph.opset,
-        "inputs": ["unknown" if shape is None else show(shape) for shape in declared],
-        "operators": dict(sorted(counts.items())),
-        "structure": _digest(structure),
-    }
-
-
-def _mismatch(expected: Mapping[str, Any], found: Mapping[str, Any]) -> str | None:
-    for key in ("opset", "inputs"):
-        if expected[key] != found[key]:
-            return f"its {key}: {expected[key]}; the model's: {found[key]}"
-    for op in sorted({*expected["operators"], *found["operators"]}):
-        if expected["operators"].get(op, 0) != found["operators"].get(op, 0):
-            return (
-                f"it has {expected['operators'].get(op, 0)} {op} nodes; the model has {found['operators'].get(op, 0)}"
-            )
-    if expected["structure"] != found["structure"]:
-        return "the operators are the same, but their wiring, attributes or weight shapes differ"
-    return None
 
 
 def _field(record: Any, key: str, kind: type, where: str) -> Any:
@@ -89,9 +43,13 @@ class Recording:
     settings: Mapping[str, Any]
     steps: tuple[Step, ...]
 
-    def require_fit(self, model: Model) -> None:
-        if reason := _mismatch(self.graph, fingerprint(model)):
-            raise InputError(f"the plan was made for another graph: {reason}")
+    def steps_for(self, model: Model) -> list[Step]:
+        """The steps with their sites as this model numbers them. Raises unless the plan fits it."""
+        ids, steps = fitted(self.graph, model), []
+        for step in self.steps:
+            node, slash, added = step.site.partition("/")
+            steps.append(replace(step, site=ids.get(node, node) + slash + added))
+        return steps
 
 
 @dataclass(frozen=True)
@@ -99,8 +57,10 @@ class Plan:
     """Get one from `Result.plan`, or read one with `Plan.load`."""
 
     _recording: Recording
+    _inputs: Mapping[Path, str] = field(default_factory=dict, compare=False)  # the files of the run that made it
 
     def save(self, path: PathLike) -> None:
+        require_apart(path, self._inputs)
         recording = self._recording
         head = {"format": FORMAT, "version": VERSION, "settings": recording.settings, "graph": recording.graph}
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
@@ -117,6 +77,9 @@ class Plan:
         graph, settings = _field(data, "graph", dict, where), _field(data, "settings", dict, where)
         for key, kind in (("opset", int), ("inputs", list), ("operators", dict), ("structure", str)):
             _field(graph, key, kind, where)
+        nodes = graph.get("nodes", [])
+        if not isinstance(nodes, list) or not all(isinstance(each, str) and each.count(" ") > 1 for each in nodes):
+            raise InputError(f"{where} lacks a valid 'nodes'")
         for key in settings:
             if key not in _SETTINGS:
                 raise InputError(f"{where} has the unknown setting '{key}'")
@@ -136,7 +99,7 @@ def recording_of(plan: Plan | PathLike) -> Recording:
 class Replay:
     """The chooser that follows recorded steps."""
 
-    def __init__(self, steps: tuple[Step, ...]) -> None:
+    def __init__(self, steps: Iterable[Step]) -> None:
         self.left = {(step.pass_name, step.round, step.site): step for step in steps}
 
     def __call__(self, site: Site) -> Decision | None:

@@ -5,8 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import TypeAlias
 
+from onnx import TensorProto
+
+from rewriter.config.shapes import parse_shapes
 from rewriter.errors import InputError, unknown
 from rewriter.graph.dims import Dim
 from rewriter.graph.limits import MAX_ELEMENTS
@@ -19,6 +23,17 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence
 def real_inputs(model: Model) -> dict[str, Info]:
     """The inputs that a caller must feed."""
     return {name: model.graph.info(name) for name in model.graph.inputs if name not in model.graph.initializers}
+
+
+def usual_precision(model: Model) -> str:
+    """INT8 for a model whose activations pass through 8-bit Q/DQ pairs, and else FP16."""
+    for scope in model.scopes():
+        for node in scope.members:
+            if node.op == "QuantizeLinear" and not scope.is_constant(node.input(0)):
+                dtype = scope.info(node.input(2) or node.outputs[0]).dtype
+                if dtype in (TensorProto.INT8, TensorProto.UINT8):
+                    return "int8"
+    return "fp16"
 
 
 def show(shape: Sequence[Dim]) -> str:
@@ -34,7 +49,9 @@ def _assumed(info: Info, axis: int) -> int:
         return 128
     if len(shape) <= 3:
         return 64000 if all(d == 1 for i, d in enumerate(shape) if i not in (0, axis)) else 512
-    return 224 if len(shape) == 4 else 16 if axis <= 2 else 112
+    if len(shape) == 4:
+        return 224
+    return 16 if axis <= 2 else 112
 
 
 def _checked(name: str, shape: Sequence[int], inputs: Mapping[str, Info]) -> Shape:
@@ -52,22 +69,41 @@ def _checked(name: str, shape: Sequence[int], inputs: Mapping[str, Info]) -> Sha
     return given
 
 
+def _expanded(given: Mapping[str, Sequence[int]], inputs: Mapping[str, Info]) -> dict[str, Sequence[int]]:
+    """As in trtexec, a * in a name stands for any text, and an input's own name wins over that."""
+    shapes: dict[str, Sequence[int]] = {}
+    for pattern, shape in given.items():
+        is_pattern = pattern not in inputs and "*" in str(pattern)
+        matches = [name for name in inputs if is_pattern and fnmatchcase(name, pattern)]
+        for name in matches or [pattern]:
+            shapes[name] = given.get(name, shape)
+    return shapes
+
+
+def _known_size(info: Info) -> int:
+    return math.prod(d for d in info.shape or () if isinstance(d, int))
+
+
 def _completed(model: Model, given: Mapping[str, Sequence[int]]) -> tuple[dict[str, Shape], list[str]]:
+    """A shape for each input of known rank, and the inputs for which a size had to be assumed."""
     inputs = real_inputs(model)
-    shapes = {name: _checked(name, shape, inputs) for name, shape in given.items()}
+    shapes = {name: _checked(name, shape, inputs) for name, shape in _expanded(given, inputs).items()}
     sizes = {d: n for name, shape in shapes.items() for d, n in zip(inputs[name].shape or (), shape, strict=False)}
     assumed = []
-    for name, info in sorted(
-        inputs.items(), key=lambda item: -math.prod(d for d in item[1].shape or () if isinstance(d, int))
-    ):
-        if name not in shapes and info.shape is not None:
-            assumed += [name] if any(not isinstance(d, int) and d not in sizes for d in info.shape) else []
-            dims = enumerate(info.shape)
-            shapes[name] = tuple(d if isinstance(d, int) else sizes.setdefault(d, _assumed(info, i)) for i, d in dims)
+    for name, info in sorted(inputs.items(), key=lambda item: -_known_size(item[1])):
+        if name in shapes or info.shape is None:
+            continue
+        if any(not isinstance(d, int) and d not in sizes for d in info.shape):
+            assumed.append(name)
+        dims = enumerate(info.shape)
+        shapes[name] = tuple(d if isinstance(d, int) else sizes.setdefault(d, _assumed(info, i)) for i, d in dims)
     return {name: shapes[name] for name in inputs if name in shapes}, assumed
 
 
-def _sets(shapes: Shapes | None) -> Sequence[Mapping[str, Sequence[int]]]:
+def given_sets(shapes: Shapes | str | None) -> Sequence[Mapping[str, Sequence[int]]]:
+    """The library's `shapes` as a list of at least one set. Text is read as `--shape` is."""
+    if isinstance(shapes, str):
+        return parse_shapes([shapes])
     sets = [shapes] if isinstance(shapes, Mapping) else shapes or [{}]
     if not isinstance(sets, Sequence) or not all(isinstance(each, Mapping) for each in sets):
         raise InputError("shapes must map input names to shapes, or be a list of such mappings")
@@ -76,12 +112,12 @@ def _sets(shapes: Shapes | None) -> Sequence[Mapping[str, Sequence[int]]]:
 
 def shape_sets(model: Model, shapes: Shapes | None) -> list[dict[str, Shape]]:
     """At least one set of shapes, each with every input of known rank."""
-    return [_completed(model, each)[0] for each in _sets(shapes)]
+    return [_completed(model, each)[0] for each in given_sets(shapes)]
 
 
 def sample_shapes(model: Model, shapes: Shapes | None, static: bool) -> tuple[dict[str, Shape], list[str]]:
     """The first set of shapes, and a sentence for each that was assumed."""
-    sets = [_completed(model, each) for each in _sets(shapes)]
+    sets = [_completed(model, each) for each in given_sets(shapes)]
     chosen, assumed = sets[0]
     if static and assumed:
         needed = " ".join(f"--shape {name}:{show(real_inputs(model)[name].shape or ())}" for name in assumed)

@@ -1,7 +1,8 @@
 """Writes a model so that at every moment the file on disk is whole and matches its data file.
 
 Two files cannot be replaced in one step. So external data goes to a file named after its content, which no older
-model can be using for other bytes, and replacing the model file is the one step that counts.
+model can be using for other bytes, and replacing the model file is the one step that counts. Saves into one
+folder take turns, or one would delete the data that another has just written as superseded.
 """
 
 from __future__ import annotations
@@ -10,12 +11,13 @@ import hashlib
 import mmap
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from rewriter.files import PathLike, replacing
+from rewriter.files import PathLike, is_read_only, locked, replacing, require_writable
 from rewriter.graph import limits
 from rewriter.graph.load import FIRST_BYTE, decode, tensors_in
 from rewriter.graph.model import Model
@@ -23,6 +25,7 @@ from rewriter.graph.serialize import Serializer, header, weight_bytes
 from rewriter.graph.tensors import Stored, byte_size, is_external
 
 _ALIGNMENT = 64
+_DATA_SUFFIX = r"\.[0-9a-f]{12}\.data"
 
 
 def to_proto(model: Model) -> ModelProto:
@@ -56,7 +59,11 @@ def _data_stem(path: Path) -> str:
     return re.sub(r"\.{2,}", ".", path.name.encode(errors="replace")[:200].decode(errors="ignore")).rstrip(".")
 
 
-def _save_with_data(model: Model, path: Path) -> None:
+def is_our_data(file: Path) -> bool:
+    return re.fullmatch(f".*{_DATA_SUFFIX}", file.name) is not None
+
+
+def _save_with_data(model: Model, path: Path) -> list[Path]:
     tensors: list[Stored] = []
 
     def collect(name: str, tensor: Stored) -> TensorProto:
@@ -85,6 +92,7 @@ def _save_with_data(model: Model, path: Path) -> None:
         if not existed and not _mentions(path, data.name):
             data.unlink(missing_ok=True)
         raise
+    return [data] if tensors else []
 
 
 def _mentions(path: Path, name: str) -> bool:
@@ -101,34 +109,45 @@ def _mentions(path: Path, name: str) -> bool:
         return True
 
 
-def _remove_superseded_data(model: Model, path: Path) -> None:
+def _remove_superseded_data(path: Path, kept: Collection[Path]) -> None:
     """Delete data files that we once wrote for this path, if no model beside them refers to them any more."""
-    ours = re.compile(re.escape(_data_stem(path)) + r"\.[0-9a-f]{12}\.data")
+    ours = re.compile(re.escape(_data_stem(path)) + _DATA_SUFFIX)
     with suppress(OSError):
         files = list(path.parent.iterdir())
-        for data in (file for file in files if ours.fullmatch(file.name)):
+        for data in (file for file in files if ours.fullmatch(file.name) and file not in kept):
             others = (file for file in files if file.suffix != ".data")
-            if data not in model.storage.stamps and not any(_mentions(file, data.name) for file in others):
+            if not is_read_only(data) and not any(_mentions(file, data.name) for file in others):
                 data.unlink()
 
 
-def save(model: Model, path: PathLike, external: bool = False) -> None:
-    """Write the model; one that no pass changed is copied byte for byte."""
+def _write(model: Model, path: PathLike, external: bool) -> list[Path]:
+    inline = not (external or model.external) and weight_bytes(model) < limits.MAX_PROTOBUF_BYTES
+    encoded = Serializer(model).encode() if inline else None
+    if encoded is None or encoded.size > limits.MAX_PROTOBUF_BYTES:
+        return _save_with_data(model, Path(path).resolve())
+    with replacing(path) as stream:
+        stream.writelines(encoded)
+    return []
+
+
+def save(model: Model, path: PathLike, external: bool = False, keep: Collection[Path] = ()) -> list[Path]:
+    """Write the model, and give the data files that it needs. One that no pass changed is copied byte for byte.
+
+    Neither the model's own data files nor those in `keep` are deleted.
+    """
+    require_writable(path)
     target = Path(path).resolve()
     source = model.path if model.is_on_disk() and not model.changed and not external else None
     if source and (not model.external or source.parent.resolve() == target.parent):
         if source.resolve() != target:
             with source.open("rb") as original, replacing(path) as stream:
                 shutil.copyfileobj(original, stream)
-        return
-    inline = not (external or model.external) and weight_bytes(model) < limits.MAX_PROTOBUF_BYTES
-    encoded = Serializer(model).encode() if inline else None
-    if encoded is not None and encoded.size <= limits.MAX_PROTOBUF_BYTES:
-        with replacing(path) as stream:
-            stream.writelines(encoded)
-    else:
-        _save_with_data(model, target)
-    _remove_superseded_data(model, target)
+        return list(model.storage.stamps)
+    with locked(target.parent) as alone:
+        data = _write(model, path, external)
+        if alone:
+            _remove_superseded_data(target, {*model.storage.stamps, *keep})
+    return data
 
 
 def on_disk(model: Model, spare: Path) -> Path:

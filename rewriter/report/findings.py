@@ -13,7 +13,7 @@ FORMAT, VERSION = "trt-rewriter-check", 1
 
 @dataclass(frozen=True)
 class Findings:
-    """The result of `check`. `dla` is the predicted placement, for a DLA target."""
+    """The result of `check`, which is true if the model passed. `dla` is the predicted placement, for a DLA target."""
 
     model: str
     target: str
@@ -24,6 +24,9 @@ class Findings:
     @property
     def passed(self) -> bool:
         return all(finding.severity != "error" for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.passed
 
     def to_dict(self) -> dict[str, Any]:
         """The versioned form; the command's JSON lists one for each model."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rewriter.errors import InputError
-from rewriter.files import PathLike, require_writable, write_text
+from rewriter.files import PathLike, require_apart, require_writable, write_text
 from rewriter.report import html, text
-from rewriter.report.records import Remark, Step
+from rewriter.report.records import Finding, Remark, Step
 
 FORMAT, VERSION = "trt-rewriter-report", 1
 
@@ -29,11 +29,14 @@ class Facts:
     model: str | None
     target: str
     precision: str
+    inputs: dict[Path, str] = field(default_factory=dict)  # the files that were read, and what each is
     notes: list[str] = field(default_factory=list)
     layers: dict[str, dict[str, str]] = field(default_factory=dict)  # the input's convolutions by id
+    findings: list[Finding] = field(default_factory=list)  # what is still wrong with the result
     counts: dict[str, list[int]] = field(default_factory=dict)  # before and after
     steps: list[Step] = field(default_factory=list)
     evidence: list[list[str]] = field(default_factory=list)  # for each step
+    written: dict[str, Any] | None = None  # the output and its data files
     sections: dict[str, Any] = field(default_factory=dict)  # verification, parser, benchmark, tuning, dla
 
 
@@ -58,6 +61,8 @@ class Report:
             "target": facts.target,
             "precision": facts.precision,
             "notes": facts.notes,
+            "findings": [asdict(finding) for finding in facts.findings],
+            "written": facts.written,
             "counts": facts.counts,
             "rewrites": [{**step.to_dict(), "evidence": e} for step, e in zip(facts.steps, evidence, strict=True)],
             "remarks": [remark.to_dict() for remark in self.remarks],
@@ -70,6 +75,7 @@ class Report:
 
     def save(self, path: PathLike) -> None:
         """Write JSON or HTML, by the file's suffix."""
+        require_apart(path, self._facts.inputs)
         require_report_path(path)
         data = self.to_dict()
         write_text(

@@ -10,6 +10,11 @@ def plain(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
+def percent(share: float) -> str:
+    """Only the whole is shown as 100%."""
+    return f"{share if share >= 1 else min(share, 0.9999):.2%}"
+
+
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     cells = [[plain(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -47,6 +47,9 @@ def render(report: Mapping[str, Any], verbose: bool = False) -> str:
         table(["", "before", "after"], comparison_rows(report)),
         "\n".join(plain(line) for line in (*(f"note: {note}" for note in report["notes"]), verification_line(report))),
     ]
+    parts += [plain(f"{each['severity']}: {each['message']} [{each['code']}]") for each in report["findings"]]
+    if written := report["written"]:
+        parts.append(plain(f"wrote {' and '.join([written['model'], *written['data']])}"))
     if report["tuning"]:
         parts.append(plain(f"tuning: {report['tuning']['message']}"))
     if report["benchmark"]:

@@ -124,11 +124,6 @@ def test_repeated_names_give_several_sets_of_shapes():
         parse_shapes(["a:1", "a:2", "a:3", "b:1", "b:2"])
 
 
-@pytest.mark.parametrize("text", ["a:1x2,b:3x4", "a:[1, 2], b:[3]", "a:1x2 b:3x4"])
-def test_several_inputs_in_one_flag_get_advice(capsys, model, text):
-    assert "one --shape for each input" in refused(capsys, "optimize", model, "-o", model, "--shape", text)
-
-
 @given(st.text("ab:/.0é", min_size=1), st.lists(st.integers(1, 10**6), min_size=1), st.sampled_from(["x", ",", ", "]))
 def test_any_shape_survives_being_typed(name, shape, separator):
     assert parse_shape(f"{name}:{separator.join(map(str, shape))}") == (name, tuple(shape))
@@ -149,7 +144,7 @@ def test_the_library_is_silent_and_leaves_the_model_alone(capfd, options):
     proto = ragged()
     result = rewriter.optimize(proto, **FORCED | {"verify": True}, **options)
     assert result.changed and result.model is not proto
-    assert rewriter.verify(proto, proto) and rewriter.check(proto)
+    assert rewriter.verify(proto, proto) and rewriter.check(proto).model == "model"
     assert proto.SerializeToString() == WHOLE
     assert capfd.readouterr() == ("", "")
 

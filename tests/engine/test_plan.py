@@ -89,7 +89,7 @@ def test_options_that_the_plan_overrides_are_noted():
         (ragged(opset=13), "opset: 17; the model's: 13"),
     ],
 )
-def test_a_plan_for_another_graph_names_the_mismatch(tmp_path, capsys, other, mismatch):
+def test_a_version_1_plan_for_another_graph_names_the_mismatch(tmp_path, capsys, other, mismatch):
     source, out = write(other, tmp_path / "m.onnx"), tmp_path / "out.onnx"
     assert mismatch in refused(capsys, "optimize", source, "-o", out, "--plan", VERSION_1)
     assert not out.exists()
@@ -163,3 +163,48 @@ def test_any_altered_plan_replays_or_is_an_input_error(tmp_path_factory, data):
         assert str(error)
     else:
         assert len(result.report.to_dict()["rewrites"]) == len(plan["steps"])
+
+
+def normed(merged):
+    """Each convolution has a scale that is unsqueezed in the graph. Untrained, the exporter keeps one, and no bias."""
+    model = ragged(seed=merged, widths=(16, 45, 45, 16))
+    graph, nodes = model.graph, []
+    graph.initializer.append(numpy_helper.from_array(np.array([1]), "axes"))
+    for i, (conv, tanh) in enumerate(zip(graph.node[:4:2], graph.node[1:4:2], strict=True)):
+        if not (merged and i):
+            scale = np.ones(45) if merged else np.linspace(0.5, 1.5 + i, 45)
+            graph.initializer.append(numpy_helper.from_array(scale.astype(np.float32), f"g{i}"))
+            nodes.append(helper.make_node("Unsqueeze", [f"g{i}", "axes"], [f"u{i}"]))
+        if merged:
+            del conv.input[2]
+        tanh.input[0] = f"n{i}"
+        nodes += [conv, helper.make_node("Mul", [conv.output[0], "u0" if merged else f"u{i}"], [f"n{i}"]), tanh]
+    return model_of([*nodes, *graph.node[4:]], graph.input, graph.output, graph.initializer)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_plan_fits_when_only_one_export_merged_weights_and_dropped_biases(tmp_path, merged):
+    options = {"passes": [*FORCED["passes"], "fold-affine"], "force": True}
+    rewriter.optimize(normed(merged), **options, verify=False, save_plan=tmp_path / "plan.json")
+    replayed = rewriter.optimize(normed(not merged), plan=tmp_path / "plan.json")
+    assert replayed.model == rewriter.optimize(normed(not merged), **options, verify=False).model
+
+
+def with_relu():
+    model = ragged()
+    model.graph.node[3].op_type = "Relu"
+    return model
+
+
+@pytest.mark.parametrize(
+    ("other", "mismatch"),
+    [
+        (ragged(widths=(16, 45, 91, 16)), "at Conv 'conv2' the wiring, attributes or weight shapes differ"),
+        (ragged(widths=(16, 45, 90)), "it goes on with Conv after Tanh 'tanh2'"),
+        (ragged(widths=(16, 45, 90, 16, 16)), "it ends before the model's Conv 'conv4'"),
+        (with_relu(), "it has Tanh where the model has Relu 'tanh2'"),
+    ],
+)
+def test_a_mismatch_names_the_node(other, mismatch):
+    with pytest.raises(rewriter.InputError, match=mismatch):
+        rewriter.optimize(other, plan=rewriter.optimize(ragged(), **FORCED).plan)
