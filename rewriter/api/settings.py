@@ -90,7 +90,7 @@ class Settings:
             given["outputs"] = [name.strip() for name in given["outputs"].split(",")]
         return Settings(**given)
 
-    def judge(self, usual_precision: str) -> Judge:
+    def judge(self, usual_precision: str = "fp16") -> Judge:
         if not is_dla(self.target) and (self.min_dla_share, self.max_dla_subgraphs) != (None, None):
             raise InputError("--min-dla-share and --max-dla-subgraphs need --target orin-dla or xavier-dla")
         return judge_for(self.target, self.precision or usual_precision, self.tensorrt_version, self.dla_limits)
