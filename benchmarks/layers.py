@@ -25,7 +25,8 @@ from onnx import TensorProto, helper, numpy_helper
 import rewriter
 from rewriter.api.settings import Settings
 from rewriter.engine import discovery, driver
-from rewriter.engine.plan import Plan, Recording, fingerprint
+from rewriter.engine.fingerprint import fingerprint
+from rewriter.engine.plan import Plan, Recording
 from rewriter.engine.site import Site
 from rewriter.graph.load import load
 from rewriter.measure.backends import open_backend

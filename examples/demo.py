@@ -1,7 +1,7 @@
 """Writes the small model that `make demo` rewrites: python examples/demo.py OUT.onnx
 
-It is an audio network with three common faults: 1D convolutions, channel counts left ragged by pruning, and a 3x3
-convolution over more data than the DLA's convolution buffer holds.
+It is an audio network with three common faults: 1D convolutions behind explicit pads, channel counts left unaligned
+by pruning, and a 3x3 convolution over more data than the DLA's convolution buffer holds.
 """
 
 from __future__ import annotations
@@ -25,9 +25,14 @@ def build(seed: int = 0) -> onnx.ModelProto:
         scale = np.sqrt(2 / np.prod(shape[1:]))
         constants[f"{name}.weight"] = random.normal(0, scale, shape).astype(np.float32)
         constants[f"{name}.bias"] = random.normal(0, 0.1, shape[0]).astype(np.float32)
-        inputs, pads = [source, f"{name}.weight", f"{name}.bias"], [size // 2 for size in shape[2:]] * 2
+        pads = [size // 2 for size in shape[2:]] * 2
+        if len(shape) == 3 and shape[2] > 1:  # causal, as PyTorch exports it
+            constants[f"{name}.pads"] = np.array([0, 0, shape[2] - 1, 0, 0, 0], np.int64)
+            nodes.append(helper.make_node("Pad", [source, f"{name}.pads"], [f"{name}.padded"], f"{name}.pad"))
+            source, pads = f"{name}.padded", [0, 0]
+        inputs = [source, f"{name}.weight", f"{name}.bias"]
         nodes.append(helper.make_node("Conv", inputs, [f"{name}.sum"], name, pads=pads))
-        nodes.append(helper.make_node("Relu", [f"{name}.sum"], [f"{name}.out"], f"{name}.relu"))
+        nodes.append(helper.make_node("LeakyRelu", [f"{name}.sum"], [f"{name}.out"], f"{name}.activation"))
         return f"{name}.out"
 
     current = "features"

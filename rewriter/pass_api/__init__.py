@@ -22,6 +22,7 @@ from rewriter.pass_api.layers import (
     weights_refusal,
 )
 from rewriter.pass_api.regions import Carrier, connected, grow_regions
+from rewriter.pass_api.surgery import surgery
 from rewriter.pass_api.target import Target
 from rewriter.text import counted
 
@@ -55,6 +56,7 @@ __all__ = [
     "product",
     "quotient",
     "round_up",
+    "surgery",
     "value_of",
     "weights_refusal",
     "window",

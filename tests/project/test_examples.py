@@ -11,11 +11,14 @@ import rewriter
 
 def test_the_demo_exercises_lifting_padding_and_splitting():
     model = runpy.run_path(ROOT / "examples" / "demo.py")["build"]()
-    gpu, dla = (
-        rewriter.optimize(model, target=each, verify=False).report.to_dict() for each in ("tensorrt", "orin-dla")
-    )
-    gpu, dla = ({rewrite["pass"] for rewrite in report["rewrites"]} for report in (gpu, dla))
-    assert {"conv1d-to-conv2d", "pad-channels"} <= gpu and {"conv1d-to-conv2d", "split-cbuf"} <= dla
+
+    def applied(target):
+        return {
+            step["pass"] for step in rewriter.optimize(model, target=target, verify=False).report.to_dict()["rewrites"]
+        }
+
+    assert "conv1d-to-conv2d" in applied("tensorrt") and "pad-channels" in applied("tensorrt-rtx")
+    assert {"conv1d-to-conv2d", "split-cbuf"} <= applied("orin-dla")
 
 
 def test_the_export_pipeline_plans_once_and_replays_on_new_weights(tmp_path):

@@ -41,10 +41,33 @@ def describe(path, value):
         yield path
 
 
+def reached_by_a_pass():
+    """The objects that the engine hands to a pass, whose attributes their classes do not all show."""
+    found = {}
+
+    class Probe(pass_api.Pass):
+        def propose(self, graph, context):
+            def build(edit):
+                size = edit.sizes("x")[0]
+                found.update(graph=graph, edit=edit, size=size, dim=graph.info("x").shape[0], node=graph.nodes[0])
+                found.update(carrier=pass_api.Carrier(edit, [], None, None), refused=pass_api.Refused("", ""))
+                raise found["refused"]
+
+            yield pass_api.Candidate(graph.nodes[:1], build, "")
+
+    rewriter.optimize(ragged(), passes=[Probe()], verify=False)
+    for value in found.values():
+        names = [name for name in dir(value) if not name.startswith("_") and not hasattr(Exception, name)]
+        yield f"reached {type(value).__name__}({', '.join(names)})"
+    families = [name for name, value in vars(pass_api.operators).items() if isinstance(value, frozenset)]
+    yield f"reached operators({', '.join(sorted(families))})"
+
+
 def interface():
     for module in (rewriter, pass_api):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    yield from reached_by_a_pass()
     result, findings = rewriter.optimize(ragged(), **FORCED), rewriter.check(ragged())
     benchmark = Benchmark({}, "fp16", [], [], None, [])
     for returned in (result.report, result.report.remarks[0], rewriter.verify(ragged(), ragged()), findings, benchmark):
