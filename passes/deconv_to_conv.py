@@ -28,6 +28,7 @@ from rewriter.pass_api import (
     emit_convolution,
 )
 
+from .common.marks import UNSHUFFLED
 from .common.pointwise import unfold_after_activation
 from .common.polyphase import Folded, output_length
 from .common.traits import only_on_rtx
@@ -44,6 +45,8 @@ class DeconvToConv(Pass):
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node, conv in (yield from convolutions(graph, lambda conv: conv.transposed)):
+            if UNSHUFFLED in node.marks:
+                continue
             kind = "thin" if conv.outputs // conv.groups < _THIN and not conv.depthwise else "wide"
             multiple = context.multiple or context.target.multiples[0]
             build = partial(_build, node, conv, multiple, False)

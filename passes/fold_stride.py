@@ -22,6 +22,7 @@ from rewriter.pass_api import (
     round_up,
 )
 
+from .common.marks import UNSHUFFLED
 from .common.pointwise import unfold_after_activation
 from .common.polyphase import Folded, output_length, resized, with_explicit_pads
 from .common.traits import FOLDED, only_on_rtx
@@ -40,6 +41,8 @@ class FoldStride(Pass):
         for node, conv in (
             yield from convolutions(graph, lambda c: not c.transposed and any(a.stride > 1 for a in c.axes))
         ):
+            if UNSHUFFLED in node.marks:
+                continue
             if any(axis.begin >= axis.span for axis in conv.axes):
                 yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
                 continue

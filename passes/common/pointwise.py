@@ -9,6 +9,7 @@ import numpy as np
 from rewriter.pass_api import Array, Edit, Graph, Node, Size, is_weight, operators
 
 from .polyphase import Fold
+from .refold import Layout
 
 
 def operands(graph: Graph, node: Node) -> list[str] | None:
@@ -39,13 +40,14 @@ def operands(graph: Graph, node: Node) -> list[str] | None:
     return found or None
 
 
-def emit(edit: Edit, node: Node, fold: Fold, folded: Callable[[str], str], surplus: int = 0) -> str:
+def emit(edit: Edit, node: Node, fold: Fold | Layout, folded: Callable[[str], str], surplus: int = 0) -> str:
     """The node on folded operands, which end in `surplus` channels whose values do not matter."""
     carried = operands(edit.graph, node) or ()
     axis = 0 if node.op == "BatchNormalization" else -1 - len(fold.factors)
 
     def spread(array: Array) -> Array:
-        ends = [(0, surplus * (i == axis % array.ndim)) for i in range(array.ndim)]
+        ends = [(0, 0)] * array.ndim
+        ends[axis] = (0, surplus)
         return np.pad(fold.per_channel(array, axis), ends, "edge")
 
     def convert(name: str) -> str:
