@@ -28,7 +28,7 @@ from rewriter.pass_api import (
     emit_convolution,
 )
 
-from .common.marks import UNSHUFFLED
+from .common.marks import SHUFFLED, UNSHUFFLED
 from .common.pointwise import unfold_after_activation
 from .common.polyphase import Folded, output_length
 from .common.traits import only_on_rtx
@@ -40,7 +40,8 @@ _MOST_SHIFTS = 16
 class DeconvToConv(Pass):
     summary = "Rewrite ConvTranspose as Conv and a pixel shuffle: inverse STFTs, vocoder upsamplers, mask heads"
     order = 20
-    traits = Traits(repairs=("dla-deconv-kernel",), margin=0.05)  # in its sweep, no estimated gain proved a loss
+    # In its sweep, no estimated gain proved a loss, hence the small margin.
+    traits = Traits(repairs=("dla-deconv-kernel",), margin=0.05, marks=(SHUFFLED,))
     traits_by_kind = MappingProxyType({"wide": only_on_rtx(traits)})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:

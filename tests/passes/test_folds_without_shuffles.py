@@ -1,47 +1,11 @@
 """fold-outputs and fold-resize: every candidate against ONNX Runtime, and the forms that they are meant to reach."""
 
-import random
-
 import oracle
 import pytest
+from folding import SEEDS, activation, candidates, chosen, copies
 from hypothesis import given
-from hypothesis import strategies as st
 from nets import FP32, Net
 from random_graphs import random_input, random_net, random_window
-
-SEEDS = st.integers(0, 2**32).map(random.Random)
-COPIES = ("Pad", "Slice", "Transpose", "Where", "Resize", "Upsample")
-
-
-def candidates(net, output, name, **settings):
-    """Each candidate's parameters and model, shown to be equivalent."""
-    before, feeds = net.model(output), net.feeds()
-    references = oracle.run(before, feeds)
-    found = list(oracle.every_candidate(before, name, **settings))
-    for params, after in found:
-        oracle.assert_well_formed(before, after)
-        for expected, actual in zip(references, oracle.run(after, feeds), strict=True):
-            assert oracle.difference(expected, actual) <= oracle.TOLERANCE, params
-    return found
-
-
-def chosen(net, output, name, **params):
-    return next(after for found, after in candidates(net, output, name) if found == params)
-
-
-def copies(model):
-    return [node.op_type for node in oracle.nodes(model, *COPIES)]
-
-
-def activation(rng, net, x):
-    kind = rng.choice(["Relu", "Cos", "norm", "silu", "prelu", "none"])
-    if kind == "norm":
-        return net.batch_norm(x)
-    if kind == "silu":
-        return net.op("Mul", x, net.op("Sigmoid", x))
-    if kind == "prelu":
-        return net.op("PRelu", x, net.weight(net.shape(x)[1], *[1] * (len(net.shape(x)) - 2)))
-    return x if kind == "none" else net.op(kind, x)
 
 
 def resized(net, x, scales, **attributes):
