@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewriter.graph.dims import Dim
+from rewriter.graph.disputes import of_axis
 from rewriter.graph.node import Node, remembered
+from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.tensors import Info
+from rewriter.graph.windows import Stated, stated
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,39 +43,38 @@ class Axis:
         return (length + self.begin + self.end - self.span) // self.stride + 1
 
 
+def _padding(op: str, axis: Stated, length: Dim | None) -> tuple[int, int] | None:
+    """The padding at the begin and the end; None if it depends on a dynamic length."""
+    if axis.output_shape is not None:
+        if axis.length is None:
+            return None
+        return axis.split((axis.length - 1) * axis.stride + axis.output_padding + axis.span - axis.output_shape)
+    if not axis.is_same:
+        return axis.pads if axis.auto_pad == "NOTSET" else (0, 0)
+    if op == "ConvTranspose":
+        return axis.split(axis.span - axis.stride)
+    if axis.stride == 1 or axis.span == 1:
+        return axis.split(axis.span - 1)
+    rest = None if length is None else (length - 1) % axis.stride
+    return axis.split(max(axis.span - 1 - rest, 0)) if isinstance(rest, int) else None
+
+
 def window(node: Node, kernel: Sequence[int], lengths: Sequence[Dim | None]) -> tuple[Axis, ...] | None:
-    """The axes of a Conv, ConvTranspose or pool with `auto_pad` resolved; None if its attributes leave them open."""
-    rank = len(kernel)
-    strides, dilations = (node.attribute(name) or [1] * rank for name in ("strides", "dilations"))
-    pads = node.attribute("pads") or [0] * 2 * rank
-    extra = node.attribute("output_padding") or [0] * rank
-    mode, requested = node.attribute("auto_pad") or "NOTSET", node.attribute("output_shape")
-    if not len(strides) == len(dilations) == len(extra) == len(lengths) == rank or len(pads) != 2 * rank:
-        return None
-    if min(*strides, *dilations, *kernel) < 1 or (requested and len(requested) < rank):
+    """The axes of a Conv, ConvTranspose or pool with `auto_pad` resolved.
+
+    None if its attributes leave them open, or if it is a convolution that runtimes pad differently.
+    """
+    given = stated(node, kernel, lengths)
+    if given is None or (node.op in CONVOLUTIONS and any(of_axis(node.op, axis) for axis in given)):
         return None
     axes = []
-    for i, length in enumerate(lengths):
-        stride, span, same = strides[i], (kernel[i] - 1) * dilations[i] + 1, ""
-        if requested:
-            if not isinstance(length, int):
-                return None
-            total = (length - 1) * stride + extra[i] + span - requested[i - rank]
-        elif mode == "VALID":
-            total = 0
-        elif mode == "NOTSET":
-            total = pads[i] + pads[i + rank]
-        elif node.op == "ConvTranspose":
-            total = extra[i] + span - stride
-        else:
-            rest = 0 if stride == 1 else None if length is None else (length - 1) % stride
-            total = max(span - 1 - rest, 0) if isinstance(rest, int) else 0
-            same = "" if isinstance(rest, int) or span == 1 else mode
-        explicit = mode == "NOTSET" and not requested
-        begin = pads[i] if explicit else total // 2 if mode == "SAME_UPPER" else total - total // 2
-        if begin < 0 or total < begin:
+    for axis, length in zip(given, lengths, strict=True):
+        padding = _padding(node.op, axis, length)
+        begin, end = padding or (0, 0)
+        if min(begin, end) < 0:
             return None
-        axes.append(Axis(kernel[i], stride, dilations[i], begin, total - begin, extra[i], same))
+        same = "" if padding else axis.auto_pad
+        axes.append(Axis(axis.kernel, axis.stride, axis.dilation, begin, end, axis.output_padding, same))
     return tuple(axes)
 
 
@@ -95,7 +97,8 @@ class Convolution:
         shape, groups = weights.static, node.attribute("group", 1)
         if shape is None or len(shape) < 3 or groups < 1 or 0 in shape or shape[0] % groups:
             return None
-        axes = window(node, shape[2:], [None] * (len(shape) - 2) if data.shape is None else data.shape[2:])
+        kernel = shape[2:]
+        axes = window(node, kernel, [None] * len(kernel) if data.shape is None else data.shape[2:])
         if axes is None:
             return None
         if node.op == "ConvTranspose":
@@ -138,4 +141,6 @@ class Convolution:
         text = f"{self.inputs} to {self.outputs}, kernel {'x'.join(map(str, self.kernel))}"
         if any(axis.stride > 1 for axis in self.axes):
             text += f", stride {'x'.join(str(axis.stride) for axis in self.axes)}"
-        return text + (f", {self.groups} groups" if self.groups > 1 else "")
+        if self.groups > 1:
+            text += f", {self.groups} groups"
+        return text

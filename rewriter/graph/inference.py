@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 
 from onnx import GraphProto
 
 from rewriter.errors import InputError
 from rewriter.graph import limits
-from rewriter.graph.dims import symbol
+from rewriter.graph.dims import Dim, symbol
 from rewriter.graph.model import Infos, Model, Scope, literal
-from rewriter.graph.node import Node, bodies_of
+from rewriter.graph.node import Node, attributes_of, bodies_of, reads_of
 from rewriter.graph.shapes import infer, schema
 from rewriter.graph.tensors import Array, Info, Shape, info_of_array, info_of_type
 
@@ -23,8 +24,13 @@ def concrete(info: Info) -> Info:
     """The info with a number for every dimension."""
     if info.shape is None or info.static is not None:
         return info if info.value is None or info.known is not None else replace(info, value=None)
-    sizes = (d if isinstance(d, int) else ASSUMED_SIZE if axis else 1 for axis, d in enumerate(info.shape))
-    return Info(info.dtype, tuple(sizes))
+    return Info(info.dtype, tuple(_assumed(size, axis) for axis, size in enumerate(info.shape)))
+
+
+def _assumed(size: Dim, axis: int) -> int:
+    if isinstance(size, int):
+        return size
+    return ASSUMED_SIZE if axis else 1
 
 
 def _common(infos: Sequence[Info], name: str) -> Info:
@@ -101,29 +107,51 @@ class _Inference:
                 calls[key] = arguments, self.scope(body, dict(zip(body.inputs, arguments, strict=False)), {})
             return self.outside(node, calls[key][1])
         if bodies_of(node):
-            carried = {}
-            if node.op == "Loop" and self.sampling:
-                names = bodies_of(node)[0].inputs[2:]
-                carried = {n: Info(i.dtype, i.shape) for n, i in zip(names, inputs[2:], strict=False) if i.static}
-            results = [self.scope(subgraph, carried, visible) for subgraph in bodies_of(node)]
-            if node.op == "If":
-                return self.outside(node, [_common(column, "") for column in zip(*results, strict=False)])
-            return self.outside(node, [Info(info.dtype) for info in results[0][1:]] if node.op == "Loop" else [])
+            return self.control_flow(node, inputs, visible)
         if self.sampling and all(info is graph.info(name) for name, info in zip(node.inputs, inputs, strict=True)):
             declared = [graph.info(name) for name in node.outputs]
             if all(info.static is not None for info in declared):  # nothing here depends on the sample
                 return declared
         stored = literal(node) if node.op == "Constant" and len(node.outputs) == 1 else None
-        return infer(node, inputs, graph.opset) if stored is None else [self.model.storage.info(stored)]
+        return infer(node, inputs, graph.opset, self.sampling) if stored is None else [self.model.storage.info(stored)]
+
+    def control_flow(self, node: Node, inputs: list[Info], visible: Mapping[str, Info]) -> list[Info]:
+        carried = {}
+        if node.op == "Loop" and self.sampling:
+            names = bodies_of(node)[0].inputs[2:]
+            carried = {n: Info(i.dtype, i.shape) for n, i in zip(names, inputs[2:], strict=False) if i.static}
+        results = [self.scope(subgraph, carried, visible) for subgraph in bodies_of(node)]
+        if node.op == "Loop":
+            return self.outside(node, [Info(info.dtype) for info in results[0][1:]])
+        if node.op != "If":
+            return self.outside(node, [])
+        taken = _taken_branch(node, inputs, results)
+        if taken is None:
+            return self.outside(node, [_common(column, "") for column in zip(*results, strict=False)])
+        # Another subgraph may name its tensors, and so its symbols, as this one does.
+        known = {size for name in reads_of(node) for size in visible.get(name, Info()).shape or ()}
+        return self.outside(node, taken, known, with_values=True)
 
     @staticmethod
-    def outside(node: Node, results: list[Info]) -> list[Info]:
-        """A body's results as the node's outputs; its symbols mean nothing beyond one execution."""
+    def outside(node: Node, results: list[Info], kept: Collection[Dim] = (), with_values: bool = False) -> list[Info]:
+        """A body's results as the node's outputs; its symbols, but for those `kept`, mean nothing beyond it."""
         outputs = []
-        for name, info in zip(node.outputs, results + [Info()] * len(node.outputs), strict=False):
-            dims = (d if isinstance(d, int) else symbol(f"{name}[{i}]") for i, d in enumerate(info.shape or ()))
-            outputs.append(Info(info.dtype, None if info.shape is None else tuple(dims)))
+        for name, info in zip(node.outputs, chain(results, repeat(Info())), strict=False):
+            dims = tuple(
+                size if isinstance(size, int) or size in kept else symbol(f"{name}[{axis}]")
+                for axis, size in enumerate(info.shape or ())
+            )
+            outputs.append(Info(info.dtype, None if info.shape is None else dims, info.known if with_values else None))
         return outputs
+
+
+def _taken_branch(node: Node, inputs: Sequence[Info], results: Sequence[list[Info]]) -> list[Info] | None:
+    """The results of the branch that an If takes, if its condition is known."""
+    condition = inputs[0].known if inputs else None
+    if condition is None or condition.size != 1:
+        return None
+    names = [name for name, attribute in attributes_of(node).items() if attribute.HasField("g")]
+    return dict(zip(names, results, strict=False)).get("then_branch" if condition.item() else "else_branch")
 
 
 def _with_shapes(model: Model, shapes: Mapping[str, Shape]) -> Infos:

@@ -17,6 +17,7 @@ from onnx import TensorProto, numpy_helper
 
 from rewriter.graph import operators
 from rewriter.graph.dims import Dim, product, quotient, symbol
+from rewriter.graph.disputes import WINDOWED, disputes
 from rewriter.graph.evaluate import argument, clamped, evaluate, slices
 from rewriter.graph.geometry import Convolution, window
 from rewriter.graph.node import Node, proto_of
@@ -51,7 +52,10 @@ def _broadcast(shapes: Sequence[Sequence[Dim | None]]) -> list[Dim | None]:
     for axis in range(-max(map(len, shapes)), 0):
         sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1} or {1}
         numbers = [d for d in sizes if isinstance(d, int)]
-        result.append(max(numbers) if numbers else sizes.pop() if len(sizes) == 1 else None)
+        if numbers:
+            result.append(max(numbers))
+        else:
+            result.append(sizes.pop() if len(sizes) == 1 else None)
     return result
 
 
@@ -61,10 +65,22 @@ def _unary(node: Node, inputs: _Inputs) -> Info:
 
 
 def _elementwise(node: Node, inputs: _Inputs) -> Info:
-    dtype = TensorProto.BOOL if node.op in operators.COMPARISONS else inputs[node.op == "Where"].dtype
+    first = inputs[1] if node.op == "Where" else inputs[0]
+    dtype = TensorProto.BOOL if node.op in operators.COMPARISONS else first.dtype
     if any(info.shape is None for info in inputs):
         return Info(dtype or (0 if node.op == "Pow" else inputs[-1].dtype))
     return _info(node, dtype, _broadcast([_dims(info) for info in inputs]))
+
+
+def _without_geometry(node: Node, data: Info, weights: Info, dims: Sequence[Dim | None]) -> Info:
+    """A convolution whose padding is open or disputed. Its channels, and often its lengths, are known all the same."""
+    channels, lengths = None, [None] * (len(dims) - 2)
+    if weights.static is not None:
+        is_transposed = node.op == "ConvTranspose"
+        channels = weights.static[1] * node.attribute("group", 1) if is_transposed else weights.static[0]
+    if disputes(node, data, weights) and node.attribute("output_shape"):
+        lengths = node.attribute("output_shape")[-len(lengths) :]
+    return _info(node, data.dtype or weights.dtype, [dims[0], channels, *lengths])
 
 
 def _convolution(node: Node, inputs: _Inputs) -> Info:
@@ -72,7 +88,7 @@ def _convolution(node: Node, inputs: _Inputs) -> Info:
     conv = Convolution.of(node, data, weights)
     dims: list[Any] = [None] * len(_dims(weights)) if data.shape is None else _dims(data)
     if conv is None:
-        return _info(node, data.dtype or weights.dtype, [dims[0]] + [None] * (len(dims) - 1))
+        return _without_geometry(node, data, weights, dims)
     lengths = [None if d is None else a.output(d, conv.transposed) for a, d in zip(conv.axes, dims[2:], strict=True)]
     return _info(node, data.dtype or weights.dtype, [dims[0], conv.outputs, *lengths])
 
@@ -121,8 +137,10 @@ def _sliced(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
         return size
     if step != 1 or not isinstance(start, int) or start < 0:
         return None
-    if isinstance(end, int):
-        return size - start if end >= _TO_THE_END else size + end - start if end < 0 else None
+    if isinstance(end, int) and end >= _TO_THE_END:
+        return size - start
+    if isinstance(end, int) and end < 0:
+        return size + end - start
     return None
 
 
@@ -154,16 +172,21 @@ def _pad(node: Node, inputs: _Inputs) -> Info:
     return _info(node, inputs[0].dtype, dims)
 
 
+def _scaled(size: Dim, scale: float | None) -> Dim | None:
+    if scale is None:
+        return None
+    if scale == int(scale):
+        return size * int(scale)
+    return int(np.float32(scale) * size) if isinstance(size, int) else None
+
+
 def _resize(node: Node, inputs: _Inputs) -> Info:
     if node.attribute("axes") or node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise ValueError("left to ONNX")
     if node.input(3) and inputs[3].size:
         return _info(node, inputs[0].dtype, _vector(inputs[3]))
     scales = _vector(inputs[min(2, len(inputs) - 1)])
-    dims = [
-        None if s is None else d * int(s) if s == int(s) else int(np.float32(s) * d) if isinstance(d, int) else None
-        for d, s in zip(_dims(inputs[0]), scales, strict=True)
-    ]
+    dims = [_scaled(size, scale) for size, scale in zip(_dims(inputs[0]), scales, strict=True)]
     return _info(node, inputs[0].dtype, dims)
 
 
@@ -236,14 +259,32 @@ def _ask_onnx(node: Node, inputs: _Inputs, opset: int) -> list[Info]:
     return results
 
 
-def infer(node: Node, inputs: _Inputs, opset: int) -> list[Info]:
+def _without_disputed_sizes(node: Node, inputs: _Inputs, output: Info, sampling: bool) -> Info:
+    """A length on which runtimes disagree is unknown, so that no rewrite builds on it. A sample takes TensorRT's."""
+    found = disputes(node, inputs[0], inputs[1] if len(inputs) > 1 else Info())
+    if not found or output.shape is None:
+        return output
+    dims: list[Dim | None] = list(output.shape)
+    for place, (_, dispute) in found.items():
+        if dispute.is_about_size and place < len(dims):
+            dims[place] = dispute.size if sampling else None
+    return _info(node, output.dtype, dims)
+
+
+def _is_impossible(info: Info) -> bool:
+    return any(isinstance(size, int) and size < 0 for size in info.shape or ())
+
+
+def infer(node: Node, inputs: _Inputs, opset: int, sampling: bool = False) -> list[Info]:
     """What follows for a node's outputs from its inputs. A node that is malformed or unknown gives unknown outputs."""
     rule = _RULES.get(node.op) if len(node.outputs) == 1 else None
     try:
         outputs = [rule(node, inputs)] if rule else _ask_onnx(node, inputs, opset)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
         outputs = _ask_onnx(node, inputs, opset)
-    outputs = [Info(o.dtype) if o.shape and any(isinstance(d, int) and d < 0 for d in o.shape) else o for o in outputs]
+    if node.op in WINDOWED and inputs:
+        outputs = [_without_disputed_sizes(node, inputs, output, sampling) for output in outputs]
+    outputs = [Info(output.dtype) if _is_impossible(output) else output for output in outputs]
     given = all(info.value is not None for name, info in zip(node.inputs, inputs, strict=True) if name)
     if given and node.op != "Shape" and all(o.size is not None and o.size <= SMALL for o in outputs):
         values = evaluate(node, _values(inputs), [o.dtype for o in outputs], opset)

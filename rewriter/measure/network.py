@@ -6,8 +6,8 @@ import atexit
 import functools
 import os
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rewriter.files import PathLike
@@ -17,13 +17,33 @@ _PARSE_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
+class Objection:
+    """One of the parser's errors. `index` is the node's place in its graph, or -1; `node` and `op` may be empty."""
+
+    index: int
+    node: str
+    op: str
+    reason: str
+
+    def __str__(self) -> str:
+        if self.index < 0:
+            return self.reason
+        name = f"'{self.node}'" if self.node else f"number {self.index}"
+        return f"{self.op or 'node'} {name}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class ParseSummary:
-    """`reshapes` counts the shuffle, squeeze and unsqueeze layers that act on activations."""
+    """`reshapes` counts the shuffle, squeeze and unsqueeze layers that act on activations.
+
+    `error` is the first of the `objections`, in full.
+    """
 
     parses: bool
     error: str | None
     reshapes: int | None
     engine: str
+    objections: tuple[Objection, ...] = field(default=(), compare=False)
 
 
 class _Parser:
@@ -32,33 +52,49 @@ class _Parser:
     def __init__(self, engine: str) -> None:
         self._engine = engine
         self._worker: Worker | None = None
-        self._lock = threading.Lock()
+        self._is_ready = False
+        self._cannot_start = False
+        self._lock = threading.RLock()
         atexit.register(self._close)
 
     def _close(self) -> None:
         if self._worker is not None:
             self._worker.close()
-        self._worker = None
+        self._worker, self._is_ready = None, False
 
-    def summary(self, path: Path) -> ParseSummary | None:
+    def start(self) -> Worker | None:
+        """The worker, which may still be loading TensorRT; None if that has failed before."""
+        with self._lock:
+            if self._worker is not None and self._is_ready and not self._worker.alive:
+                self._close()
+            if self._worker is None and not self._cannot_start:
+                self._worker = Worker("rewriter.measure.parser", self._engine)
+            return self._worker
+
+    def summary(self, path: Path, plugins: Sequence[str]) -> ParseSummary | None:
         """None if TensorRT does not start."""
         with self._lock:
-            is_ready = self._worker is not None and self._worker.alive
+            worker = self.start()
+            if worker is None:
+                return None
             try:
-                if self._worker is None or not is_ready:
-                    self._close()
-                    self._worker = Worker("rewriter.measure.parser", self._engine)
-                    self._worker.receive(START_SECONDS)
-                    is_ready = True
-                self._worker.send("parse", path)
-                error, reshapes = self._worker.receive(_PARSE_SECONDS)[1]
+                if not self._is_ready:
+                    worker.receive(START_SECONDS)
+                    self._is_ready = True
+                worker.send("parse", (os.fspath(path), tuple(plugins)))
+                found, reshapes = worker.receive(_PARSE_SECONDS)[1]
             except WorkerLostError as crash:
+                self._cannot_start = not self._is_ready
                 self._close()
-                return ParseSummary(False, str(crash), None, self._engine) if is_ready else None
+                if self._cannot_start:
+                    return None
+                found, reshapes = [(-1, "", "", str(crash))], None
             except BaseException:  # an answer may be left in the pipe
                 self._close()
                 raise
-        return ParseSummary(error is None, error, reshapes, self._engine)
+        objections = tuple(Objection(*each) for each in found)
+        error = str(objections[0]) if objections else None
+        return ParseSummary(not objections, error, reshapes, self._engine, objections)
 
 
 @functools.cache
@@ -67,17 +103,30 @@ def _parser(engine: str, process: int) -> _Parser:
     return _Parser(engine)
 
 
-def _summaries(engine: str, paths: list[Path]) -> list[ParseSummary] | None:
+def start_parser() -> None:
+    """Let TensorRT load in the background, if it is installed."""
+    for engine in installed_engines():
+        if _parser(engine, os.getpid()).start():
+            return
+
+
+def _summaries(engine: str, paths: list[Path], plugins: Sequence[str]) -> list[ParseSummary] | None:
     summaries: list[ParseSummary] = []
     for path in paths:
-        summary = _parser(engine, os.getpid()).summary(path)
+        summary = _parser(engine, os.getpid()).summary(path, plugins)
         if summary is None:
             return None
         summaries.append(summary)
     return summaries
 
 
-def parse_summary(paths: Iterable[PathLike]) -> list[ParseSummary] | None:
+def parse_summary(paths: Iterable[PathLike], plugins: Sequence[str] = ()) -> list[ParseSummary] | None:
     """One summary for each file; None if no TensorRT is installed that starts on this machine."""
     files = [Path(path).absolute() for path in paths]
-    return next((found for engine in installed_engines() if (found := _summaries(engine, files)) is not None), None)
+    # The worker has a folder of its own; a bare name is left to the system's search path.
+    libraries = [os.path.abspath(name) if os.path.exists(name) else name for name in plugins]
+    for engine in installed_engines():
+        found = _summaries(engine, files, libraries)
+        if found is not None:
+            return found
+    return None

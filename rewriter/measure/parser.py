@@ -1,15 +1,20 @@
-"""The process that parses models for `network.py`."""
+"""The process that parses models for `network.py`. It imports little but TensorRT, so that it starts quickly."""
 
 from __future__ import annotations
 
+import ctypes
+import importlib
+import re
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from rewriter.errors import MeasureError
-from rewriter.measure.channel import Channel, explained, serve
+from rewriter.measure.channel import Channel, serve
+from rewriter.measure.process import ENGINES
 
 _RESHAPES = ("SHUFFLE", "SQUEEZE", "UNSQUEEZE")
+_NO_GPU = re.compile(r".*catchCudaError.*")  # what TensorRT for RTX adds to every error on a machine without one
 
 
 def _names(get: Any, count: int) -> list[str]:
@@ -32,19 +37,59 @@ def activation_reshapes(network: Any) -> int:
     return sum(network[index].type.name in _RESHAPES for index in reached)
 
 
-def main(channel: Channel) -> None:
-    from rewriter.measure.builder import Builder
+class _Parser:
+    def __init__(self, engine: str) -> None:
+        self._trt: Any = importlib.import_module(ENGINES[engine])
+        self._is_rtx = engine == "tensorrt-rtx"
+        self._major = int(self._trt.__version__.split(".")[0])
+        self._logger = self._trt.Logger(self._trt.Logger.ERROR)
+        self._builder = self._trt.Builder(self._logger)
+        self._trt.init_libnvinfer_plugins(self._logger, "")
+        self._plugins: set[str] = set()
 
-    builder = Builder(sys.argv[1])
+    def load_plugins(self, libraries: Sequence[str]) -> None:
+        """TensorRT for RTX takes none."""
+        if self._is_rtx:
+            return
+        for library in libraries:
+            if library not in self._plugins:
+                loaded = ctypes.CDLL(library)
+                if hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators"):
+                    self._trt.get_plugin_registry().load_library(library)
+                self._plugins.add(library)
+
+    def _network(self) -> Any:
+        flags = self._trt.NetworkDefinitionCreationFlag
+        if self._is_rtx or self._major >= 11:
+            return self._builder.create_network(1 << int(flags.STRONGLY_TYPED))
+        return self._builder.create_network(1 << int(flags.EXPLICIT_BATCH) if self._major < 10 else 0)
+
+    def _objection(self, error: Any) -> tuple[int, str, str, str]:
+        """The node's place in its graph, its name and operator, and the whole reason on one line."""
+        reason = " ".join(_NO_GPU.sub("", error.desc()).split())
+        if reason == "false":  # all that the parser says of an operator that it has no importer for
+            reason = "the operator is not supported"
+        if self._is_rtx or self._major >= 10:
+            return error.node(), error.node_name(), error.node_operator(), reason
+        return error.node(), "", "", reason
+
+    def parse(self, path: str) -> tuple[list[tuple[int, str, str, str]], int | None]:
+        """The objections, or else the number of reshapes."""
+        network = self._network()
+        parser = self._trt.OnnxParser(network, self._logger)
+        if parser.parse_from_file(path):
+            return [], activation_reshapes(network)
+        found = [self._objection(parser.get_error(index)) for index in range(parser.num_errors)]
+        return list(dict.fromkeys(found)) or [(-1, "", "", "the parser cannot read the file")], None
+
+
+def main(channel: Channel) -> None:
+    parser = _Parser(sys.argv[1])
     channel.send("ready")
     while True:
-        path = channel.receive()[1]
-        try:
-            with explained():
-                parsed = builder.parse(path)
-                channel.send("parsed", (None, activation_reshapes(parsed[1])))
-        except MeasureError as error:
-            channel.send("parsed", (str(error), None))
+        path, plugins = channel.receive()[1]
+        parser.load_plugins(plugins)
+        channel.send("parsed", parser.parse(path))
 
 
 if __name__ == "__main__":
