@@ -48,7 +48,8 @@ class Symbolic:
         return self - self // divisor * divisor
 
     def __str__(self) -> str:
-        return "+".join("*".join(symbols if n == 1 and symbols else (str(n), *symbols)) for symbols, n in self.terms)
+        products = [symbols if n == 1 and symbols else (str(n), *symbols) for symbols, n in self.terms]
+        return "+".join("*".join(factors) for factors in products)
 
 
 Dim: TypeAlias = int | Symbolic

@@ -8,17 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rewriter.graph import operators
 from rewriter.graph.dims import Dim
 from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.tensors import Info
 from rewriter.graph.windows import Stated, stated
-
-if TYPE_CHECKING:
-    from rewriter.graph.change import Change
-    from rewriter.graph.view import View
 
 WINDOWED = operators.CONVOLUTIONS | operators.POOLS
 # How many positions SAME must leave unread at the end before ONNX Runtime moves the first window into the input.
@@ -114,26 +109,3 @@ def disputes(node: Node, data: Info, weights: Info) -> dict[int, tuple[Stated, D
 def dispute(node: Node, data: Info, weights: Info) -> str | None:
     """Why the runtimes disagree about a node, given its first two inputs; None if they agree."""
     return next((each.reason for _, each in disputes(node, data, weights).values()), None)
-
-
-def _readings(view: View, nodes: Iterable[Node]) -> dict[tuple[str, Stated, Dispute], Node]:
-    return {
-        (node.op, axis, disagreement): node
-        for node in nodes
-        if node.op in WINDOWED
-        for axis, disagreement in disputes(node, view.info(node.input(0)), view.info(node.input(1))).values()
-    }
-
-
-def changed_dispute(change: Change) -> str | None:
-    """Why a change is not exact on every runtime: it drops, alters or brings in a disputed window. Copies are fine."""
-    before, after = _readings(change.scope, change.removed), _readings(change, change.added)
-    for reading, node in before.items():
-        if reading not in after:
-            return f"runtimes disagree about {node!r}: {reading[2].reason}"
-    if any(map(bodies_of, change.removed)):  # the added nodes may have been in a subgraph
-        return None
-    for reading, node in after.items():
-        if reading not in before:
-            return f"runtimes would disagree about the new {node.op}: {reading[2].reason}"
-    return None

@@ -54,7 +54,8 @@ def _slice(node: Node, values: _Values) -> Any:
 def _divide(node: Node, values: _Values) -> Any:
     def one(a: Dim, b: Dim) -> Dim:
         if isinstance(a, int) and isinstance(b, int):
-            return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+            magnitude = abs(a) // abs(b)
+            return magnitude if (a < 0) == (b < 0) else -magnitude
         exact = quotient(a, b)
         if exact is not None:
             return exact
@@ -86,7 +87,7 @@ def _fill(node: Node, values: _Values) -> Any:
 
 def _norm(node: Node, values: _Values) -> Any:
     axes = argument(node, values, 1, "axes")
-    over = tuple(axes) if axes else () if node.attribute("noop_with_empty_axes") else None
+    over = tuple(axes or ()) if axes or node.attribute("noop_with_empty_axes") else None
     squares = np.square(values[0].astype(np.float64))
     return np.sqrt(squares.sum(over, keepdims=bool(node.attribute("keepdims", 1))))
 

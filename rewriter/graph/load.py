@@ -12,12 +12,12 @@ from google.protobuf.message import DecodeError
 from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
 
 from rewriter.errors import InputError
-from rewriter.graph import limits
+from rewriter.graph import limits, opsets
+from rewriter.graph.freeze import make_weights_constant
 from rewriter.graph.inference import infer_declared
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.tensors import Storage, is_external
 
-OLDEST_OPSET = 9
 FIRST_BYTE = b"\x08"  # every writer begins with the IR version
 
 
@@ -31,8 +31,10 @@ def tensors_in(proto: ModelProto | GraphProto | FunctionProto) -> Iterator[Tenso
         for part in (proto.graph, *proto.functions):
             yield from tensors_in(part)
         return
-    sparse = list(proto.sparse_initializer) if isinstance(proto, GraphProto) else []
-    yield from proto.initializer if isinstance(proto, GraphProto) else ()
+    sparse = []
+    if isinstance(proto, GraphProto):
+        sparse += proto.sparse_initializer
+        yield from proto.initializer
     for node in proto.node:
         for attribute in node.attribute:
             if attribute.HasField("t"):
@@ -99,11 +101,13 @@ def _checked(proto: ModelProto, path: Path | None) -> Model:
     if not proto.opset_import:
         raise InputError("the model imports no opset; the file may be truncated")
     model = Model(proto, Storage(path and path.parent), path)
-    if 0 < model.graph.opset < OLDEST_OPSET:
-        raise InputError(f"opset {model.graph.opset} is too old; convert the model to opset {OLDEST_OPSET} or later")
+    if 0 < model.graph.opset < opsets.OLDEST_WRITTEN:
+        model = opsets.raised(model)
     for tensor in tensors_in(proto):
         model.storage.check(tensor)
         model.external |= is_external(tensor)
+    if model.unconverted is not None:
+        model.unconverted.external = model.external
     sizes: dict[Scope, int] = {}
     for graph in (model.graph, *model.functions):
         _expanded_size(model, graph, 0, sizes)
@@ -136,11 +140,26 @@ def load(source: Any) -> Model:
         raise type(error)(f"{source}: {error}") from error
 
 
-def reload(model: Model) -> Model:
-    """The model as it was before any edit, sharing its data."""
+def as_given(model: Model) -> Model:
+    """The model in the opset of its file, unless it was changed."""
+    return model if model.changed or model.unconverted is None else model.unconverted
+
+
+def as_read(model: Model) -> Model:
+    """The model with no edit at all, sharing its data. Nothing is inferred, so it is only fit to be written."""
     fresh = Model(model.proto, model.storage, model.path)
+    fresh.external, fresh.stamp = model.external, model.stamp
+    return fresh
+
+
+def reload(model: Model) -> Model:
+    """The model as it was before any rewrite, sharing its data. Frozen shapes and constant weights stay so."""
+    fresh = as_read(model)
     if model.frozen:
         infer_declared(fresh)  # frozen inputs take their types from the declared ones
-    fresh.external, fresh.frozen, fresh.stamp = model.external, model.frozen, model.stamp
-    infer_declared(fresh)
+        fresh.frozen = model.frozen
+    if model.graph.inputs != fresh.graph.inputs:
+        make_weights_constant(fresh)
+    else:
+        infer_declared(fresh)
     return fresh

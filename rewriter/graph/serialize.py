@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, checker, helper, shape_inference
 
 from rewriter.graph.model import Model, Scope, as_proto
 from rewriter.graph.node import Node, attributes_of, bodies_of, proto_of
@@ -45,8 +45,13 @@ def copy_of(message: M) -> M:
 
 
 def _varint(number: int) -> bytes:
-    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
-    return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
+    """Seven bits to a byte, lowest first; the eighth says that more follow."""
+    groups = bytearray()
+    while number > 0x7F:
+        groups.append(number & 0x7F | 0x80)
+        number >>= 7
+    groups.append(number)
+    return bytes(groups)
 
 
 def _prefix(field: int, size: int) -> bytes:
@@ -62,10 +67,8 @@ def _patched(message: Any, **replaced: Iterable[bytes | Encoded]) -> Encoded:
         if field.name in replaced:
             for item in replaced[field.name]:
                 parts += [_prefix(field.number, len(item) if isinstance(item, bytes) else item.size), item]
-        elif isinstance(
-            raw := present.get(field.name), bytes
-        ):  # also text that is not UTF-8, which protobuf only reads
-            parts += [_prefix(field.number, len(raw)), raw]
+        elif isinstance(present[field.name], bytes):  # also text that is not UTF-8, which protobuf only reads
+            parts += [_prefix(field.number, len(present[field.name])), present[field.name]]
         else:
             parts.append(type(message)(**{field.name: present[field.name]}).SerializeToString())
     return Encoded.of(parts)
@@ -80,8 +83,13 @@ def _is_small(tensor: Stored) -> bool:
 class Serializer:
     def __init__(self, model: Model, place: Placement | None = None) -> None:
         self.model, self.place = model, place
+        self._clears_negative_sizes = False
 
     def encode(self) -> Encoded:
+        self._clears_negative_sizes = _is_misled_by_negative_sizes(self.model)
+        return self.whole()
+
+    def whole(self) -> Encoded:
         graph, functions = self.model.graph, self.model.functions
         fields: dict[str, Iterable[bytes | Encoded]] = {"graph": [self.graph(graph)]}
         return _patched(
@@ -110,7 +118,7 @@ class Serializer:
             fields |= self.imports(proto)
         else:
             fields["initializer"] = [self.tensor(name, tensor) for name, tensor in graph.initializers.items()]
-            fields["input"] = [self.value(graph, value) for value in proto.input]
+            fields["input"] = [self.value(graph, value) for value in proto.input if value.name in graph.input_set]
             fields["output"] = [self.value(graph, value) for value in proto.output]
             fields["sparse_initializer"] = [
                 _patched(s, values=[self.tensor("", s.values)], indices=[self.tensor("", s.indices)])
@@ -123,6 +131,10 @@ class Serializer:
         if shape is not None and value.type.HasField("tensor_type"):
             value = copy_of(value)
             value.type.tensor_type.shape.CopyFrom(helper.make_tensor_type_proto(0, shape).tensor_type.shape)
+        if self._clears_negative_sizes and _negative_sizes(value):
+            value = copy_of(value)
+            for size in _negative_sizes(value):
+                size.ClearField("dim_value")
         return bytes(value.SerializeToString())
 
     def node(self, node: Node) -> bytes | Encoded:
@@ -156,6 +168,27 @@ class Serializer:
             )
             return Encoded(len(head) + byte_size(tensor), (head, lambda: storage.chunks(tensor)))
         return Encoded(storage.loaded(tensor).ByteSize(), (lambda: [storage.loaded(tensor).SerializeToString()],))
+
+
+def _negative_sizes(value: ValueInfoProto) -> list[Any]:
+    return [size for size in value.type.tensor_type.shape.dim if size.dim_value < 0]
+
+
+def _is_misled_by_negative_sizes(model: Model) -> bool:
+    """Exporters write -1 for a dynamic size. ONNX's inference computes with that number, and may then reject new nodes.
+
+    Such sizes are then written as unknown, which is what every runtime takes them for.
+    """
+    graphs = [scope.proto for scope in model.scopes() if isinstance(scope.proto, GraphProto)]
+    declared = (value for graph in graphs for value in (*graph.input, *graph.output, *graph.value_info))
+    if not model.changed or not any(map(_negative_sizes, declared)):
+        return False
+    without_weights = b"".join(Serializer(model, header).whole())
+    try:
+        shape_inference.infer_shapes(without_weights, check_type=True, strict_mode=True)
+    except (shape_inference.InferenceError, checker.ValidationError):
+        return True
+    return False
 
 
 def header(name: str, tensor: Stored) -> TensorProto:

@@ -1,0 +1,131 @@
+"""Asks TensorRT's parser, if one is installed: a model that it takes is never turned into one that it refuses."""
+
+from __future__ import annotations
+
+import bisect
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from rewriter.api.run import Run, rewrite, sample
+from rewriter.engine.plan import Replay
+from rewriter.errors import MeasureError, PassError
+from rewriter.graph.load import as_read, load, reload
+from rewriter.graph.model import Model
+from rewriter.graph.save import on_disk, to_proto
+from rewriter.measure.network import Objection, ParseSummary, parse_summary, start_parser
+from rewriter.report.records import Finding
+
+CODE = "parser"
+_FIRST_IR_WITH_FUNCTIONS = 8
+
+__all__ = ["CODE", "parser_findings", "require_parsing", "start_parser"]
+
+
+def _summary(run: Run, model: Model) -> ParseSummary | None:
+    with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
+        found = parse_summary([on_disk(model, Path(folder, "model.onnx"))], run.settings.plugins)
+    return found[0] if found else None
+
+
+def _with_stand_ins(model: Model, source: Model) -> Model:
+    """With the functions that say what the passes' custom operators compute, in place of their plugins."""
+    proto = to_proto(model)
+    proto.functions.extend(source.references.values())
+    proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+    return load(proto)
+
+
+def _of_result(run: Run) -> ParseSummary | None:
+    """A plugin that a pass brings in need not be installed here, so the rest of the model is parsed without it."""
+    found = _summary(run, run.output)
+    if found is None or found.parses or not run.model.references:
+        return found
+    without_plugins = _summary(run, _with_stand_ins(run.output, run.model))
+    if without_plugins is not None and without_plugins.parses:
+        operators = ", ".join(name for _, name in run.model.references)
+        run.facts.notes.append(f"the result needs a plugin for {operators}; the parser was asked about the rest")
+    return without_plugins
+
+
+def _breaks(run: Run, count: int) -> bool:
+    """Whether the parser refuses the model after the run's first `count` rewrites."""
+    model = reload(run.model)
+    choose = Replay(tuple(run.outcome.steps[:count]))
+    trial = replace(run, model=model, output=model, choose=choose, facts=replace(run.facts, notes=[]))
+    sample(trial)
+    rewrite(trial, keep_cutouts=False)
+    found = _of_result(trial)
+    return found is not None and not found.parses
+
+
+def _culprit(run: Run) -> tuple[str, str]:
+    """What made the model unparsable, and how to leave it out."""
+    steps = run.outcome.steps
+    count = bisect.bisect_left(range(len(steps) + 1), True, key=lambda count: _breaks(run, count))
+    if count > len(steps):
+        return "the conversion to FP16", "leave out --to-fp16"
+    if count == 0:
+        return "preparing its inputs and outputs", "leave out --static, --outputs or --constant-weights"
+    step = steps[count - 1]
+    return f"{step.pass_name} at '{step.node}'", f"leave it out with --skip {step.pass_name}"
+
+
+def require_parsing(run: Run) -> None:
+    """Raise if the input parses and the result does not.
+
+    A verified run reports on both. Any other parses only a changed result, and the input only if that is refused.
+    """
+    is_reported, is_changed = run.settings.verify, run.output.changed
+    if not is_reported and not is_changed:
+        return
+    after = _of_result(run)
+    if after is None or (after.parses and not is_reported):
+        return
+    before = (_summary(run, as_read(run.model)) if is_changed else None) or after
+    if before.parses and not after.parses:
+        cause, advice = _culprit(run)
+        raise PassError(
+            f"{after.engine} parses the model, but not after {cause}: {after.error}; nothing was written; {advice}"
+        )
+    run.facts.sections["parser"] = {
+        "engine": before.engine,
+        "parses": [before.parses, after.parses],
+        "reshapes": [before.reshapes, after.reshapes],
+        "errors": [before.error, after.error],
+    }
+    if after.error:
+        run.facts.notes.append(f"{after.engine} cannot parse the result: {after.error}")
+
+
+def _node_name(model: Model, objection: Objection) -> str:
+    """The parser has no name for an unnamed node, which we call after its first output."""
+    nodes = model.proto.graph.node
+    if objection.node or not 0 <= objection.index < len(nodes):
+        return objection.node
+    node = nodes[objection.index]
+    return str(next(iter(node.output), "")) if node.op_type == objection.op and not node.name else ""
+
+
+def _finding(model: Model, engine: str, objection: Objection, fixable: bool) -> Finding:
+    what = f"this {objection.op}" if objection.op else "the model"
+    message = f"the parser of {engine} refuses {what}: {objection.reason}"
+    return Finding(CODE, "error", _node_name(model, objection), message, fixable=fixable)
+
+
+def parser_findings(run: Run) -> list[Finding]:
+    """For `check --parse`, once the model is rewritten in memory: what the real parser says of the file.
+
+    If it refuses the rewritten model too, the findings are about that, since they are what `optimize` would leave.
+    """
+    original = as_read(run.model)
+    before = _summary(run, original)
+    if before is None:
+        raise MeasureError("--parse needs a TensorRT that starts here; trt-rewriter[rtx] installs one that needs no GPU")
+    if before.parses:
+        return []
+    after = (_of_result(run) if run.output.changed else None) or before
+    if after.parses or after is before:
+        return [_finding(original, before.engine, each, after.parses) for each in before.objections]
+    rewritten = load(to_proto(run.output))
+    return [_finding(rewritten, after.engine, each, fixable=False) for each in after.objections]
