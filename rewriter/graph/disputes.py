@@ -6,12 +6,12 @@ docs/building.md lists the cases.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rewriter.graph import operators
 from rewriter.graph.dims import Dim
-from rewriter.graph.node import Node, bodies_of
+from rewriter.graph.node import Node
 from rewriter.graph.tensors import Info
 from rewriter.graph.windows import Stated, stated
 
