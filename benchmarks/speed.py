@@ -120,6 +120,7 @@ def _layer(layer: LayerTime) -> dict[str, Any]:
         return [[tensor.get("Dimensions"), tensor.get("Format/Datatype")] for tensor in layer.info.get(key, [])]
 
     facts = {"type": layer.info.get("LayerType"), "kernel": layer.info.get("TacticName")}
+    facts |= {"window": layer.info.get("Kernel"), "groups": layer.info.get("Groups")}
     facts |= {"inputs": tensors("Inputs"), "outputs": tensors("Outputs")}
     return {"name": layer.name, "us": round(layer.microseconds, 1), **facts}
 

@@ -9,6 +9,6 @@ from rewriter.measure.local import LocalBackend
 from rewriter.measure.trtexec import TrtexecBackend
 
 
-def open_backend(trtexec: Sequence[str] | None = None, progress: bool = False) -> Backend:
+def open_backend(trtexec: Sequence[str] | None = None) -> Backend:
     """The installed TensorRT, or a trtexec command given as a list or as one string. Use it in a `with` block."""
-    return LocalBackend(progress=progress) if trtexec is None else TrtexecBackend(trtexec)
+    return LocalBackend() if trtexec is None else TrtexecBackend(trtexec)

@@ -176,8 +176,8 @@ def bench(
     with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
         job, notes = make_job(models, Path(folder), shapes, precision, inputs, plugins, trtexec)
         paths, sets = job.models, job.shapes
-        with open_backend(trtexec, progress) as backend:
-            timings = backend.run(replace(job, profile=profile))
+        with open_backend(trtexec) as backend:
+            timings = backend.run(replace(job, profile=profile, progress=progress))
         for timing, which in zip(timings, ("the model",) if b is None else ("model A", "model B"), strict=True):
             if timing.error is not None:
                 raise MeasureError(f"cannot time {which}: {timing.error}")

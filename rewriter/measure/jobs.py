@@ -25,6 +25,7 @@ class Job:
     plugins: tuple[str, ...] = ()
     round_us: float = 1500.0  # a round repeats a model for about this long
     build_seconds: float | None = None  # the limit for one build, if it is not the backend's own
+    progress: bool = False  # whether to show the builds on the terminal
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Timing:
     layers: tuple[LayerTime, ...] = ()  # at the first set of shapes
     card: Card | None = None
     notes: tuple[str, ...] = ()
+    timed_out: bool = False  # whether the error is only that the time was up
 
     def median(self, shape_index: int = 0) -> float:
         return statistics.median(self.samples_us[shape_index])

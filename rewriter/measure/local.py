@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from rewriter.errors import MeasureError
 from rewriter.measure.gate import Gate
 from rewriter.measure.jobs import Job, Timing
-from rewriter.measure.process import START_SECONDS, Worker, WorkerLostError, installed_engines
-from rewriter.measure.progress import building
+from rewriter.measure.process import START_SECONDS, Worker, WorkerLostError, WorkerTimeoutError, installed_engines
+from rewriter.measure.progress import counting
 
 _MAX_WORKERS = 12
 _SILENCE_SECONDS = {"tensorrt": 3600.0, "tensorrt-rtx": 300.0}  # for one step, such as building one engine
@@ -43,7 +43,6 @@ class LocalBackend:
         silence: float | None = None,
         *,
         workers: int | None = None,
-        progress: bool = False,
     ) -> None:
         engines = installed_engines()
         if not engines:
@@ -53,7 +52,6 @@ class LocalBackend:
             )
         self._module, self._engine = module, engines[0]
         self._silence = silence or _SILENCE_SECONDS[self._engine]
-        self._shows_progress = progress
         self._compiles_on_cpu = self._engine == "tensorrt-rtx"
         self.workers = workers or (max(1, min(_MAX_WORKERS, _cores() - 1)) if self._compiles_on_cpu else 1)
         self.identity: dict[str, str] = {}
@@ -92,10 +90,14 @@ class LocalBackend:
                     timings = self._converse(worker, replace(job, models=models), parallel, progress)
             except WorkerLostError as error:
                 if progress.timings is None:
+                    failure = Timing(error=str(error), timed_out=isinstance(error, WorkerTimeoutError))
                     if progress.model is not None:
-                        results[pending[progress.model]] = Timing(error=str(error))
+                        results[pending[progress.model]] = failure
                     elif not parallel:
-                        results.update(dict.fromkeys(pending, Timing(error=str(error))))
+                        results.update(dict.fromkeys(pending, failure))
+                    if 0 in results and results[0].timed_out:  # the others would take as long, with no baseline
+                        skipped = Timing(error="not built, as the first model ran out of time", timed_out=True)
+                        results = dict.fromkeys(pending, skipped) | results
                     parallel = False
                     continue
                 note = (f"profiling failed: {error}",) if job.profile else ()
@@ -107,7 +109,7 @@ class LocalBackend:
     def _converse(self, worker: Worker, job: Job, parallel: bool, progress: _Progress) -> list[Timing]:
         worker.send("job", (job, parallel))
         limit = job.build_seconds or self._silence
-        with building(len(job.models), self._shows_progress) as bar, ExitStack() as held:
+        with counting("building engines", len(job.models), job.progress) as bar, ExitStack() as held:
             while True:
                 try:
                     kind, value = worker.receive(limit)
@@ -138,7 +140,7 @@ class LocalBackend:
             until.enter_context(other.paused())
 
     def _start(self) -> Worker:
-        with self._lock:
+        with self._gate.hold(exclusive=False), self._lock:  # a timing pauses only the workers that exist as it begins
             if self._closed:
                 raise MeasureError("the measurement was stopped")
             try:

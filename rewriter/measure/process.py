@@ -24,6 +24,10 @@ class WorkerLostError(Exception):
     """The worker crashed, hung or gave up."""
 
 
+class WorkerTimeoutError(WorkerLostError):
+    """The worker was ended because its time was up."""
+
+
 def installed_engines() -> list[str]:
     return [engine for engine, module in ENGINES.items() if importlib.util.find_spec(module)]
 
@@ -90,8 +94,9 @@ class Worker:
         try:
             kind, value = pickle.load(self._replies)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError) as error:
-            hung = f"TensorRT did not answer within {seconds:g} seconds"
-            raise WorkerLostError(hung if expired.is_set() else self._last_words()) from error
+            if expired.is_set():
+                raise WorkerTimeoutError(f"TensorRT did not answer within {seconds:g} seconds") from error
+            raise WorkerLostError(self._last_words()) from error
         finally:
             deadline.cancel()
         if kind == "fatal":

@@ -10,11 +10,11 @@ from tqdm import tqdm
 
 
 @contextmanager
-def building(engines: int, shown: bool) -> Iterator[tqdm]:
-    """A count of finished engines, with a clock that runs between them."""
+def counting(label: str, total: int, shown: bool) -> Iterator[tqdm]:
+    """A count of finished steps, with a clock that runs between them."""
     done = threading.Event()
-    line = "building engines: {n} of {total} done [{elapsed}]"
-    with tqdm(total=engines, bar_format=line, leave=False, disable=not shown) as bar:
+    line = "{desc}: {n} of {total} done [{elapsed}]"
+    with tqdm(desc=label, total=total, bar_format=line, leave=False, disable=not shown) as bar:
 
         def tick() -> None:
             while not done.wait(1):

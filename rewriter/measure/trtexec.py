@@ -22,11 +22,15 @@ from rewriter.graph.tensors import Array, Info, Shape
 from rewriter.measure.exports import read_profile, read_times
 from rewriter.measure.feeds import matching
 from rewriter.measure.jobs import Job, LayerTime, Timing
+from rewriter.measure.progress import counting
+from rewriter.measure.timing_cache import CacheFile
 
 _SECONDS = 3600  # for one command; a build on a small board is slow
+_CACHE = "timing.cache"
 _MAX_RUNS = 5  # each starts a process and loads the engine
 _ONCE = ("--warmUp=0", "--duration=0", "--iterations=1")
 _TIMED = ("--warmUp=200", "--duration=0", "--iterations=50")
+_PLAIN = "trtexec could not run an engine as a CUDA graph, so its time includes launch overhead"
 _NO_GRAPH = re.compile(r"CUDA graph capture.*failed|cannot be captured", re.IGNORECASE)
 
 
@@ -96,6 +100,9 @@ class TrtexecBackend:
             "version": " ".join([f"{major}.{minor}.{int(tag[2]) % 100}", *(a for a in self._command if "DLA" in a)]),
             "driver": "unknown",
         }
+        has_own_cache = any(each.startswith(("--timingCacheFile", "--noBuilderCache")) for each in self._command)
+        is_rtx = bool(tag[1])
+        self._cache = None if is_rtx or has_own_cache else CacheFile(self.identity["gpu"], self.identity["version"])
 
     def __enter__(self) -> TrtexecBackend:
         return self
@@ -142,11 +149,16 @@ class TrtexecBackend:
         model, flags = load(path), []
         if not self._strongly_typed:
             quantized = any(node.op == "DequantizeLinear" for scope in model.scopes() for node in scope.nodes)
-            flags = ["--fp16"] * (job.precision == "fp16") + ["--int8"] * quantized
+            if job.precision == "fp16":
+                flags.append("--fp16")
+            if quantized:
+                flags.append("--int8")
         elif job.precision == "fp16":
             from rewriter.convert.fp16 import to_fp16
 
             model = load(to_fp16(to_proto(model)))
+        if self._cache:
+            flags.append(f"--timingCacheFile={subject.folder.with_name(_CACHE)}")
         subject.inputs = real_inputs(model)
         subject.folder.mkdir()
         save(model, subject.folder / "model.onnx")
@@ -165,6 +177,21 @@ class TrtexecBackend:
             *_ONCE,
         )
 
+    def _build_all(self, subjects: Sequence[_Subject], job: Job, feed: Mapping[str, Array], cache: Path) -> None:
+        """The command may not see the user's cache folder, so it works on a copy of the timing cache."""
+        if self._cache and (stored := self._cache.read()):
+            cache.write_bytes(stored)
+        with counting("building engines", len(subjects), job.progress) as bar:
+            for subject, path in zip(subjects, job.models, strict=True):
+                try:
+                    self._build(subject, path, job, feed)
+                except RewriterError as error:
+                    subject.error = str(error)
+                else:
+                    if self._cache:
+                        self._cache.update(lambda _: cache.read_bytes())
+                bar.update()
+
     def _loading(
         self, subject: _Subject, job: Job, shapes: Mapping[str, Shape], feed: Mapping[str, Array]
     ) -> list[str]:
@@ -176,9 +203,7 @@ class TrtexecBackend:
         times.unlink(missing_ok=True)
         defaults_from_11 = ["--useCudaGraph", "--useSpinWait"] if self._major < 11 else []
         if _NO_GRAPH.search(self._call(*loading, *defaults_from_11, f"--exportTimes={times}")):
-            subject.notes["trtexec could not run an engine as a CUDA graph, so its time includes launch overhead"] = (
-                None
-            )
+            subject.notes[_PLAIN] = None
         return statistics.median(read_times(times))
 
     def _profile(self, subject: _Subject, loading: Sequence[str]) -> None:
@@ -201,11 +226,7 @@ class TrtexecBackend:
         cases = [(shapes, matching(given, shapes)) for shapes in job.shapes or ({},)]
         with self._lock, tempfile.TemporaryDirectory(prefix="trt-rewriter-", ignore_cleanup_errors=True) as folder:
             subjects = [_Subject(Path(folder, str(i)), samples=[[] for _ in cases]) for i in range(len(job.models))]
-            for subject, path in zip(subjects, job.models, strict=True):
-                try:
-                    self._build(subject, path, job, cases[0][1])
-                except RewriterError as error:
-                    subject.error = str(error)
+            self._build_all(subjects, job, cases[0][1], Path(folder, _CACHE))
             for index, case in enumerate(cases):
                 for number in range(min(job.rounds, _MAX_RUNS)):
                     first = number % len(subjects) if subjects else 0

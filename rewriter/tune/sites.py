@@ -1,147 +1,131 @@
-"""Times each candidate with its neighbours, and chooses by those times."""
+"""Chooses among a site's candidates by their times, and by the rules where there are none."""
 
 from __future__ import annotations
 
-import hashlib
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 
+from rewriter.engine import choosers
 from rewriter.engine.site import Decision, Site
+from rewriter.graph.change import Change
 from rewriter.graph.cutout import Cutout
 from rewriter.graph.neighbours import adjoining_layers
-from rewriter.graph.node import attributes_of
-from rewriter.graph.tensors import FLOATS, Info
-from rewriter.measure.bench import TOLERANCES
-from rewriter.measure.jobs import Backend, Job
-from rewriter.measure.statistics import ratio
-from rewriter.targets import gpu_rules
+from rewriter.graph.node import Node
+from rewriter.pass_api.contract import Candidate, traits_of
 from rewriter.targets.base import Judge
-from rewriter.targets.gpu_time import estimate
+from rewriter.tune.batches import NOT_TIMED, Queue, cache_key
 from rewriter.tune.cache import Cache, Trial
 
 NOISE = 0.01  # a change must win by this share, with 95% confidence
-_PER_JOB = 3
-_HOPELESS = 0.3  # a site whose candidates are all estimated to add this share waits for the others
+Place = tuple[str, str, str]  # a site's pass, scope and first node
 
 
-def _signature(cutout: Cutout, after: bool) -> str:
-    """What decides a region's speed: operators, wiring and shapes, but no name and no weight's value."""
+def _place(site: Site) -> Place:
+    return site.pass_name, site.scope.path, site.id
 
-    def describe(info: Info) -> object:
-        return (
-            info.dtype,
-            info.shape,
-            info.known.tolist() if info.known is not None and info.dtype not in FLOATS else None,
-        )
 
-    labels = {name: describe(info) for name, info in cutout.samples.items()}
-    labels |= {name: describe(cutout.storage.info(tensor)) for name, tensor in cutout.constants.items()}
-    structure: list[object] = []
-    for node in cutout.nodes(after):
-        attributes = sorted((k, a.i, list(a.ints), a.s, list(a.t.dims)) for k, a in attributes_of(node).items())
-        structure.append((node.op, attributes, [labels.get(name) for name in node.inputs]))
-        labels |= {name: (len(structure), i) for i, name in enumerate(node.outputs)}
-    return hashlib.sha256(repr((structure, [labels.get(name) for name in cutout.outputs])).encode()).hexdigest()[:20]
+def unconditional(site: Site) -> list[Candidate]:
+    """The candidates that are applied whatever the times say: repairs, and what the parser does itself."""
+    traits = [traits_of(site.proposer, candidate) for candidate in site.candidates]
+    return [each for each, own in zip(site.candidates, traits, strict=True) if own.required or own.neutral]
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Candidates that replace the same nodes, to be timed against them in one job."""
+class _Timed:
+    candidate: Candidate
+    change: Change
+    trial: Trial
 
-    cost: float  # the estimated time of those nodes
-    cutouts: Mapping[str, Cutout]  # by cache key
+    @property
+    def wins(self) -> bool:
+        return self.trial.low > 1 + NOISE
 
-    def measure(self, backend: Backend, folder: Path, precision: str) -> dict[str, Trial]:
-        first = next(iter(self.cutouts.values()))
-        paths = []
-        for key, cutout in (("", first), *self.cutouts.items()):
-            proto = cutout.model(bool(key), cutout.samples)
-            paths.append(folder / f"{key or 'before-' + next(iter(self.cutouts))}.onnx")
-            paths[-1].write_bytes(proto.SerializeToString())
-        shapes = {value.name: first.samples[value.name].static or () for value in proto.graph.input}
-        before, *timings = backend.run(Job(tuple(paths), (shapes,), precision, rounds=9))
-        for path in paths:
-            path.unlink()
-        trials = {}
-        for key, timing in zip(self.cutouts, timings, strict=True):
-            if before.error:
-                trials[key] = Trial(problem="not-timed", detail=f"its region does not build alone: {before.error}")
-            elif timing.error:
-                trials[key] = Trial(problem="build-failed", detail=timing.error)
-            elif (timing.mismatch or 0) > TOLERANCES[precision]:
-                trials[key] = Trial(problem="wrong-numbers", detail=f"its engine is off by {timing.mismatch:.2g}")
-            else:
-                trials[key] = Trial(
-                    before.median(), timing.median(), ratio(before.samples_us[0], timing.samples_us[0]).low
-                )
-        return trials
+    @property
+    def saving_us(self) -> float:
+        return self.trial.before_us - self.trial.after_us
+
+    def decision(self) -> Decision:
+        message = f"timed {self.trial.before_us:.1f} us before and {self.trial.after_us:.1f} us after"
+        if self.wins:
+            return Decision("timed-faster", message, self.candidate, self.change)
+        return Decision("timed-no-faster", message, self.candidate)
+
+
+@dataclass
+class _Evidence:
+    """A site's legal candidates, by what is known of them."""
+
+    timed: list[_Timed] = field(default_factory=list)
+    failed: list[tuple[Candidate, Trial]] = field(default_factory=list)
+    untimed: list[Candidate] = field(default_factory=list)
+    why_untimed: str = "not timed"
 
 
 class SiteChooser:
-    """Chooses by the cache's times. Where it has none, `rules` decides, and the site joins `batches`."""
+    """Chooses by the cache's times. Where it has none, `rules` decides, and the candidates join `queue`.
 
-    def __init__(self, cache: Cache, rules: Judge) -> None:
-        self._cache, self._rules = cache, rules
-        self._waiting: dict[tuple[object, ...], dict[str, Cutout]] = defaultdict(dict)
-        self._queued: set[str] = set()
-        self._costs: dict[tuple[object, ...], float] = {}
+    As without tuning, a site gives way to a later pass's rewrite of the same nodes that is estimated to save more,
+    unless that rewrite is among the `refuted`. `losers` collects the sites that this chooser's times refute.
+    """
+
+    def __init__(self, cache: Cache, rules: Judge, refuted: Collection[Place] = ()) -> None:
+        self._cache, self._rules, self._refuted = cache, rules, frozenset(refuted)
+        self._by_rules = choosers.by_cost(rules)
+        self.queue = Queue()
+        self.losers: set[Place] = set()
 
     def __call__(self, site: Site) -> Decision | None:
-        best: tuple[tuple[int, float], Decision] | None = None
-        dropped, untimed = [], []
-        for candidate, change in site.drafts():
-            if change.traits.required:
-                verdict = self._rules(change)
-                return Decision(verdict.code, verdict.message, candidate, change)
-            cutout = Cutout(change, adjoining_layers(site.scope, change.removed))
-            before = _signature(cutout, False)
-            key = self._cache.key(before, _signature(cutout, True))
-            trial, verdict = self._cache.get(key), self._rules(change)
-            if trial is None or trial.problem == "not-timed":
-                message = f"{trial.detail if trial else 'not timed'}; {verdict.message}"
-                rank = (2 * verdict.pays - 1, verdict.gain_us)
-                decision = Decision(verdict.code, message, candidate, change if verdict.pays else None)
-                if trial is None and all(info.dtype and info.size for info in cutout.samples.values()):
-                    group = (id(site.proposer), site.round, site.scope.path, site.id, before)
-                    untimed.append((verdict.gain_us, group, key, cutout))
-                    time = estimate(
-                        site.scope, change.removed, self._rules.target.precision, gpu_rules.ENGINES["tensorrt-rtx"]
-                    )
-                    cost = time.total if time else 0
-                    hopeless = verdict.gain_us < -_HOPELESS * cost
-                    self._costs[group] = max(self._costs.get(group, 0), cost / 20 if hopeless else cost)
-            elif trial.problem:
-                dropped.append(f"dropped {dict(candidate.params)} [{trial.problem}]: {trial.detail}")
-                rank, decision = (-2, 0), Decision(trial.problem, "no candidate is usable", candidate)
-            else:
-                wins, message = (
-                    trial.low > 1 + NOISE,
-                    f"timed {trial.before_us:.1f} us before and {trial.after_us:.1f} us after",
-                )
-                rank = (2 * wins, trial.before_us - trial.after_us)
-                decision = Decision(
-                    "timed-faster" if wins else "timed-no-faster", message, candidate, change if wins else None
-                )
-            if best is None or rank > best[0]:
-                best = rank, decision
-        for _, group, key, cutout in sorted(untimed, key=lambda entry: -entry[0]):
-            if key not in self._queued:  # identical sites share one timing
-                self._queued.add(key)
-                self._waiting[group][key] = cutout
-        if best is None:
+        if unconditional(site):
+            return self._by_rules(site)
+        ruled = self._ruled(site, site.candidates)
+        if ruled is not None and ruled.code == "better-alternative":
+            return ruled
+        evidence = self._evidence(site)
+        decision = self._decide(site, evidence, ruled)
+        if decision is None:
             return None
-        return Decision(best[1].code, "; ".join([best[1].message, *dropped]), best[1].candidate, best[1].change)
+        if decision.change is None and (evidence.timed or evidence.failed):
+            self.losers.add(_place(site))
+        dropped = [f"dropped {dict(each.params)} [{trial.problem}]: {trial.detail}" for each, trial in evidence.failed]
+        return replace(decision, message="; ".join([decision.message, *dropped]))
 
-    def batches(self) -> list[Batch]:
-        """The costliest layers first, and of each the likeliest candidates."""
+    def _ruled(self, site: Site, candidates: list[Candidate]) -> Decision | None:
+        def rivals(nodes: Collection[Node]) -> Iterator[list[Site]]:
+            for sites in site.rivals(nodes):
+                yield [rival for rival in sites if _place(rival) not in self._refuted]
 
-        def cut() -> Iterator[Batch]:
-            for group, cutouts in self._waiting.items():
-                items = list(cutouts.items())
-                for number in range(math.ceil(len(items) / _PER_JOB)):
-                    yield Batch(self._costs[group] / (1 + number), dict(items[number * _PER_JOB :][:_PER_JOB]))
+        return self._by_rules(replace(site, candidates=candidates, rivals=rivals)) if candidates else None
 
-        return sorted(cut(), key=lambda batch: -batch.cost)
+    def _evidence(self, site: Site) -> _Evidence:
+        evidence = _Evidence()
+        for candidate, change in site.drafts():
+            cutout = Cutout(change, adjoining_layers(site.scope, change.removed))
+            key = cache_key(self._cache, cutout)
+            trial = self._cache.get(key)
+            if trial is None:
+                evidence.untimed.append(candidate)
+                if all(info.dtype and info.size for info in cutout.samples.values()):
+                    self.queue.add(_place(site), key, cutout, self._rules(change))
+            elif trial.problem == NOT_TIMED:
+                evidence.untimed.append(candidate)
+                evidence.why_untimed = trial.detail
+            elif trial.problem:
+                evidence.failed.append((candidate, trial))
+            else:
+                evidence.timed.append(_Timed(candidate, change, trial))
+        return evidence
+
+    def _decide(self, site: Site, evidence: _Evidence, ruled: Decision | None) -> Decision | None:
+        """A measured win, or else an estimated one. Without either, the best-founded reason to do nothing."""
+        if winners := [each for each in evidence.timed if each.wins]:
+            return max(winners, key=lambda each: each.saving_us).decision()
+        if evidence.timed or evidence.failed:
+            ruled = self._ruled(site, evidence.untimed)
+        if ruled is not None and (ruled.change is not None or not evidence.timed):
+            return replace(ruled, message=f"{evidence.why_untimed}; {ruled.message}")
+        if evidence.timed:
+            return max(evidence.timed, key=lambda each: each.saving_us).decision()
+        if evidence.failed:
+            candidate, trial = evidence.failed[0]
+            return Decision(trial.problem, "no candidate is usable", candidate)
+        return None

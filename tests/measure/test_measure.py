@@ -52,7 +52,7 @@ def backend(monkeypatch):
 
     identity = {"gpu": "pretend", "engine": "tensorrt", "version": "0", "driver": "0"}
     fake = SimpleNamespace(identity=identity, run=run, jobs=[], error=None, mismatch=0.001)
-    monkeypatch.setattr(benchmarking, "open_backend", lambda trtexec, progress: nullcontext(fake))
+    monkeypatch.setattr(benchmarking, "open_backend", lambda trtexec: nullcontext(fake))
     return fake
 
 

@@ -58,7 +58,8 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def trtexec(tmp_path, write):
+def trtexec(tmp_path, write, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return lambda version: [sys.executable, "-IS", write("trt exec.py", SCRIPT), str(tmp_path / "calls"), version]
 
 
