@@ -1,0 +1,126 @@
+"""Reads linear nodes as convolutions, and writes the merged one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from rewriter.pass_api import (
+    Axis,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Refusal,
+    Refused,
+    integers,
+    value_of,
+    weights_refusal,
+    window,
+)
+
+from ..common.affine import affine_of, is_affine
+from ..merge_siblings import KEPT_APART
+from .maps import Map, Values, averaging, per_channel
+
+MERGED = "merged-linear"
+_LINEAR = {"Conv", "AveragePool", "Pad", "BatchNormalization", "Add", "Sub", "Mul", "Div"}
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: Node
+    source: str
+    map: Map
+
+    @property
+    def has_window(self) -> bool:
+        return self.node.op in ("Conv", "AveragePool")
+
+
+def is_open(node: Node) -> bool:
+    """Whether a node is the model's own, or comes only from passes that a merge does not undo."""
+    return len(node.made_by) == node.marks.count(MERGED) + node.marks.count(KEPT_APART)
+
+
+def _convolution(node: Node, conv: Convolution, edit: Edit) -> Values:
+    bias = value_of(edit, node.inputs[2]) if node.input(2) else np.zeros(conv.outputs)
+    return value_of(edit, node.inputs[1]).astype(np.float64), bias.astype(np.float64)
+
+
+def _scaling(node: Node, source: str, conv: Convolution, edit: Edit) -> Values:
+    scale, shift = (np.broadcast_to(each, conv.outputs) for each in affine_of(edit, node, source))
+    return scale.reshape(-1, 1, *conv.kernel), shift
+
+
+def _pool_axes(graph: Graph, node: Node) -> Sequence[Axis] | None:
+    """Only of a pool that always divides by the size of its whole window."""
+    axes = window(node, node.attribute("kernel_shape"), (graph.info(node.inputs[0]).shape or ())[2:])
+    if axes is None or (node.attribute("ceil_mode") and any(axis.stride > 1 for axis in axes)):
+        return None
+    pads = any(axis.begin or axis.end for axis in axes)
+    return None if pads and not node.attribute("count_include_pad") else axes
+
+
+def _pad_axes(graph: Graph, node: Node, rank: int) -> Sequence[Axis] | None:
+    pads = integers(graph, node, 1, "pads") or []
+    value = graph.constant(node.inputs[2]) if node.input(2) else node.attribute("value", 0)
+    if node.attribute("mode", "constant") != "constant" or value is None or np.any(value) or node.input(3):
+        return None
+    if len(pads) != 2 * rank or min(pads) < 0 or any(pads[:2] + pads[rank : rank + 2]):
+        return None
+    return [Axis(begin=pads[axis], end=pads[axis + rank]) for axis in range(2, rank)]
+
+
+def _map_of(graph: Graph, node: Node, source: str) -> Map | None:
+    if node.op == "Conv":
+        conv = graph.convolution(node)
+        return None if conv is None else Map(conv, bool(node.input(2)), partial(_convolution, node, conv))
+    shape = graph.info(source).shape or ()
+    if len(shape) < 3 or not isinstance(channels := shape[1], int) or not channels:
+        return None
+    if node.op in ("AveragePool", "Pad"):
+        axes = _pool_axes(graph, node) if node.op == "AveragePool" else _pad_axes(graph, node, len(shape))
+        return None if axes is None else averaging(channels, axes)
+    if not is_affine(graph, node, source, channels, len(shape)):
+        return None
+    conv = per_channel(channels, [Axis()] * (len(shape) - 2))
+    return Map(conv, node.op not in ("Mul", "Div"), partial(_scaling, node, source, conv))
+
+
+def layer_of(graph: Graph, node: Node | None) -> Layer | None:
+    """A node that computes a convolution of one of its inputs."""
+    if node is None or node.op not in _LINEAR or not is_open(node):
+        return None
+    is_swapped = node.op in ("Add", "Sub", "Mul") and graph.is_constant(node.input(0))
+    source = node.input(1 if is_swapped else 0)
+    found = _map_of(graph, node, source)
+    if found is None or any(axis.same for axis in found.conv.axes):
+        return None
+    return Layer(node, source, found)
+
+
+def unmergeable(graph: Graph, layers: Sequence[Layer]) -> Refusal | None:
+    """Why the weights of some layers cannot be added or multiplied; None if they can."""
+    for node in (layer.node for layer in layers if layer.node.op == "Conv"):
+        if refusal := weights_refusal(graph, node):
+            return refusal
+        if not all(graph.is_constant(name) for name in node.inputs[1:] if name):
+            return Refusal(node, "quantization-would-change", "its weights are quantized")
+    return None
+
+
+def emit(edit: Edit, like: Node, source: str, merged: Map) -> str:
+    """A copy of the Conv `like` that computes `merged`."""
+    dtype = value_of(edit, like.inputs[1]).dtype
+    with np.errstate(all="ignore"):
+        weights, bias = (array.astype(dtype) for array in merged.values(edit))
+    if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
+        raise Refused("out-of-range", "the merged weights would not be finite in their type")
+    inputs = [source, edit.store(weights, like.inputs[1])]
+    if merged.has_bias:
+        inputs.append(edit.store(bias, like.input(2) or f"{like.name}/bias"))
+    return edit.clone(like, inputs, **merged.conv.attributes())[0]
