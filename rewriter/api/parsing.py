@@ -121,9 +121,7 @@ def parser_findings(run: Run) -> list[Finding]:
     original = as_read(run.model)
     before = _summary(run, original)
     if before is None:
-        raise MeasureError(
-            "--parse needs a TensorRT that starts here; trt-rewriter[tensorrt-rtx] needs no GPU"
-        )
+        raise MeasureError("--parse needs a TensorRT that starts here; trt-rewriter[tensorrt-rtx] needs no GPU")
     if before.parses:
         return []
     after = (_of_result(run) if run.output.changed else None) or before

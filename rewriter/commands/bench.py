@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rewriter.commands.options import add_options, settings
 from rewriter.errors import InputError
-from rewriter.files import require_writable, write_text
+from rewriter.files import is_same_file, require_apart, require_writable, write_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +24,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def _check_report(report: Path, sources: list[str]) -> None:
+def _check_report(report: Path, models: list[str], others: list[str]) -> None:
+    from rewriter.api.destinations import data_files
+    from rewriter.graph.load import load
+
     if report.suffix.lower() != ".json":
         raise InputError(f"bench writes its report as JSON; end the name {report} with .json")
-    if any(report.resolve() == Path(source).resolve() for source in sources):
+    if any(is_same_file(report, source) for source in [*models, *others]):
         raise InputError(f"the report would overwrite the input {report}")
     require_writable(report)
+    if report.exists():
+        for model in models:
+            require_apart(report, data_files(load(model)))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -41,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
     if not models and not exports:
         raise InputError("give a model to time, or trtexec's files with --read-times or --read-profile")
     options = settings(args, [*models, *exports][0])
-    precision, shapes = options.get("precision", "fp16"), options.get("shapes")
+    precision, shapes = options.get("precision"), options.get("shapes")
     if args.report:
-        _check_report(Path(args.report), [*models, *exports, *filter(None, [options.get("inputs")])])
+        _check_report(Path(args.report), models, [*exports, *filter(None, [options.get("inputs")])])
     if exports:
         if args.profile and not args.read_profile:
             raise InputError("--profile needs --read-profile when the times come from trtexec's files")

@@ -16,7 +16,7 @@ import numpy as np
 from rewriter.config.choices import PRECISIONS
 from rewriter.errors import InputError, MeasureError, unknown
 from rewriter.files import PathLike
-from rewriter.graph.inputs import Shapes, real_inputs, sample_shapes, shape_sets, show
+from rewriter.graph.inputs import Shapes, given_sets, real_inputs, sample_shapes, shape_sets, show, usual_precision
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
 from rewriter.graph.sampling import assume
@@ -82,8 +82,8 @@ def _run(shapes: dict[str, Shape], samples: Sequence[Sequence[float]]) -> Run:
     return Run(shapes, [statistics.median(each) for each in samples], ratio(*samples) if len(samples) == 2 else None)
 
 
-def _require_precision(precision: str) -> None:
-    if precision not in PRECISIONS:
+def _require_precision(precision: str | None) -> None:
+    if precision is not None and precision not in PRECISIONS:
         raise unknown("precision", str(precision), PRECISIONS)
 
 
@@ -96,20 +96,20 @@ def _require_same_inputs(models: Sequence[Model]) -> None:
 
 
 def _shapes(
-    models: Sequence[Model], shapes: Shapes | None, feeds: Sequence[Mapping[str, Array]]
+    models: Sequence[Model], shapes: Shapes | str | None, feeds: Sequence[Mapping[str, Array]]
 ) -> tuple[list[dict[str, Shape]], list[str]]:
     """The sets to time at, and notes. A size comes from `shapes`, the user's data, either model, or a guess."""
     for feed in feeds:
         shape_sets(models[0], {name: array.shape for name, array in feed.items()})
-    shape_sets(models[0], shapes)
+    shape_sets(models[0], given_sets(shapes))
     fixed = {name: i.static for m in models for name, i in real_inputs(m).items() if i.static is not None and i.size}
     sets, notes = [], []
-    for given in [shapes] if isinstance(shapes, Mapping) else shapes or [{}]:
+    for given in given_sets(shapes):
         feed = matching(feeds, {name: tuple(shape) for name, shape in given.items()})
         chosen, assumed = sample_shapes(models[0], {**fixed, **{n: a.shape for n, a in feed.items()}, **given}, False)
         shape_sets(models[-1], chosen)
-        for name in real_inputs(models[0]).keys() - chosen.keys():
-            raise InputError(f"the model does not say what shape '{name}' has; give it with --shape")
+        if unsized := [name for name in real_inputs(models[0]) if name not in chosen]:
+            raise InputError(f"the model does not say what shape '{unsized[0]}' has; give it with --shape")
         if feeds and not feed:
             sizes = " ".join(f"{name}:{show(shape)}" for name, shape in chosen.items())
             notes.append(f"none of the given inputs has the shapes {sizes}, so random data was used there")
@@ -127,7 +127,7 @@ def _sampled(source: Any, shapes: Shapes | None) -> Model:
 def make_job(
     models: Sequence[Model],
     folder: Path,
-    shapes: Shapes | None,
+    shapes: Shapes | str | None,
     precision: str,
     inputs: Any,
     plugins: Sequence[PathLike],
@@ -158,8 +158,8 @@ def bench(
     a: Any,
     b: Any = None,
     *,
-    precision: str = "fp16",
-    shapes: Shapes | None = None,
+    precision: str | None = None,
+    shapes: Shapes | str | None = None,
     inputs: PathLike | None = None,
     profile: bool = False,
     plugins: Sequence[PathLike] = (),
@@ -168,11 +168,13 @@ def bench(
 ) -> Benchmark:
     """Build and time `a`, and `b` if given; each is a path or a ModelProto.
 
+    `precision` defaults to "int8" if `a` has Q/DQ pairs, and else to "fp16".
     Raises InputError for bad input, before it looks for a GPU, and MeasureError if a model cannot be timed.
     """
     _require_precision(precision)
     models = [load(source) for source in ((a,) if b is None else (a, b))]
     _require_same_inputs(models)
+    precision = precision or usual_precision(models[0])
     with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
         job, notes = make_job(models, Path(folder), shapes, precision, inputs, plugins, trtexec)
         paths, sets = job.models, job.shapes
@@ -198,8 +200,8 @@ def from_exports(
     layer_info: Sequence[PathLike] = (),
     models: Sequence[Any] = (),
     *,
-    precision: str = "fp16",
-    shapes: Shapes | None = None,
+    precision: str | None = None,
+    shapes: Shapes | str | None = None,
 ) -> Benchmark:
     """A benchmark from files that trtexec exported. Each list is empty or has one entry for each model."""
     _require_precision(precision)
@@ -208,6 +210,7 @@ def from_exports(
     if {len(each) for each in (times, profiles, layer_info, models) if each} not in ({1}, {2}):
         raise InputError("give each kind of trtexec file once for each model, for one model or two")
     loaded = [load(source) for source in models]
+    precision = precision or (usual_precision(loaded[0]) if loaded else "fp16")
     sets, notes = _shapes(loaded, shapes, []) if loaded else ([{}], [])
     if len(sets) > 1:
         raise InputError("trtexec's files hold one run; give one shape for each input")

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rewriter.report.terminal import plain, table
 
 _LAYERS_SHOWN = 25
 _NAME_WIDTH = 56
+_KINDS = {
+    "yes": "on Tensor Cores",
+    "no": "in kernels without Tensor Cores",
+    "copy": "in reformats and copies",
+    "unknown": "in other layers",
+}
 
 
 def _duration(us: float) -> str:
@@ -43,39 +49,63 @@ def _label(layer: Mapping[str, Any]) -> str:
     nodes = layer["nodes"]
     text = plain(layer["name"] if layer["reformat"] or not nodes else nodes[0])
     text = text if len(text) <= _NAME_WIDTH else f"...{text[3 - _NAME_WIDTH :]}"
-    return text + (f" and {len(nodes) - 1} more" if len(nodes) > 1 and not layer["reformat"] else "")
+    if len(nodes) > 1 and not layer["reformat"]:
+        return f"{text} and {len(nodes) - 1} more"
+    return text
+
+
+def _is_judged_by_rate(layer: Mapping[str, Any]) -> bool:
+    return layer["tensor_cores"] == "yes" and not layer["evidence"].startswith("kernel ")
+
+
+def _tensor_cores(layer: Mapping[str, Any]) -> str:
+    if layer["reformat"]:
+        return "copy"
+    if _is_judged_by_rate(layer):
+        return "yes*"
+    return "-" if layer["tensor_cores"] == "unknown" else str(layer["tensor_cores"])
+
+
+def _shares(layers: Sequence[Mapping[str, Any]]) -> str:
+    shares = dict.fromkeys(_KINDS.values(), 0.0)
+    for layer in layers:
+        shares[_KINDS["copy" if layer["reformat"] else layer["tensor_cores"]]] += layer["share"]
+    return ", ".join(f"{share:.1%} {kind}" for kind, share in shares.items() if share)
 
 
 def _profile(profile: Mapping[str, Any], title: str) -> list[str]:
     layers = profile["layers"]
-    if not layers:
+    if not any(layer["share"] for layer in layers):
         return [f"{title}: no times."]
     shown, rest = layers[:_LAYERS_SHOWN], layers[_LAYERS_SHOWN:]
     rows = [
         [
-            str(number),
             _label(layer),
             _duration(layer["us"]),
             f"{layer['share']:.1%}",
             _rate(layer["flops_per_s"], 1e12),
             _rate(layer["bytes_per_s"], 1e9),
-            "no (copy)" if layer["reformat"] else layer["tensor_cores"],
+            _tensor_cores(layer),
         ]
-        for number, layer in enumerate(shown, 1)
-    ]
-    lines = [
-        f"{title}, slowest first:",
-        table(["#", "layer", "time", "share", "TFLOP/s", "GB/s", "Tensor Cores"], rows),
+        for layer in shown
     ]
     if rest:
-        lines.append(f"{len(rest)} more take {sum(layer['share'] for layer in rest):.1%}; --report FILE.json has all.")
-    lines.append(f"Reformats and copies take {profile['reformat_share']:.1%} of the time.")
-    evidence: dict[str, list[str]] = {}
-    for number, layer in enumerate(shown, 1):
-        if not layer["reformat"] and (layer["flops_per_s"] or layer["tensor_cores"] != "unknown"):
-            evidence.setdefault(f"{layer['tensor_cores']}: {plain(layer['evidence'])}", []).append(str(number))
-    lines += [f"Tensor Cores in #{', #'.join(numbers)}? {text}" for text, numbers in evidence.items()]
-    return lines + [f"hint: {_label(layer)}: {layer['hint']}" for layer in layers if layer["hint"]]
+        us, share = sum(layer["us"] for layer in rest), sum(layer["share"] for layer in rest)
+        rows.append([f"({len(rest)} more)", _duration(us), f"{share:.1%}", "", "", ""])
+    return [f"{title}: {_shares(layers)}.", table(["layer", "time", "share", "TFLOP/s", "GB/s", "Tensor Cores"], rows)]
+
+
+def _footnotes(profiles: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What holds for all the tables, said once."""
+    shown = [layer for profile in profiles for layer in profile["layers"][:_LAYERS_SHOWN]]
+    legend = "Tensor Cores are told by the kernel's name"
+    if any(map(_is_judged_by_rate, shown)):
+        legend += ", or (*) by a rate that the card cannot reach without them"
+    lines = [f"{legend}. --report FILE.json has every layer, with its evidence."]
+    for profile, name in zip(profiles, "AB", strict=False):
+        prefix = f"hint for {name}" if len(profiles) > 1 else "hint"
+        lines += [f"{prefix}: {_label(layer)}: {layer['hint']}" for layer in profile["layers"] if layer["hint"]]
+    return lines
 
 
 def render(benchmark: Mapping[str, Any]) -> str:
@@ -87,7 +117,10 @@ def render(benchmark: Mapping[str, Any]) -> str:
         lines = [plain(f"{backend['gpu']}, {backend['engine']} {backend['version']}, {benchmark['precision']}")]
     if runs:
         lines.append(_runs(runs))
-        lines += [_outputs(benchmark)] if runs[0]["speedup"] else []
+        if runs[0]["speedup"]:
+            lines.append(_outputs(benchmark))
     for profile, name in zip(profiles, "AB", strict=False):
-        lines += ["", *_profile(profile, f"Layers of {name}" if len(profiles) > 1 else "Layers")]
+        lines += ["", *_profile(profile, f"Time of {name}" if len(profiles) > 1 else "Time")]
+    if profiles:
+        lines += ["", *_footnotes(profiles)]
     return "\n".join([*lines, *(f"note: {plain(note)}" for note in benchmark["notes"])])

@@ -302,8 +302,27 @@ def test_outputs_that_overflow_are_not_compared(backend, job):
     assert second.mismatch is None and "--inputs" in second.notes[0]
 
 
+def test_a_build_over_the_jobs_limit_costs_only_its_own_model(backend, job):
+    first, slow = backend.run(job({}, {"fails": "hang"}, build_seconds=1))
+    assert first.median() == 400 and slow.timed_out
+
+
+def test_builds_are_counted_on_request(backend, job, capsys):
+    backend.run(job({}, {}, progress=True))
+    assert "building engines: 0 of 2 done" in capsys.readouterr().err
+
+
+def test_classic_builds_run_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(local, "installed_engines", lambda: ["tensorrt"])
+    monkeypatch.setattr(local, "_cores", lambda: 16)
+    with local.LocalBackend(__name__) as classic:
+        assert classic.workers == 1
+
+
 def test_a_hang_is_an_error_and_a_closed_pool_starts_nothing(job):
     with pool(silence=0.3) as backend:
-        assert "did not answer" in backend.run(job({"fails": "hang"}))[0].error
+        hung, skipped = backend.run(job({"fails": "hang"}, {}))
+        assert "did not answer" in hung.error and "not built" in skipped.error
+        assert hung.timed_out and skipped.timed_out
     with pytest.raises(MeasureError, match="stopped"):
         backend.run(job({}))

@@ -106,5 +106,15 @@ def test_the_text_answers_the_questions_and_cannot_steer_the_terminal(model):
     identity = {"gpu": "pretend", "engine": "tensorrt", "version": "0"}
     text = render(Benchmark(identity, "fp16", [], [], None, [explain(layers, model, CARD, "fp16")]).to_dict())
     assert "\x1b" not in text
-    for expected in ("Tensor Cores in #2? yes: kernel hmma", "copies take 5.0%", "hint: mine", "27 more"):
-        assert expected in text
+    assert "Time: 15.0% on Tensor Cores, 5.0% in reformats and copies, 80.0% in other layers." in text
+    assert "hint: mine" in text and "(27 more)" in text
+
+
+def test_what_holds_for_many_layers_is_said_once(model):
+    layers = [LayerTime(f"conv{i}", 10, {"TacticName": f"hmma_{i}"}) for i in range(30)]
+    profile = explain([LayerTime("/net/conv[0]", 150), *layers], model, CARD, "fp16")
+    identity = {"gpu": "pretend", "engine": "tensorrt", "version": "0"}
+    lines = render(Benchmark(identity, "fp16", [], [], None, [profile, profile]).to_dict()).splitlines()
+    assert [line.split()[0] for line in lines if "Tensor Cores" in line] == ["Time", "layer", "Time", "layer", "Tensor"]
+    assert [line.split()[-1] for line in lines if line.startswith(("/net", "conv0"))] == ["yes*", "yes"] * 2
+    assert "(*)" in lines[-1]

@@ -16,6 +16,7 @@ from rewriter.measure.backends import open_backend
 from rewriter.measure.bench import bench, from_exports
 from rewriter.measure.exports import read_layer_info, read_profile, read_times
 from rewriter.measure.jobs import Job
+from rewriter.measure.timing_cache import CacheFile
 from rewriter.report.timing import render
 
 PROFILE = """[
@@ -43,6 +44,9 @@ for flag, text in {
 }.items():
     if flag in flags:
         pathlib.Path(flags[flag]).write_text(text)
+if "timingCacheFile" in flags:
+    with open(flags["timingCacheFile"], "a") as stream:
+        stream.write("built ")
 if "saveEngine" in flags:
     pathlib.Path(flags["saveEngine"]).write_bytes(model)
 """
@@ -138,7 +142,7 @@ def test_the_command_reads_exported_files(write, capsys):
     assert main(["bench", "--read-times", a, "--read-times", b]) == 0
     assert main(["bench", "--read-profile", write("p.json", PROFILE), "--read-layers", write("l.json", [LAYER])]) == 0
     text = capsys.readouterr().out
-    assert "1.50x" in text and "not compared" in text and "yes: kernel sm80" in text
+    assert "1.50x" in text and "not compared" in text and "% on Tensor Cores" in text
     assert main(["bench", "--read-layers", a]) == 2
     assert main(["bench", "--read-times", a, "--read-times", b, "--read-profile", a]) == 2
     assert main(["bench", "--read-times", a, "--report", a]) == 2
@@ -156,6 +160,20 @@ def test_models_alternate_and_no_shell_sees_the_arguments(trtexec, tmp_path):
     assert {"--fp16", f"--minShapes='{name}':1x8", f"--optShapes='{name}':2x8"} <= set(build)
     assert [run[0].removesuffix("model.engine")[-2] for run in runs[:4]] == list("0110")
     assert "--useCudaGraph" in runs[0]
+
+
+def test_the_timing_cache_grows_across_builds_and_runs(trtexec):
+    for _ in range(2):
+        bench(model("Relu"), model("Abs"), shapes="x:1x8", trtexec=trtexec("8502"))
+    assert CacheFile("Pretend", "8.5.2").read() == b"built " * 4
+
+
+def test_a_report_does_not_overwrite_external_data(tmp_path, capsys):
+    weighty = model("Relu")
+    weighty.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(999, np.float32), "w"))
+    onnx.save(weighty, tmp_path / "m.onnx", save_as_external_data=True, location="data.json")
+    assert main(["bench", str(tmp_path / "m.onnx"), "--report", str(tmp_path / "data.json")]) == 2
+    assert "external data" in capsys.readouterr().err
 
 
 def test_version_11_gets_no_precision_flag_and_one_failure_spares_the_rest(trtexec, tmp_path):

@@ -1,0 +1,123 @@
+"""Measuring on a real GPU, with whichever TensorRT is installed. Without one, all is skipped.
+
+The models are tiny and alike, so that classic TensorRT's timing cache spares most of the work. This file needs only
+pytest and the installed package: `pytest --noconftest tests/measure/test_gpu.py`.
+"""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import rewriter
+from rewriter.commands import main
+from rewriter.measure import bench as benchmarking
+from rewriter.measure.backends import open_backend
+from rewriter.measure.jobs import Job
+from rewriter.measure.timing_cache import CacheFile
+from rewriter.tune import tuner
+
+pytestmark = pytest.mark.gpu
+SHAPE = (4, 16, 256)
+
+
+def conv1d(gain=1.0, batch=SHAPE[0]):
+    weights = gain * np.random.default_rng(0).standard_normal((16, 16, 3), np.float32) / 7
+    node = helper.make_node("Conv", ["x", "w"], ["y"], "conv", pads=[1, 1])
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, (batch, *SHAPE[1:])) for name in "xy")
+    graph = helper.make_graph([node], "g", [x], [y], [numpy_helper.from_array(weights, "w")])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
+
+
+def saved(model, path):
+    onnx.save(model, path)
+    return path
+
+
+class Shared:
+    """Lends the module's backend, since a new process's first classic build takes a quarter of a minute."""
+
+    def __init__(self, backend):
+        self.backend = backend
+
+    def __enter__(self):
+        return self.backend
+
+    def __exit__(self, *exception):
+        pass
+
+
+@pytest.fixture(scope="module", autouse=True)
+def backend(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        try:
+            opened = open_backend()
+        except rewriter.MeasureError as error:
+            if "no usable GPU" not in str(error) and "is not installed" not in str(error):
+                raise
+            pytest.skip(str(error))
+        with opened:
+            for module in (benchmarking, tuner):
+                patch.setattr(module, "open_backend", lambda trtexec: Shared(opened))
+            yield opened
+
+
+def test_equal_models_agree_and_take_about_as_long():
+    result = rewriter.bench(conv1d(), conv1d())
+    assert result.outputs_agree and result.mismatch < 0.01
+    assert all(0.5 < us < 10_000 for us in result.runs[0].median_us)
+    assert 0.5 < result.speedup.value < 2
+    assert not result.notes
+
+
+def test_the_command_profiles_and_sees_a_wrong_engine(tmp_path, capsys):
+    a, b = saved(conv1d(), tmp_path / "a.onnx"), saved(conv1d(gain=2.0), tmp_path / "b.onnx")
+    assert main(["bench", str(a), str(b), "--profile", "--report", str(tmp_path / "r.json")]) == 1
+    assert "DIFFER" in capsys.readouterr().out
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert report["mismatch"] == pytest.approx(1, abs=0.02)
+    layers = report["profiles"][0]["layers"]
+    assert sum(layer["share"] for layer in layers) == pytest.approx(1)
+    assert any("conv" in layer["nodes"] and layer["flops_per_s"] for layer in layers)
+
+
+def test_one_dynamic_engine_is_timed_at_each_shape():
+    result = rewriter.bench(conv1d(batch="n"), shapes=[{"x": (2048, *SHAPE[1:])}, {"x": (1, *SHAPE[1:])}])
+    large, small = (run.median_us[0] for run in result.runs)
+    assert large > 2 * small
+
+
+def test_a_model_that_does_not_build_costs_only_itself(backend, tmp_path):
+    broken = conv1d()
+    broken.graph.node[0].op_type = "NoSuchOperator"
+    paths = saved(conv1d(), tmp_path / "a.onnx"), saved(broken, tmp_path / "b.onnx")
+    good, bad = backend.run(Job(paths, ({"x": SHAPE},), rounds=3))
+    assert good.median() > 0 and bad.error and not bad.samples_us
+
+
+def test_a_tuned_model_is_verified_and_a_second_run_times_no_candidate(tmp_path):
+    options = {"passes": ["conv1d-to-conv2d"], "tune": True, "tune_cache": tmp_path / "cache"}
+    first = rewriter.optimize(conv1d(), **options).report.to_dict()
+    assert first["tuning"]["timed"] >= 1
+    assert all("problem" not in contender for contender in first["tuning"]["contenders"])
+    assert first["verification"]["outcome"] == "equivalent"
+    assert rewriter.optimize(conv1d(), verify=False, **options).report.to_dict()["tuning"]["timed"] == 0
+
+
+def test_the_timing_cache_serves_a_new_process(backend, tmp_path):
+    if backend.identity["engine"] != "tensorrt":
+        pytest.skip("TensorRT for RTX times no kernels as it builds")
+    job = Job((saved(conv1d(), tmp_path / "a.onnx"),), ({"x": SHAPE},), rounds=3)
+    backend.run(job)
+    cache = CacheFile(backend.identity["gpu"], backend.identity["version"])
+    stored = cache.read()
+    assert stored
+    with open_backend() as fresh:
+        assert fresh.run(job)[0].median() > 0
+    assert len(cache.read()) >= len(stored)
+    cache.path.write_bytes(b"damaged")
+    assert backend.run(job)[0].median() > 0
+    assert cache.read()
