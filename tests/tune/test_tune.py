@@ -1,7 +1,11 @@
 """The tuner's logic, against a fake backend whose times are made up. None of these numbers is a measurement."""
 
 import contextlib
-import time
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,6 +15,8 @@ from onnx import TensorProto, helper, numpy_helper
 import rewriter
 from rewriter.commands import main
 from rewriter.measure.jobs import Timing
+from rewriter.pass_api import Candidate, Pass, Traits
+from rewriter.targets.base import Judge, Verdict
 from rewriter.tune import tuner
 
 
@@ -30,26 +36,27 @@ def bottlenecks(*widths):
 
 def widths(model):
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    return [shapes[node.input[1]][0] for node in model.graph.node if node.name.startswith("down")]
+    return [
+        shapes[node.input[1]][0] for node in model.graph.node if node.op_type == "Conv" and node.name.startswith("down")
+    ]
 
 
 class Fake:
     workers = 2
 
-    def __init__(self, cost, whole=None, gpu="fake", delay=0.0):
+    def __init__(self, cost, whole=None, gpu="fake"):
         self.identity = {"gpu": gpu, "engine": "tensorrt", "version": "0", "driver": "0"}
-        self.cost, self.whole, self.delay, self.sites = cost, whole, delay, []
+        self.cost, self.whole, self.sites = cost, whole, []
 
     def run(self, job):
-        time.sleep(self.delay)
         models = [onnx.load(path) for path in job.models]
         is_site = models[0].graph.name == "region"
         self.sites += [widths(model) for model in models[1:] if is_site]
         timings = []
         for found in map(widths, models):
             costs = [self.cost.get(width, 100) for width in found]
-            if "crash" in costs:
-                timings.append(Timing(error="the builder crashed"))
+            if "crash" in costs or "slow" in costs:
+                timings.append(Timing(error="the builder stopped", timed_out="slow" in costs))
                 continue
             total = sum(1 if cost == "wrong" else cost for cost in costs)
             totals = [self.whole(found, i) if self.whole and not is_site else total for i in range(len(job.shapes))]
@@ -62,7 +69,8 @@ class Fake:
 def run(monkeypatch, tmp_path):
     def go(model, backend, **options):
         monkeypatch.setattr(tuner, "open_backend", lambda trtexec: contextlib.nullcontext(backend))
-        return rewriter.optimize(model, passes=["pad-channels"], tune=True, tune_cache=tmp_path / "cache", **options)
+        options = {"passes": ["pad-channels"], "tune_cache": tmp_path / "cache", **options}
+        return rewriter.optimize(model, tune=True, **options)
 
     return go
 
@@ -112,12 +120,81 @@ def test_identical_sites_share_timings_and_a_second_run_needs_none(run, tmp_path
     assert (second.sites, len(other.sites)) == ([], 2)
 
 
-def test_the_budget_goes_to_the_costliest_layer(run):
-    backend = Fake({}, delay=1.5)
-    backend.workers = 1
-    result = run(bottlenecks(13, 250, 29), backend, tune_budget=2.4)
-    assert backend.sites == [[256]]
-    assert "the budget left" in result.report.to_dict()["tuning"]["message"]
+@pytest.fixture
+def slow_builder(monkeypatch):
+    """One worker, on a clock that advances only by 20 seconds for each build."""
+    backend, clock = Fake({}), [0]
+    backend.workers, measure = 1, backend.run
+
+    def run(job):
+        clock[0] += 20 * len(job.models)
+        return measure(job)
+
+    backend.run = run
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    return backend
+
+
+def test_the_budget_goes_to_the_costliest_layer_and_no_job_overruns_it(run, slow_builder):
+    result = run(bottlenecks(61, 250, 125), slow_builder, tune_budget=100)  # 60 seconds for jobs of 40
+    assert slow_builder.sites == [[256]]
+    assert "the budget left 2" in result.report.to_dict()["tuning"]["message"]
+    run(bottlenecks(61, 250, 125), slow_builder, tune_budget=100)
+    assert slow_builder.sites == [[256], [128]]
+
+
+def test_identical_sites_count_together(run, slow_builder):
+    run(bottlenecks(250, *[125] * 4), slow_builder, tune_budget=100)
+    assert slow_builder.sites == [[128]]
+
+
+def test_a_build_that_runs_out_of_time_is_left_to_the_rules(run):
+    result = run(bottlenecks(61), Fake({64: "slow"}, whole=lambda found, shape: 100))
+    assert "longer than the budget" in result.report.remarks[0].message
+    assert "build-failed" not in result.report.remarks[0].message
+
+
+def test_the_cache_of_an_earlier_release_is_used(run, tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "data/tuning-cache-v1.jsonl", tmp_path / "cache")
+    backend = Fake({48: 50})
+    assert widths(run(bottlenecks(45), backend).model) == [48]
+    assert not backend.sites
+
+
+class Widen(Pass):
+    """Adds zero filters to a layer of 45, and slices them off."""
+
+    def __init__(self, width, required=False):
+        self.name, self.width, self.order, self.traits = f"widen-{width}", width, width, Traits(required=required)
+
+    def propose(self, graph, context):
+        for node in graph.nodes:
+            if (conv := graph.convolution(node)) and conv.outputs == 45:
+                yield Candidate([node], partial(self.build, node), "widen")
+
+    def build(self, node, edit):
+        weights = edit.weight(node.inputs[1], lambda w: np.pad(w, [(0, self.width - 45), *[(0, 0)] * 3]))
+        [wide] = edit.clone(node, [node.inputs[0], weights])
+        edit.replace(node.outputs[0], edit.slice(wide, {1: (0, 45)}))
+
+
+class WiderIsBetter(Judge):
+    def weigh(self, change):
+        width = max(change.sample(node.outputs[0])[1] for node in change.added)
+        return Verdict(True, (width,), "pays", "wide", gain_us=width, before_us=100)
+
+
+@pytest.mark.parametrize(("cost_of_64", "kept"), [(20, 64), (120, 48)])
+def test_a_site_gives_way_to_a_better_rival_unless_the_times_refute_that(run, monkeypatch, cost_of_64, kept):
+    monkeypatch.setattr(tuner, "_rules_for", lambda backend, judge: WiderIsBetter(replace(judge.target, name="wide")))
+    result = run(bottlenecks(45), Fake({48: 50, 64: cost_of_64}), passes=[Widen(48), Widen(64)])
+    assert widths(result.model) == [kept]
+
+
+def test_a_model_that_builds_only_when_repaired_is_tuned_against_its_repair(run):
+    result = run(bottlenecks(45), Fake({45: "crash"}), passes=[Widen(48, required=True)])
+    assert widths(result.model) == [48]
+    assert result.report.to_dict()["tuning"]["kept"] == "original"
 
 
 def test_a_foreign_file_is_not_used_as_the_cache(run, tmp_path):
