@@ -1,4 +1,4 @@
-"""fold-outputs and fold-resize: every candidate against ONNX Runtime, and the forms that they are meant to reach."""
+"""fold-outputs, fold-resize and gather-taps: every candidate against ONNX Runtime, and the forms to be reached."""
 
 import oracle
 import pytest
@@ -6,6 +6,8 @@ from folding import SEEDS, activation, candidates, chosen, copies
 from hypothesis import given
 from nets import FP32, Net
 from random_graphs import random_input, random_net, random_window
+
+import rewriter
 
 
 def resized(net, x, scales, **attributes):
@@ -129,3 +131,52 @@ def test_an_upsampler_stays_folded_through_its_output_layer():
     after = chosen(net, net.same(y, 3), "fold-resize", form="folded", block="4x4")
     assert oracle.weight_shapes(after) == [(64, 16, 3, 3), (48, 64, 4, 4)]
     assert copies(after) == ["Transpose"]
+
+
+@given(SEEDS)
+def test_the_taps_of_any_filter_bank_are_gathered_with_no_copy(rng):
+    net, kernel = random_net(rng), rng.choice([64, 65, 100, 256])
+    pads = [rng.choice([0, 1, 16, kernel // 2, rng.randrange(kernel)]) for _ in range(2)]
+    length = max(kernel - sum(pads), 1) + rng.randrange(70)
+    x = net.input(2, rng.choice([1, 2, 3]), rng.choice([length, (length, length + rng.randrange(1, 40))]))
+    y = net.conv(x, 5, kernel, rng.random() < 0.5, strides=[rng.choice([1, 2, 5, 12, 16, 48, 128])], pads=pads)
+    found = candidates(net, y, "gather-taps")
+    assert found
+    for _, after in found:
+        assert not copies(after)
+        assert oracle.weight_shapes(after)[1][1] % 8 == 0
+
+
+@given(SEEDS)
+def test_the_taps_of_any_stem_are_gathered_with_no_copy(rng):
+    net, kernel = random_net(rng), [rng.choice([5, 7, 8, 16]) for _ in range(2)]
+    pads = [rng.randrange(size) for size in kernel * 2]
+    x = random_input(rng, net, rng.choice([3, 4]), kernel)
+    found = candidates(net, net.conv(x, 5, kernel, strides=[rng.choice([2, 4, 6]), 2], pads=pads), "gather-taps")
+    assert found
+    assert not any(copies(after) for _, after in found)
+
+
+def test_one_model_with_gathered_taps_serves_every_length():
+    net = Net()
+    before = net.model(net.conv(net.input(1, 1, (40, 41), name="x"), 3, 70, strides=[24], pads=[35, 34]))
+    feeds = [{"x": net.random.standard_normal((1, 1, length), "float32")} for length in range(1, 60)]
+    found = {params["block"]: after for params, after in oracle.every_candidate(before, "gather-taps")}
+    assert list(found) == ["8", "16", "32"]
+    for after in found.values():
+        oracle.assert_equivalent(before, after, feeds)
+
+
+def test_a_patch_embedding_stays_on_the_dla_in_two_strides():
+    net = Net()
+    before = net.model(net.conv(net.input(1, 3, 64, 64), 32, 16, strides=[16, 16]))
+    after = rewriter.optimize(before, target="orin-dla").model
+    assert [node.op_type for node in after.graph.node] == ["Conv", "Conv"]
+    assert max(max(oracle.attribute(node, "strides")) for node in after.graph.node) <= 8
+
+
+def test_the_filters_of_an_stft_share_their_gathered_taps():
+    net = Net()
+    x = net.input(2, 1, 400)
+    y = net.op("Mul", *(net.conv(x, 9, 128, strides=[32]) for _ in range(2)))
+    assert oracle.weight_shapes(chosen(net, y, "gather-taps", block="32")) == [(32, 1, 32), (9, 32, 4), (9, 32, 4)]
