@@ -13,6 +13,7 @@ from rewriter.pass_api import (
     Candidate,
     Context,
     Convolution,
+    Dim,
     Edit,
     Graph,
     Node,
@@ -52,12 +53,17 @@ class FoldDilation(Pass):
             elif most == 1:
                 yield Refusal(node, "uneven-padding", f"{conv}: its pads have no factor in common with its dilation")
             else:
-                dividing = [n for n in range(2, min(most, _FAR) + 1) if shape and most % n == 0 and shape[2] % n == 0]
-                for factor in dict.fromkeys([*dividing[-1:], most]):
-                    summary = f"fold the dilation of {conv} by {factor}"
-                    yield Candidate(
-                        [node], partial(_build, node, conv, factor), summary, {"factor": factor}, f"{len(conv.axes)}d"
-                    )
+                for factor in _factors(most, shape[2] if shape else None):
+                    build, summary = partial(_build, node, conv, factor), f"fold the dilation of {conv} by {factor}"
+                    yield Candidate([node], build, summary, {"factor": factor}, f"{len(conv.axes)}d")
+
+
+def _factors(most: int, length: Dim | None) -> list[int]:
+    """The longest short row that divides the length, and so needs no padding, and the longest row of all."""
+    if length is None:
+        return [most]
+    dividing = [n for n in range(2, min(most, _FAR) + 1) if most % n == 0 and length % n == 0]
+    return list(dict.fromkeys([*dividing[-1:], most]))
 
 
 def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:

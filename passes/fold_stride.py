@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import MappingProxyType
 
@@ -28,7 +28,11 @@ from .common.polyphase import Folded, output_length, resized, with_explicit_pads
 from .common.traits import FOLDED, only_on_rtx
 
 _THIN = 32  # input channels of a group, above which a strided convolution already has a fast kernel
-_WIDEST = 256  # output channels that folding neighbouring outputs may lead to
+_WIDEST_INPUT, _WIDEST = 128, 256  # input and output channels that folding neighbouring outputs may lead to
+
+
+def _is_strided(conv: Convolution) -> bool:
+    return not conv.transposed and any(axis.stride > 1 for axis in conv.axes)
 
 
 class FoldStride(Pass):
@@ -38,30 +42,39 @@ class FoldStride(Pass):
     traits_by_kind = MappingProxyType({"stem": only_on_rtx(traits)})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (
-            yield from convolutions(graph, lambda c: not c.transposed and any(a.stride > 1 for a in c.axes))
-        ):
+        for node, conv in (yield from convolutions(graph, _is_strided)):
             if UNSHUFFLED in node.marks:
                 continue
             if any(axis.begin >= axis.span for axis in conv.axes):
                 yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
                 continue
-            folded = conv.inputs * math.prod(axis.stride for axis in conv.axes)
-            thin = conv.inputs // conv.groups <= _THIN and not conv.depthwise
-            widths = [1] + [
-                w for w in (2, 4, 8, 16, 32, 64) if thin and folded * w <= 128 and conv.outputs * w <= _WIDEST
-            ]
             multiples = (context.multiple,) if context.multiple else context.target.multiples[:3]
-            for width in widths:
-                paddings = {round_up(folded * width, m): m for m in reversed(multiples)} if conv.groups == 1 else {0: 1}
-                for channels, multiple in sorted(paddings.items()):
-                    # Twice the outputs at a time would fit the same channels, and halve a long kernel.
-                    sparse = width < widths[-1] and 2 * width * max(folded, conv.outputs) <= channels
-                    if sparse and _kind(conv) == "filter-bank" and (width, multiple) != (1, multiples[0]):
-                        continue
-                    summary = f"fold the stride of {conv} into channels" + f", {width} outputs at a time" * (width > 1)
-                    build = partial(_build, node, conv, width, multiple, multiples[0])
-                    yield Candidate([node], build, summary, {"width": width, "multiple": multiple}, _kind(conv))
+            yield from _candidates(node, conv, multiples)
+
+
+def _candidates(node: Node, conv: Convolution, multiples: Sequence[int]) -> Iterator[Candidate]:
+    folded = conv.inputs * math.prod(axis.stride for axis in conv.axes)
+    widths = [1]
+    if conv.inputs // conv.groups <= _THIN and not conv.depthwise:
+        widths += [w for w in (2, 4, 8, 16, 32, 64) if folded * w <= _WIDEST_INPUT and conv.outputs * w <= _WIDEST]
+    for width in widths:
+        summary = f"fold the stride of {conv} into channels"
+        if width > 1:
+            summary += f", {width} outputs at a time"
+        for channels, multiple in _paddings(conv, folded * width, multiples):
+            # Twice the outputs at a time would fit the same channels, and halve a long kernel.
+            sparse = width < widths[-1] and 2 * width * max(folded, conv.outputs) <= channels
+            if sparse and _kind(conv) == "filter-bank" and (width, multiple) != (1, multiples[0]):
+                continue
+            build = partial(_build, node, conv, width, multiple, multiples[0])
+            yield Candidate([node], build, summary, {"width": width, "multiple": multiple}, _kind(conv))
+
+
+def _paddings(conv: Convolution, channels: int, multiples: Sequence[int]) -> list[tuple[int, int]]:
+    """Each size that the channels can be rounded up to, with the least multiple that gives it. Groups get none."""
+    if conv.groups > 1:
+        return [(0, 1)]
+    return sorted({round_up(channels, multiple): multiple for multiple in reversed(multiples)}.items())
 
 
 def _kind(conv: Convolution) -> str:

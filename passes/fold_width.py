@@ -36,8 +36,8 @@ _THIN = 32  # channels of a group, on either side
 _LONG = 32  # taps
 _WIDEST = 1024  # channels of a group after folding
 # Operators that can turn a finite value into an infinite one, or into NaN.
-_PARTIAL = {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Div", "Exp", "Log", "Mod", "Pow", "Reciprocal", "Sinh"}
-_PARTIAL |= {"Sqrt", "Tan"}
+_UNBOUNDED = {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Div", "Exp", "Log", "Mod", "Pow", "Reciprocal", "Sinh"}
+_UNBOUNDED |= {"Sqrt", "Tan"}
 
 
 def _is_long(conv: Convolution) -> bool:
@@ -90,14 +90,17 @@ def _candidates(region: Sequence[Node], convs: Mapping[Node, Convolution], axis:
     what = str(conv) if len(convs) == 1 else f"a stack of {len(convs)} convolutions"
     widest = max(max(c.inputs, c.outputs) // c.groups for c in convs.values())
     thinnest = min(min(c.inputs, c.outputs) // c.groups for c in convs.values())
-    kind = "grouped" if conv.groups > 1 and not any(map(_is_long, convs.values())) else ""
+    has_long = any(map(_is_long, convs.values()))
+    kind = "grouped" if conv.groups > 1 and not has_long else ""
     for factor in (4, 2, 8, 16, 32):
-        useful = factor == 4 or factor * thinnest <= 128 or (factor <= 8 and any(map(_is_long, convs.values())))
+        useful = factor == 4 or factor * thinnest <= 128 or (factor <= 8 and has_long)
         sparse = kind == "grouped" and factor > max(4, 2 * max(c.kernel[axis] for c in convs.values()))
         if useful and not sparse and factor * widest <= max(_WIDEST, 4 * widest):
             build = partial(_build, region, convs, axis, factor)
             yield Candidate([first, *region], build, f"fold the width of {what} by {factor}", {"factor": factor}, kind)
-    for taps in (16, 32) if len(convs) == 1 and _is_long(conv) else ():
+    if len(convs) > 1 or not _is_long(conv):
+        return
+    for taps in (16, 32):
         summary = f"split the kernel of {conv} into summed pieces of {taps} taps"
         yield Candidate([first], partial(_split, first, conv, axis, taps), summary, {"taps": taps}, "split-kernel")
 
@@ -115,7 +118,7 @@ class _Stack:
         self.inner = {node.outputs[0] for node in region}
         self.lengths: dict[str, list[Size]] = {}  # unfolded, and never read from a tensor that is being replaced
         self.channels: dict[str, int] = {}
-        self.finite = not any(node.op in _PARTIAL for node in region)
+        self.finite = not any(node.op in _UNBOUNDED for node in region)
         self.mask = functools.cache(self._mask)
 
     def length(self, name: str) -> list[Size]:

@@ -46,7 +46,7 @@ def _is_wanted(conv: Convolution) -> bool:
 
 class GatherTaps(Pass):
     summary = "Gather neighbouring positions into the channels by a small Conv: filter banks, stems, patch embeddings"
-    order = 31
+    order = 29
     traits = Traits(repairs=("dla-stride",), least_gain_us=3, marks=(FOLDED, UNSHUFFLED))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:

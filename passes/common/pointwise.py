@@ -53,7 +53,7 @@ def emit(edit: Edit, node: Node, fold: Fold | Layout, folded: Callable[[str], st
     def convert(name: str) -> str:
         if name in carried:
             return folded(name)
-        if not name or (edit.info(name).size == 1 and axis):
+        if not name or (edit.info(name).size == 1 and node.op != "BatchNormalization"):
             return name
         return edit.weight(name, spread)
 

@@ -17,6 +17,7 @@ from rewriter.pass_api import Array, Axis, Convolution, Edit, Node, Refused, Siz
 _MAX_RANK = 8  # of a tensor in TensorRT
 _MAX_WEIGHTS = 2**26
 _SLAB = 2**22  # bytes of weights that are rearranged at a time
+_BATCH, _GROUP, _POSITION, _CHANNEL, _LENGTH = range(5)  # the order of a folded tensor's axes
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,15 @@ class Fold:
     def _axes(self, batch: Size, channels: int, lengths: Sequence[Size]) -> tuple[list[Size], list[int]]:
         """The unfolded tensor with its axes split, and the order that folds them."""
         blocks = self.groups or channels
-        labelled: list[tuple[int, Size]] = [(0, batch), (1, blocks), (3, channels // blocks)]
-        labelled = labelled[:1] + [entry for entry in labelled[1:] if entry[1] != 1]
+        labelled: list[tuple[int, Size]] = [(_BATCH, batch)]
+        if blocks != 1:
+            labelled.append((_GROUP, blocks))
+        if channels // blocks != 1:
+            labelled.append((_CHANNEL, channels // blocks))
         for length, factor in zip(lengths, self.factors, strict=True):
-            labelled += [(4, length)] + [(2, factor)] * (factor > 1)
+            labelled.append((_LENGTH, length))
+            if factor > 1:
+                labelled.append((_POSITION, factor))
         return [size for _, size in labelled], sorted(range(len(labelled)), key=lambda i: labelled[i][0])
 
     def fold(self, edit: Edit, name: str, channels: int, lengths: Sequence[Size]) -> str:
@@ -152,22 +158,22 @@ class Folded:
         axes = tuple(taps.axis(end) for taps, end in zip(self.taps, ends, strict=True))
         conv = Convolution(inputs or real_inputs, outputs or real_outputs, self.conv.groups, axes)
         extra = [(0, conv.outputs - real_outputs), (0, conv.inputs - real_inputs)]
-        grows = any(after for _, after in extra)
-        return emit_convolution(
-            edit,
-            node,
-            conv,
-            data,
-            (lambda array: np.pad(self.weights(array), extra + [(0, 0)] * len(axes))) if grows else self.weights,
-            lambda bias: np.pad(self.result.per_channel(bias), extra[0]),
-        )
+
+        def weights(array: Array) -> Array:
+            folded = self.weights(array)
+            grows = any(after for _, after in extra)
+            return np.pad(folded, extra + [(0, 0)] * len(axes)) if grows else folded
+
+        def bias(array: Array) -> Array:
+            return np.pad(self.result.per_channel(array), extra[0])
+
+        return emit_convolution(edit, node, conv, data, weights, bias)
 
     def aligned(self, multiple: int) -> tuple[int, int]:
         """The folded input and output channels, rounded up where no groups stand in the way."""
         step = multiple if self.conv.groups == 1 else 1
-        return round_up(self.conv.inputs * self.source.count, step), round_up(
-            self.conv.outputs * self.result.count, step
-        )
+        inputs, outputs = self.conv.inputs * self.source.count, self.conv.outputs * self.result.count
+        return round_up(inputs, step), round_up(outputs, step)
 
 
 def resized(edit: Edit, name: str, lengths: Sequence[Size], most: Sequence[int]) -> str:
@@ -187,9 +193,8 @@ def with_explicit_pads(edit: Edit, name: str, conv: Convolution) -> tuple[str, C
             total = max(total, 0) if isinstance(total, int) else total.clipped()
             half = total // 2
             amounts[i + 2] = (half, total - half) if axis.same == "SAME_UPPER" else (total - half, half)
-    return edit.pad(name, amounts, len(conv.axes) + 2), replace(
-        conv, axes=tuple(replace(a, same="") for a in conv.axes)
-    )
+    explicit = replace(conv, axes=tuple(replace(axis, same="") for axis in conv.axes))
+    return edit.pad(name, amounts, len(conv.axes) + 2), explicit
 
 
 def output_length(axis: Axis, length: Size, transposed: bool = False) -> Size:

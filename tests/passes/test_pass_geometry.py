@@ -137,7 +137,8 @@ def test_conv3d_to_conv2d(rng):
 def test_transposed_convolution_with_an_output_shape(name, length, mode):
     net = Net()
     y = net.conv(net.input(2, 4, 9), 6, 5, transposed=True, strides=[2], group=2, output_shape=[length], auto_pad=mode)
-    assert results(net, y, name)
+    agreed = length % 2 == 1 if mode == "NOTSET" else length == 18  # elsewhere TensorRT crops otherwise than ONNX
+    assert bool(results(net, y, name)) == (agreed or name == "conv1d-to-conv2d")
 
 
 @pytest.mark.parametrize(
