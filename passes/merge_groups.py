@@ -42,9 +42,9 @@ class MergeGroups(Pass):
             width = min(conv.inputs, conv.outputs) // conv.groups
             divisors = [n for n in range(2, min(conv.groups, max(_WIDTHS)) + 1) if conv.groups % n == 0]
             factors = [max((n for n in divisors if n * width <= most), default=0) for most in _WIDTHS]
-            dense = conv.inputs * conv.outputs * conv.taps <= _MAX_WEIGHTS
-            if conv.transposed or conv.inputs <= 2 * max(_WIDTHS):
-                factors.append(conv.groups * dense)
+            fits_dense = conv.inputs * conv.outputs * conv.taps <= _MAX_WEIGHTS
+            if fits_dense and (conv.transposed or conv.inputs <= 2 * max(_WIDTHS)):
+                factors.append(conv.groups)
             for factor in filter(None, dict.fromkeys(factors)):
                 groups = conv.groups // factor
                 build = partial(_build, node, conv, factor)
@@ -53,13 +53,19 @@ class MergeGroups(Pass):
                 yield Refusal(node, "already-wide", f"{conv}: its groups are wide already")
 
 
-def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:
-    def weights(array: Array) -> Array:
-        blocks = array.reshape(conv.groups // factor, factor, -1, *array.shape[1:])
-        merged = np.zeros((*blocks.shape[:3], factor, *blocks.shape[3:]), array.dtype)
-        for i in range(factor):
-            merged[:, i, :, i] = blocks[:, i]
-        return merged.reshape(array.shape[0], -1, *array.shape[2:])
+def regrouped(weights: Array, groups: int, fewer: int) -> Array:
+    """The weights of the same convolution in fewer groups, each of them block-diagonal."""
+    factor = groups // fewer
+    if factor == 1:
+        return weights
+    blocks = weights.reshape(fewer, factor, -1, *weights.shape[1:])
+    merged = np.zeros((*blocks.shape[:3], factor, *blocks.shape[3:]), weights.dtype)
+    for i in range(factor):
+        merged[:, i, :, i] = blocks[:, i]
+    return merged.reshape(len(weights), -1, *weights.shape[2:])
 
+
+def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:
     wider = replace(conv, groups=conv.groups // factor)
+    weights = partial(regrouped, groups=conv.groups, fewer=wider.groups)
     edit.replace(node.outputs[0], emit_convolution(edit, node, wider, node.inputs[0], weights))

@@ -11,6 +11,8 @@ import numpy as np
 
 from rewriter.pass_api import Array, Axis, Convolution, Edit, Refused
 
+from ..merge_groups import regrouped
+
 Values = tuple[Array, Array]  # weights and bias, in FP64
 _MAX_WEIGHTS = 2**24
 
@@ -48,20 +50,8 @@ def weight_shape(conv: Convolution) -> tuple[int, ...]:
 
 def _checked(conv: Convolution) -> Convolution:
     if math.prod(weight_shape(conv)) > _MAX_WEIGHTS:
-        raise Refused("too-many-weights", f"merged into {conv}, it would have more than {_MAX_WEIGHTS} weights")
+        raise Refused("too-large", f"merged into {conv}, it would have more than {_MAX_WEIGHTS} weights")
     return conv
-
-
-def _regrouped(weights: Array, groups: int, fewer: int) -> Array:
-    """Block-diagonal weights in fewer groups."""
-    factor = groups // fewer
-    if factor == 1:
-        return weights
-    blocks = weights.reshape(fewer, factor, -1, *weights.shape[1:])
-    merged = np.zeros((*blocks.shape[:3], factor, *blocks.shape[3:]))
-    for i in range(factor):
-        merged[:, i, :, i] = blocks[:, i]
-    return merged.reshape(len(weights), -1, *weights.shape[2:])
 
 
 def _pitch(axis: Axis) -> int:
@@ -106,7 +96,7 @@ def chained(first: Map, second: Map) -> Map:
 def _chained_values(first: Map, second: Map, conv: Convolution, edit: Edit) -> Values:
     (inner, inner_bias), (outer, outer_bias) = first.values(edit), second.values(edit)
     groups = second.conv.groups
-    rows = _regrouped(inner, first.conv.groups, conv.groups).reshape(groups, second.conv.inputs // groups, -1)
+    rows = regrouped(inner, first.conv.groups, conv.groups).reshape(groups, second.conv.inputs // groups, -1)
     mixing = outer.reshape(groups, conv.outputs // groups, *outer.shape[1:])
     weights = np.zeros(weight_shape(conv))
     for tap in np.ndindex(second.conv.kernel):
@@ -136,6 +126,6 @@ def _summed_values(terms: Sequence[Map], conv: Convolution, edit: Edit) -> Value
     for term in terms:
         own_weights, own_bias = term.values(edit)
         offsets = [axis.begin - own.begin for axis, own in zip(conv.axes, term.conv.axes, strict=True)]
-        weights[_taps(term.conv, conv, offsets)] += _regrouped(own_weights, term.conv.groups, conv.groups)
+        weights[_taps(term.conv, conv, offsets)] += regrouped(own_weights, term.conv.groups, conv.groups)
         bias += own_bias
     return weights, bias

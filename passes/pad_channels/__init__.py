@@ -25,11 +25,12 @@ from rewriter.pass_api import (
 
 from ..common.traits import only_on_rtx
 from . import handlers, layers
-from .analysis import Analysis
+from .analysis import Analysis, Step
 from .spaces import Layouts, Space
 
 # Which borders may get a node: a Pad where a tensor enters, a Slice where one leaves.
 _BORDERS = {"both": (True, True), "none": (False, False), "pad": (True, False), "slice": (False, True)}
+_MOST_LISTED = 4  # sizes in a summary
 _THIN_INPUT = 4  # channels; engines have kernels of their own for such inputs
 
 
@@ -45,30 +46,48 @@ class PadChannels(Pass):
         for node in graph.nodes:
             if node in geometry:
                 analysis.add(node, layers.convolution(analysis, node, geometry[node], context))
-            elif step := (layers.matrix_product if node.op in ("MatMul", "Gemm") else handlers.step_of)(analysis, node):
+            elif step := _step_of(analysis, node):
                 analysis.add(node, step)
         analysis.mark_exits()
         multiples = (context.multiple,) if context.multiple else context.target.multiples
         aligned = Layouts(multiples[0], set())
-        ragged = {
-            node: [s for s in (*step.spaces, *(p.root for s in step.spaces for p in s.parts)) if aligned(s).padded]
-            for node, step in analysis.steps.items()
-        }
+        unaligned = {node: _unaligned(step, aligned) for node, step in analysis.steps.items()}
         for node, conv in geometry.items():
-            if not ragged[node]:
+            if not unaligned[node]:
                 yield Refusal(node, "already-aligned", f"{conv}: the channels are multiples of {multiples[0]}")
-        for region in connected({node: spaces for node, spaces in ragged.items() if spaces}):
+        for region in connected({node: spaces for node, spaces in unaligned.items() if spaces}):
             yield from _candidates(analysis, region, multiples, aligned)
+
+
+def _step_of(analysis: Analysis, node: Node) -> Step | None:
+    if node.op in ("MatMul", "Gemm"):
+        return layers.matrix_product(analysis, node)
+    return handlers.step_of(analysis, node)
+
+
+def _unaligned(step: Step, aligned: Layouts) -> list[Space]:
+    parts = [part.root for space in step.spaces for part in space.parts]
+    return [space for space in (*step.spaces, *parts) if aligned(space).padded]
+
+
+def _summary(spaces: Sequence[Space], sizes: Sequence[int]) -> str:
+    pairs = zip(spaces, sizes, strict=True)
+    grown = list(dict.fromkeys(f"{space.size} to {size}" for space, size in pairs if size != space.size))
+    if len(grown) > _MOST_LISTED:
+        grown[_MOST_LISTED:] = ["..."]
+    return f"pad channels {', '.join(grown)}"
 
 
 def _candidates(
     analysis: Analysis, region: Sequence[Node], multiples: Sequence[int], aligned: Layouts
 ) -> Iterator[Candidate]:
     weighted = [node for node in region if node.op in operators.WEIGHTED]
+    if not weighted:
+        return
     tops = dict.fromkeys(space for node in region for space in analysis.steps[node].spaces)
     spaces = list(dict.fromkeys(part for space in tops for part in space.family()))
     offered = {tuple(space.size for space in spaces)}
-    for border, (enter, leave) in _BORDERS.items() if weighted else ():
+    for border, (enter, leave) in _BORDERS.items():
         held = (s for s in spaces if s.fixed or (s.entered and not enter) or (s.left and not leave))
         fixed = {part for space in held for part in space.family()} | {s for s in spaces if not aligned(s).padded}
         for multiple in multiples:
@@ -78,18 +97,10 @@ def _candidates(
                 continue
             offered.add(sizes)
             nodes = [node for node in region if any(layouts(space).padded for space in analysis.steps[node].spaces)]
-            grown = list(dict.fromkeys(f"{s.size} to {n}" for s, n in zip(spaces, sizes, strict=True) if n != s.size))
-            summary = f"pad channels {', '.join(grown[:4])}{', ...' * (len(grown) > 4)}"
             params: dict[str, int | str] = {"multiple": multiple, "border": border}
             thin = any(s.entered and s.size <= _THIN_INPUT and layouts(s).padded for s in spaces)
-            yield Candidate(
-                [weighted[0], *nodes],
-                partial(_build, analysis, nodes, layouts),
-                summary,
-                params,
-                "thin-input" * thin,
-                late=thin,
-            )
+            build, kind = partial(_build, analysis, nodes, layouts), "thin-input" if thin else ""
+            yield Candidate([weighted[0], *nodes], build, _summary(spaces, sizes), params, kind, late=thin)
 
 
 def _build(analysis: Analysis, nodes: Sequence[Node], layouts: Layouts, edit: Edit) -> None:

@@ -5,64 +5,35 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Carrier, Node, integers, is_expanded, is_weight, operators
+from rewriter.pass_api import Carrier, Graph, Node, integers, operators
 
 from .analysis import Analysis, Port, Step
+from .fillers import FP16_MAX, filler_after, is_finite
+from .operands import operands_step
 from .spaces import Layouts, Space, unify
-
-_FP16_MAX = 65504.0
-_KEEP_ZERO = {"Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Gelu", "HardSwish", "Mish", "Swish", "Tanh", "Erf", "Sin"}
-_KEEP_ZERO |= {"Softsign", "Abs", "Neg", "Identity", "Cast", "Atan", "Sign", "Floor", "Ceil", "Round"}
-_KEEP_FINITE = _KEEP_ZERO | {"Sigmoid", "HardSigmoid", "Softplus", "Cos", "Clip", "ThresholdedRelu", "Shrink"}
-_KEEP_FINITE |= {"Add", "Sub", "Mul", "Max", "Min", "Sum", "Mean", "PRelu"}
-_EXACT: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Exp": np.exp,
-    "Log": np.log,
-    "Sqrt": np.sqrt,
-    "Reciprocal": np.reciprocal,
-}
-
-
-def _filler(op: str, operands: Sequence[float | None]) -> float | None:
-    """What an elementwise operator leaves in the extra channels; NaN if that may not be finite."""
-    if op in _EXACT and None not in operands:
-        with np.errstate(all="ignore"):  # in FP16, since the engine may run in it
-            return float(_EXACT[op](*map(np.float16, operands)))
-    if (op in _KEEP_ZERO and operands[0] == 0) or (op == "Mul" and 0 in operands):
-        return 0.0
-    divisor, exponent = (operands[-1] if op == name else None for name in ("Div", "Pow"))
-    return None if op in _KEEP_FINITE or abs(divisor or 0) >= 1 or exponent in (1, 2, 3) else math.nan
 
 
 def _through(node: Node, source: Port, result: Port, spread: Sequence[float] = ()) -> Step | None:
     """The first input and the output are padded. `spread` has the fill of each per-channel constant that follows."""
-    if len(node.outputs) != 1 or not abs(result.filler or 0) <= _FP16_MAX:
+    if len(node.outputs) != 1 or not is_finite(result.filler):
         return None
 
     def rewrite(carrier: Carrier, layouts: Layouts) -> list[str]:
         inputs = [carrier.carried(node.inputs[0]), *map(carrier.plain, node.inputs[1:])]
         for i, fill in enumerate(spread[: len(inputs) - 1], 1):
-            inputs[i] = inputs[i] and _constant(carrier, layouts, source.space, inputs[i], -1, fill)
+            if inputs[i]:
+                inputs[i] = carrier.edit.weight(inputs[i], partial(layouts(source.space).spread, axis=-1, fill=fill))
         return carrier.edit.clone(node, inputs)
 
     return Step({node.inputs[0]: source}, {node.outputs[0]: result}, rewrite)
 
 
-def _constant(carrier: Carrier, layouts: Layouts, space: Space, name: str, axis: int, fill: float) -> str:
-    return carrier.edit.weight(name, lambda array: layouts(space).spread(array, axis, fill))
-
-
 def _unary(analysis: Analysis, node: Node, port: Port) -> Step | None:
-    return _through(node, port, replace(port, filler=_filler(node.op, [port.filler])))
+    return _through(node, port, replace(port, filler=filler_after(node.op, [port.filler])))
 
 
 def _is_second_axis(analysis: Analysis, node: Node, port: Port) -> bool:
@@ -97,28 +68,54 @@ def _quantizer(analysis: Analysis, node: Node, port: Port) -> Step | None:
     return _through(node, port, result, spread=(1, 0)) if constant else None
 
 
-def _other_axes(analysis: Analysis, node: Node, port: Port) -> Step | None:
-    """Operators that work along axes of their own, which must not be the channels'."""
-    graph, filler = analysis.graph, _spatial(port).filler
-    rank = graph.info(node.inputs[0]).rank or 0
-    if node.op == "Slice":
-        axes = integers(graph, node, 3, "axes")
-    elif node.op == "Pad":
-        pads, listed = integers(graph, node, 1, "pads") or [], integers(graph, node, 3, "axes")
-        every = [] if listed is None or not pads else listed or list(range(rank))
-        axes = [axis for i, axis in enumerate(every) if pads[i] or pads[i + len(every)]]
-        value = graph.constant(node.inputs[2]) if node.input(2) else node.attribute("value", 0)
-        filler = math.nan if value is None or not np.all(abs(value) <= _FP16_MAX) else None if np.any(value) else filler
-    elif node.op in operators.REDUCTIONS:
-        axes = integers(graph, node, 1, "axes")
-    else:
-        axis = node.attribute("axis", -1 if graph.opset >= 13 else 1)
-        axes, filler = [axis] if graph.opset >= 13 or not rank else list(range(axis % rank, rank)), None
-    if not rank or not axes or port.axis + rank in [axis % rank for axis in axes]:
+def _without_channels(graph: Graph, node: Node, port: Port, axes: Sequence[int] | None) -> list[int]:
+    """The axes counted from the front; none if they are not known, or if the channels' is among them."""
+    rank = graph.info(node.inputs[0]).rank
+    if not rank or not axes:
+        return []
+    counted = [axis % rank for axis in axes]
+    return [] if port.axis + rank in counted else counted
+
+
+def _slice(analysis: Analysis, node: Node, port: Port) -> Step | None:
+    axes = _without_channels(analysis.graph, node, port, integers(analysis.graph, node, 3, "axes"))
+    return _through(node, port, _spatial(port)) if axes else None
+
+
+def _pad(analysis: Analysis, node: Node, port: Port) -> Step | None:
+    graph = analysis.graph
+    pads, listed = integers(graph, node, 1, "pads"), integers(graph, node, 3, "axes")
+    if not pads or listed is None:
         return None
-    dropped = node.op in operators.REDUCTIONS and not node.attribute("keepdims", 1)
-    shift = sum(axis % rank > port.axis + rank for axis in axes) if dropped else 0
-    return _through(node, port, Port(port.space, port.axis + shift, filler))
+    every = listed or range(graph.info(node.inputs[0]).rank or 0)
+    padded = [axis for i, axis in enumerate(every) if pads[i] or pads[i + len(every)]]
+    value = graph.constant(node.inputs[2]) if node.input(2) else node.attribute("value", 0)
+    if not _without_channels(graph, node, port, padded) or value is None or not np.all(abs(value) <= FP16_MAX):
+        return None
+    return _through(node, port, replace(port, filler=None) if np.any(value) else _spatial(port))
+
+
+def _reduction(analysis: Analysis, node: Node, port: Port) -> Step | None:
+    graph = analysis.graph
+    axes = _without_channels(graph, node, port, integers(graph, node, 1, "axes"))
+    if not axes:
+        return None
+    if node.attribute("keepdims", 1):
+        return _through(node, port, _spatial(port))
+    channel_axis = port.axis + (graph.info(node.inputs[0]).rank or 0)
+    dropped_behind = [axis for axis in axes if axis > channel_axis]
+    return _through(node, port, replace(_spatial(port), axis=port.axis + len(dropped_behind)))
+
+
+def _softmax(analysis: Analysis, node: Node, port: Port) -> Step | None:
+    graph = analysis.graph
+    rank = graph.info(node.inputs[0]).rank
+    if not rank:
+        return None
+    axes = [node.attribute("axis", -1)]
+    if graph.opset < 13:  # it works on all the axes from its own on
+        axes = list(range(node.attribute("axis", 1) % rank, rank))
+    return _through(node, port, replace(port, filler=None)) if _without_channels(graph, node, port, axes) else None
 
 
 def _resize(analysis: Analysis, node: Node, port: Port) -> Step | None:
@@ -145,7 +142,8 @@ def _resize(analysis: Analysis, node: Node, port: Port) -> Step | None:
 
 def _grown(carrier: Carrier, vector: str, rank: int, port: Port, extra: int) -> str:
     """A shape with `extra` added to its channels."""
-    change = [extra * (axis == rank + port.axis) for axis in range(rank)]
+    change = [0] * rank
+    change[port.axis] = extra
     value = carrier.edit.constant(vector)
     if value is not None:
         return carrier.edit.ints([int(d) for d in value + change])
@@ -166,7 +164,10 @@ def _shape(analysis: Analysis, node: Node, port: Port) -> Step | None:
 
 def _transpose(analysis: Analysis, node: Node, port: Port) -> Step | None:
     order = node.attribute("perm")
-    return _through(node, port, replace(port, axis=order.index(port.axis + len(order)) - len(order))) if order else None
+    if not order:
+        return None
+    rank = len(order)
+    return _through(node, port, replace(port, axis=order.index(port.axis + rank) - rank))
 
 
 def _reshape(analysis: Analysis, node: Node, port: Port) -> Step | None:
@@ -188,7 +189,8 @@ def _reshape(analysis: Analysis, node: Node, port: Port) -> Step | None:
     def rewrite(carrier: Carrier, layouts: Layouts) -> list[str]:
         if node.op != "Reshape" and size > 1:
             return carrier.edit.clone(node, [carrier.carried(node.inputs[0]), *map(carrier.plain, node.inputs[1:])])
-        sizes = [layouts(space).size if a == i else d if isinstance(d, int) else -1 for a, d in enumerate(after)]
+        sizes = [d if isinstance(d, int) else -1 for d in after]
+        sizes[i] = layouts(space).size
         return [carrier.edit.reshape(carrier.carried(node.inputs[0]), sizes)]
 
     return Step({node.inputs[0]: port}, {node.outputs[0]: Port(space, i - len(after), port.filler)}, rewrite)
@@ -218,67 +220,18 @@ def _split(analysis: Analysis, node: Node, port: Port) -> Step | None:
     return Step({node.inputs[0]: port}, outputs, rewrite)
 
 
-def _operands(analysis: Analysis, node: Node) -> Step | None:
-    """Elementwise operators and Concat: every operand that has the channels carries the padding."""
-    graph = analysis.graph
-    shape = graph.info(node.outputs[0]).shape
-    tracked = [analysis.ports[name] for name in node.inputs if name in analysis.ports]
-    if not shape or not tracked:
-        return None
-    joins = node.op == "Concat" and node.attribute("axis") % len(shape) == tracked[0].axis + len(shape)
-    lead = next((port for port in tracked if joins or port.space.size == shape[port.axis]), None)
-    if lead is None:
-        return None
-    ports: dict[str, Port] = {}
-    constants: dict[int, Port] = {}
-    fillers: list[float | None] = []
-    for i, name in enumerate(node.inputs):
-        dims = graph.info(name).shape
-        size = None if dims is None else dims[lead.axis] if len(dims) >= -lead.axis else 1
-        if not isinstance(size, int) or size == 0:
-            return None
-        broadcasts = node.op != "Concat" and size == 1 and not (lead.space.size == 1 and name in analysis.ports)
-        if broadcasts:
-            value = graph.constant(name)
-            if value is not None and not np.all(np.isfinite(value)):
-                return None
-            fillers.append(float(value.reshape(())) if value is not None and value.size == 1 else None)
-        elif is_weight(graph, name) and not is_expanded(graph, name):
-            fill = float(i == 1 and node.op in ("Div", "Pow"))
-            if fill and not graph.is_constant(name):
-                return None
-            constants[i] = Port(Space(size) if joins else lead.space, lead.axis, fill)
-            fillers.append(fill)
-        else:
-            port = ports.get(name) or analysis.take(name, lead.axis, size)
-            if port is None:
-                return None
-            ports[name] = port
-            fillers.append(port.filler)
-    filler = (fillers[0] if len(set(fillers)) == 1 else None) if node.op == "Concat" else _filler(node.op, fillers)
-    if not abs(filler or 0) <= _FP16_MAX or not (joins or all(unify(lead.space, p.space) for p in ports.values())):
-        return None
-    parts = tuple((constants.get(i) or ports[name]).space for i, name in enumerate(node.inputs)) if joins else ()
-    space = Space(sum(part.size for part in parts), parts=parts) if joins else lead.space
-
-    def rewrite(carrier: Carrier, layouts: Layouts) -> list[str]:
-        inputs = [carrier.carried(name) if name in ports else carrier.plain(name) for name in node.inputs]
-        for i, port in constants.items():
-            inputs[i] = _constant(carrier, layouts, port.space, inputs[i], port.axis, port.filler or 0)
-        return carrier.edit.clone(node, inputs)
-
-    return Step(ports, {node.outputs[0]: Port(space, lead.axis, filler)}, rewrite)
-
-
 _HANDLERS: dict[str, Callable[[Analysis, Node, Port], Step | None]] = {
     **dict.fromkeys(operators.UNARY, _unary),
     **dict.fromkeys(operators.POOLS | operators.GLOBAL_POOLS, _pool),
     **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _norm),
     **dict.fromkeys(operators.QUANTIZERS, _quantizer),
-    **dict.fromkeys(("Slice", "Pad", "Softmax", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum"), _other_axes),
+    **dict.fromkeys(("ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum"), _reduction),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(operators.RESHAPES, _reshape),
+    "Pad": _pad,
     "Shape": _shape,
+    "Slice": _slice,
+    "Softmax": _softmax,
     "Split": _split,
     "Transpose": _transpose,
 }
@@ -286,6 +239,6 @@ _HANDLERS: dict[str, Callable[[Analysis, Node, Port], Step | None]] = {
 
 def step_of(analysis: Analysis, node: Node) -> Step | None:
     if node.op in operators.BROADCASTING or node.op == "Concat":
-        return _operands(analysis, node)
+        return operands_step(analysis, node)
     handler, port = _HANDLERS.get(node.op), analysis.ports.get(node.input(0))
     return handler(analysis, node, port) if handler and port and all(node.outputs) else None

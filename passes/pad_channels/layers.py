@@ -57,7 +57,7 @@ def matrix_product(analysis: Analysis, node: Node) -> Step | None:
         return None
     if not graph.info(node.inputs[0]).rank:
         return None
-    inner = int(node.attribute("transB", 0) != 0)
+    inner = 1 if node.attribute("transB") else 0
     inputs, source = _input(analysis, node, -1, shape[inner])
     result = Space(shape[1 - inner])
     per_channel = bias[-1:] == (result.size,)
