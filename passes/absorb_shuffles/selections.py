@@ -67,13 +67,42 @@ def _gather(graph: Graph, node: Node, channels: int) -> Selection | None:
 
 
 def _shuffle(graph: Graph, node: Node, channels: int) -> Selection | None:
-    """A Reshape that factors the channels, a Transpose of those factors alone, and a Reshape back."""
     transpose = graph.sole_consumer(node.outputs[0])
     if transpose is None or transpose.op != "Transpose":
         return None
     back = graph.sole_consumer(transpose.outputs[0])
+    if back is None or back.op != "Reshape":
+        return None
+    nodes = (node, transpose, back)
+    return _permutation(graph, nodes, channels) or _deinterleaving(graph, nodes, channels)
+
+
+def _deinterleaving(graph: Graph, nodes: tuple[Node, Node, Node], channels: int) -> Selection | None:
+    """The shuffle of ShuffleNetV2's reference code: every n-th channel moves to a new first axis, which is indexed."""
+    node, transpose, back = nodes
+    shape, factored, stacked = (graph.info(name).shape for name in (node.inputs[0], node.outputs[0], back.outputs[0]))
+    if not shape or not factored or not stacked or graph.is_output(back.outputs[0]):
+        return None
+    step = stacked[0]
+    if not isinstance(step, int) or not step or stacked[1:] != (shape[0], channels // step, *shape[2:]):
+        return None
+    is_swap = transpose.attribute("perm") == [1, 0, *range(2, len(factored))]
+    if not is_swap or factored[:2] != (shape[0] * (channels // step), step):
+        return None
+    gathers, picks = graph.consumers(back.outputs[0]), {}
+    for gather in gathers:
+        index = graph.constant(gather.input(1)) if gather.op == "Gather" and not gather.attribute("axis") else None
+        if index is None or index.ndim or not -step <= index < step:
+            return None
+        picks[gather.outputs[0]] = np.arange(int(index) % step, channels, step)
+    return Selection((*nodes, *gathers), node.inputs[0], picks)
+
+
+def _permutation(graph: Graph, nodes: tuple[Node, Node, Node], channels: int) -> Selection | None:
+    """A Reshape that factors the channels, a Transpose of those factors alone, and a Reshape back."""
+    node, transpose, back = nodes
     shape, factored = graph.info(node.inputs[0]).shape, graph.info(node.outputs[0]).shape
-    if back is None or back.op != "Reshape" or not shape or not factored or graph.info(back.outputs[0]).shape != shape:
+    if not shape or not factored or graph.info(back.outputs[0]).shape != shape:
         return None
     order = list(transpose.attribute("perm", ()))
     moved = [axis for axis, source in enumerate(order) if axis != source]
@@ -84,7 +113,7 @@ def _shuffle(graph: Graph, node: Node, channels: int) -> Selection | None:
         is_fixed = len(factors) == last + 1 - first
         if is_fixed and product(factors) == channels and product(factored[:first]) == shape[0]:
             picked = np.arange(channels).reshape(factors).transpose([axis - first for axis in order[first : last + 1]])
-            return Selection((node, transpose, back), node.inputs[0], {back.outputs[0]: picked.reshape(-1)})
+            return Selection(nodes, node.inputs[0], {back.outputs[0]: picked.reshape(-1)})
     return None
 
 

@@ -101,6 +101,19 @@ def test_carried_channels_need_no_concat_and_no_further_convolution():
     assert after == {"Conv": before["Conv"], "Relu": before["Relu"], "Concat": 2}
 
 
+@pytest.mark.parametrize("batch", [2, (2, 3)])
+def test_the_shuffle_of_the_reference_code_is_absorbed_too(batch):
+    net = Net()
+    x = net.op("Relu", net.conv(net.input(batch, 3, 5, 5), 12, 1))
+    for _ in range(3):
+        pairs = net.op("Transpose", net.op("Reshape", x, net.ints([-1, 2, 25])), perm=[1, 0, 2])
+        halves = net.op("Reshape", pairs, net.ints([2, -1, 6, 5, 5]))
+        kept, used = (net.op("Gather", halves, net.ints(index)) for index in (0, 1))
+        x = net.op("Concat", kept, branch(net, used, 6), axis=1)
+    for _, after in each_checked(net, net.conv(x, 8, 1)):
+        assert not LAYOUT & set(counts(after))
+
+
 def test_channels_that_may_be_negative_are_not_carried_through_a_relu():
     net = Net()
     x = net.op("Concat", *[net.conv(net.input(1, 3, 6, 6), 4, 1) for _ in range(2)], axis=1)
