@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 
 from rewriter.commands.options import add_options, settings
 from rewriter.report.terminal import plain
@@ -18,6 +19,7 @@ def run(args: argparse.Namespace) -> int:
     from rewriter.verify.models import verify
 
     options = settings(args, args.a)
-    result = verify(args.a, args.b, shapes=options.get("shapes"), inputs=options.get("inputs"))
+    chosen = {name: options.get(name) for name in ("shapes", "inputs", "rtol", "atol")}
+    result = verify(args.a, args.b, **chosen, progress=sys.stderr.isatty())
     print(plain(f"{result.outcome}: {result.message}"))
     return {"equivalent": 0, "different": 1}.get(result.outcome, 3)

@@ -14,11 +14,18 @@ from rewriter.graph.save import to_proto
 from rewriter.graph.serialize import copy_of
 
 
-def _converted(proto: ModelProto) -> Model:
+def unconverted_operators() -> list[str]:
+    """Those that the converter leaves in FP32, between casts."""
+    from onnxruntime.transformers import float16
+
+    return [op for op in float16.DEFAULT_OP_BLOCK_LIST if op not in ("Min", "Max")]
+
+
+def converted(proto: ModelProto) -> Model:
     from onnxruntime.transformers import float16
 
     logger = logging.getLogger(float16.__name__)
-    level, blocked = logger.level, [op for op in float16.DEFAULT_OP_BLOCK_LIST if op not in ("Min", "Max")]
+    level, blocked = logger.level, unconverted_operators()
     logger.setLevel(logging.ERROR)
     copy = copy_of(proto)
     for number, node in enumerate(copy.graph.node):  # the converter names its casts after nodes
@@ -38,11 +45,12 @@ def _converted(proto: ModelProto) -> Model:
     return model
 
 
+def is_half_already(proto: ModelProto) -> bool:
+    """Whether the model has weights in half precision, and none in FP32."""
+    types = {tensor.data_type for tensor in tensors_in(proto) if len(tensor.dims) > 1}
+    return TensorProto.FLOAT not in types and not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
+
+
 def to_fp16(proto: ModelProto) -> ModelProto:
     """A copy that computes in FP16 and keeps its inputs and outputs. A model with no FP32 weights is not copied."""
-    sizes: dict[int, int] = {TensorProto.FLOAT: 0, TensorProto.FLOAT16: 0, TensorProto.BFLOAT16: 0}
-    for tensor in tensors_in(proto):
-        if tensor.data_type in sizes and len(tensor.dims) > 1:
-            sizes[tensor.data_type] += 1
-    halved_already = not sizes[TensorProto.FLOAT] and any(sizes.values())
-    return proto if halved_already else to_proto(_converted(proto))
+    return proto if is_half_already(proto) else to_proto(converted(proto))

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import base64
 import io
+import lzma
+import tokenize
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,11 @@ from rewriter.graph.model import Model
 from rewriter.graph.tensors import FLOATS, Array, Info, numpy_type
 
 Feed = dict[str, Array]
+# What reading a damaged archive, an array's header or JSON of another layout raises.
+_DAMAGE = (
+    *(ValueError, TypeError, AttributeError, LookupError, OverflowError, MemoryError, OSError, EOFError),
+    *(RuntimeError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+)
 
 
 def _from_json(value: Any) -> Array:
@@ -43,7 +51,7 @@ def read_inputs(path: PathLike) -> list[Feed]:
         data = read_json(path)
         listed = data if isinstance(data, list) else [data]
         return [{name: _from_json(value) for name, value in feed.items()} for feed in listed]
-    except (ValueError, TypeError, AttributeError, LookupError, OSError, EOFError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise InputError(f"{path} holds no inputs as .npz or Polygraphy's JSON: {brief(error)}") from error
 
 
@@ -64,15 +72,19 @@ def _fitted(name: str, value: Any, info: Info) -> Array:
 
 def checked_inputs(model: Model, inputs: Any) -> list[Feed]:
     """Feeds from a file, a mapping or a list of mappings, in the model's types."""
-    feeds = (
-        [inputs] if isinstance(inputs, Mapping) else inputs if isinstance(inputs, list | tuple) else read_inputs(inputs)
-    )
+    feeds: Sequence[Any]
+    if isinstance(inputs, Mapping):
+        feeds = [inputs]
+    elif isinstance(inputs, list | tuple):
+        feeds = inputs
+    else:
+        feeds = read_inputs(inputs)
     declared = real_inputs(model)
     if not feeds or not all(isinstance(feed, Mapping) for feed in feeds):
         raise InputError("the given inputs hold no data by input name")
     for feed in feeds:
-        for name in feed.keys() - declared.keys():
-            raise unknown("input", name, declared)
-        for name in sorted(declared.keys() - feed.keys()):
-            raise InputError(f"the given inputs lack '{name}'")
+        if extra := [name for name in feed if name not in declared]:
+            raise unknown("input", str(extra[0]), declared)
+        if missing := [name for name in declared if name not in feed]:
+            raise InputError(f"the given inputs lack '{missing[0]}'")
     return [{name: _fitted(name, feed[name], info) for name, info in declared.items()} for feed in feeds]

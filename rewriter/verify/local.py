@@ -5,22 +5,24 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import ModelProto, helper
 
+from rewriter.config.tolerances import Tolerances
 from rewriter.errors import InputError
 from rewriter.graph.cutout import Cutout
 from rewriter.graph.feeds import Feed
 from rewriter.graph.inference import concrete, infer_samples
-from rewriter.graph.inputs import real_inputs
 from rewriter.graph.load import load
 from rewriter.graph.model import Model, literal
 from rewriter.graph.shapes import infer
 from rewriter.graph.tensors import FLOATS, Info, Shape, info_of_array
-from rewriter.verify.data import size_ladder
 from rewriter.verify.models import DIFFERENT, UNCHECKED, Comparison, compare_models
+from rewriter.verify.pair import Terms
+from rewriter.verify.partial_sums import summands
 from rewriter.verify.runtime import RunError, Runner, quiet
+from rewriter.verify.sizes import Size, Sizer, is_long_enough, least_length
 
 Sizes = dict[tuple[str, str], Info]  # every tensor of one run, by scope and name
 _MOST_SIZES = 14
@@ -49,9 +51,23 @@ def _traced(model: Model, feed: Feed, sizes: Sizes) -> Sizes:
         found = Runner(model, cleanup, extra=extra)(feed)
         for node in extra:
             value, name = found[node.output[0]], node.input[0]
-            shape = Info(graph.info(name).dtype, tuple(value.tolist())) if node.op_type == "Shape" else None
-            sizes["", name] = shape or info_of_array(value)
+            if node.op_type == "Shape":
+                sizes["", name] = Info(graph.info(name).dtype, tuple(value.tolist()))
+            else:
+                sizes["", name] = info_of_array(value)
     return sizes
+
+
+def _telling(whole: Comparison) -> list[Feed]:
+    """Feeds at which to compare regions: the smallest of the first few sizes, which are the most unlike each other."""
+    feeds = sorted(whole.accepted[:3], key=lambda feed: sum(value.size for value in feed.values()))
+    if whole.outcome == DIFFERENT and whole.feed is not None:
+        return [whole.feed, *feeds[:2]]
+    return feeds[:2]
+
+
+def _sides(cutout: Cutout, inputs: dict[str, Info]) -> tuple[ModelProto, ModelProto]:
+    return cutout.with_references(cutout.model(False, inputs)), cutout.with_references(cutout.model(True, inputs))
 
 
 def _find(sizes: Sizes, cutout: Cutout, name: str) -> Info:
@@ -62,18 +78,24 @@ class Regions:
     """Gives each region the input sizes that it has in runs of the original model."""
 
     def __init__(
-        self, original: Model, cutouts: Sequence[Cutout], given: Sequence[dict[str, Shape]], whole: Comparison
+        self,
+        original: Model,
+        cutouts: Sequence[Cutout],
+        given: Sequence[dict[str, Shape]],
+        whole: Comparison,
+        tolerances: Tolerances | None = None,
     ) -> None:
-        self._original, self._cutouts = original, cutouts
+        self._original, self._cutouts, self._tolerances = original, cutouts, tolerances
         self._source, self._sizes = self._runs(given, whole), list[Sizes]()
+        self._whole = whole
+        self._short: list[Sizes] | None = None
 
     def _runs(self, given: Sequence[dict[str, Shape]], whole: Comparison) -> Iterator[Sizes]:
         model = self._original
-        for feed in sorted(whole.accepted, key=lambda feed: sum(value.size for value in feed.values()))[:2]:
+        for feed in _telling(whole):
             sizes = _inferred(model, {name: value.shape for name, value in feed.items()})
             yield sizes if whole else _traced(model, feed, sizes)
-        ranked = {name: info for name, info in real_inputs(model).items() if info.shape is not None}
-        for shapes in itertools.chain(given, size_ladder(ranked)):
+        for shapes in itertools.chain(given, Sizer(model).guesses()):
             yield _inferred(model, shapes)
 
     def _extended(self, sizes: Sizes) -> Sizes:
@@ -117,20 +139,61 @@ class Regions:
             if key in tried or not all(info.dtype and info.size for info in inputs.values()):
                 continue
             tried.append(key)
-            pair = (
-                cutout.with_references(cutout.model(False, inputs)),
-                cutout.with_references(cutout.model(True, inputs)),
-            )
-            try:
-                found = compare_models(load(pair[0]), load(pair[1]), brief=not thorough)
-            except InputError as error:
-                found = Comparison(UNCHECKED, str(error))
+            pair = _sides(cutout, inputs)
+            found = self._compare_pair(pair, cutout, thorough)
             if found.outcome == DIFFERENT:
                 return Local(found, pair)
-            result, passed = found if found or not passed else result, passed + bool(found)
+            if found:
+                passed += 1
+            if found or not passed:
+                result = found
             if passed == wanted or (wanted == 1 and found.accepted) or (not thorough and len(tried) == 2):
                 break
+        if result and thorough and wanted > 1:
+            return self._at_shortest(cutout) or Local(result)
         return Local(result)
+
+    def _at_shortest(self, cutout: Cutout) -> Local | None:
+        """A difference at the shortest lengths, where the whole model's trial at those does not reach the region."""
+        if self._short is None:
+            self._short = [self._extended(_inferred(self._original, shapes)) for shapes in self._shortest_shapes()]
+        for sizes in self._short:
+            inputs = {name: _find(sizes, cutout, name) for name in cutout.inputs}
+            if all(info.dtype and info.size for info in inputs.values()):
+                pair = _sides(cutout, _completed(cutout, inputs, 0))
+                found = self._compare_pair(pair, cutout, thorough=False)
+                if found.outcome == DIFFERENT:
+                    return Local(found, pair)
+        return None
+
+    def _shortest_shapes(self) -> list[dict[str, Shape]]:
+        if self._whole.shortest is not None:
+            return [{name: value.shape for name, value in self._whole.shortest.items()}]
+        model, sizer = self._original, Sizer(self._original)
+        usual = next(sizer.round_sizes())
+        tensors = infer_samples(model, sizer.shapes(usual))
+
+        def takes(length: int) -> bool:
+            try:
+                return is_long_enough(infer_samples(model, sizer.shapes(Size(length))), tensors)
+            except InputError:
+                return False
+
+        length = least_length(takes, usual.length)
+        return [sizer.shapes(Size(length))] if length < usual.length else []
+
+    def _compare_pair(self, pair: tuple[ModelProto, ModelProto], cutout: Cutout, thorough: bool) -> Comparison:
+        """The user's tolerances are meant for the model's outputs, so here they can only loosen the built-in ones."""
+        try:
+            before, after = load(pair[0]), load(pair[1])
+            watched = summands(after.graph) if thorough and cutout.traits.partial_sums else []
+            terms = Terms(brief=not thorough, watched=watched)
+            found = compare_models(before, after, terms=terms)
+            if found.outcome == DIFFERENT and self._tolerances:
+                return compare_models(before, after, terms=replace(terms, tolerances=self._tolerances)) or found
+        except InputError as error:
+            return Comparison(UNCHECKED, str(error))
+        return found
 
 
 def _completed(cutout: Cutout, inputs: dict[str, Info], number: int) -> dict[str, Info]:

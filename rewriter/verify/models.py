@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, ValueInfoProto
+from tqdm import tqdm
 
+from rewriter.config.tolerances import Tolerance, Tolerances
 from rewriter.graph.feeds import Feed, checked_inputs
-from rewriter.graph.inference import infer_samples
-from rewriter.graph.inputs import Shapes, real_inputs, shape_sets, show
-from rewriter.graph.limits import MAX_VERIFIED_ELEMENTS
-from rewriter.graph.load import load
+from rewriter.graph.inputs import Shapes, real_inputs, shape_sets
+from rewriter.graph.load import load, reload
 from rewriter.graph.model import Model
-from rewriter.graph.tensors import Shape
-from rewriter.verify import accuracy, variants
-from rewriter.verify.data import generate, size_ladder
-from rewriter.verify.runtime import RunError, Runner, quiet
+from rewriter.text import counted
+from rewriter.verify.pair import Pair, Terms
+from rewriter.verify.runtime import RunError, quiet
+from rewriter.verify.schedule import Schedule
+from rewriter.verify.sizes import Sized
+from rewriter.verify.trials import Chaotic, Differs, Trials
 
 EQUIVALENT, DIFFERENT, UNCHECKED = "equivalent", "different", "could not be checked"
-_UNSTABLE = 0.05  # an output that rounding noise moves by more proves nothing
-_QUANTIZED = 0.1  # relative L2 error that tipped quantization steps may cause
-_MOST_UNSTABLE = 2  # trials
-_NOISY_RUNS = 3  # one alone may happen to move the output little
-_THOROUGH, _BRIEF = ("signed", "signed", "wide", "zero"), ("signed", "wide")
 
 
 @dataclass(frozen=True)
@@ -41,6 +35,9 @@ class Comparison:
     errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # the worst error, and its tolerance
     feed: Feed | None = field(default=None, repr=False)  # the input that tells the models apart
     accepted: tuple[Feed, ...] = field(default=(), repr=False)  # one for each size at which the reference ran
+    shortest: Feed | None = field(default=None, repr=False)  # one at the shortest lengths that it takes
+    peaks: dict[str, float] = field(default_factory=dict, repr=False)  # of the watched tensors
+    notes: tuple[str, ...] = ()  # what the user gave and could not be run, and other warnings
 
     def __bool__(self) -> bool:
         return self.outcome == EQUIVALENT
@@ -68,208 +65,115 @@ class Verification:
         return {"outcome": self.outcome, "message": self.message, "outputs": outputs}
 
 
+def _value_difference(side: str, first: ValueInfoProto, second: ValueInfoProto) -> str | None:
+    types = first.type.tensor_type, second.type.tensor_type
+    if types[0].elem_type != types[1].elem_type:
+        names = " against ".join(TensorProto.DataType.Name(each.elem_type) for each in types)
+        return f"the type of {side} '{first.name}' differs: {names}"
+    if not all(each.HasField("shape") for each in types):
+        return None
+    ours, theirs = ([d.dim_value if d.dim_value > 0 else "?" for d in each.shape.dim] for each in types)
+    if side == "output" and len(ours) == len(theirs):  # an output's size may be declared in only one of the two
+        differs = any(p != q and "?" not in (p, q) for p, q in zip(ours, theirs, strict=True))
+    else:
+        differs = ours != theirs
+    return f"the shape of {side} '{first.name}' differs: {ours} against {theirs}" if differs else None
+
+
 def signature_difference(a: Model, b: Model) -> str | None:
-    for side in ("input", "output"):
-        first, second = (
-            [v for v in getattr(m.proto.graph, side) if side == "output" or v.name in real_inputs(m)] for m in (a, b)
-        )
-        if [v.name for v in first] != [v.name for v in second]:
-            return f"the {side}s differ: {[v.name for v in first]} against {[v.name for v in second]}"
-        for x, y in zip(first, second, strict=True):
-            s, t = x.type.tensor_type, y.type.tensor_type
-            if s.elem_type != t.elem_type:
-                names = " against ".join(TensorProto.DataType.Name(each.elem_type) for each in (s, t))
-                return f"the type of {side} '{x.name}' differs: {names}"
-            dims = [[d.dim_value if d.dim_value > 0 else "?" for d in each.shape.dim] for each in (s, t)]
-            strict = side == "input" or len(dims[0]) != len(dims[1])
-            clash = any(p != q and "?" not in (p, q) for p, q in zip(*dims, strict=False))
-            if s.HasField("shape") and t.HasField("shape") and dims[0] != dims[1] and (strict or clash):
-                return f"the shape of {side} '{x.name}' differs: {dims[0]} against {dims[1]}"
+    inputs = [[value for value in m.proto.graph.input if value.name not in m.graph.initializers] for m in (a, b)]
+    outputs = [list(m.proto.graph.output) for m in (a, b)]
+    for side, (first, second) in (("input", inputs), ("output", outputs)):
+        names = [value.name for value in first], [value.name for value in second]
+        if names[0] != names[1]:
+            return f"the {side}s differ: {names[0]} against {names[1]}"
+        for values in zip(first, second, strict=True):
+            if difference := _value_difference(side, *values):
+                return difference
     return None
 
 
-class _Differs(Exception):
-    def __init__(self, message: str, feed: Feed | None = None) -> None:
-        super().__init__(message)
-        self.feed = feed
+def _doubt(trials: Trials) -> str | None:
+    """Why trials that showed no difference do not show agreement either."""
+    if reasons := trials.unproven():
+        return reasons[0]
+    if not trials.passed:
+        blank = [f"the reference's output '{name}' is {state}" for name, state in trials.blank.items()]
+        return blank[0] if blank else trials.failure or "nothing was compared"
+    if trials.passed > 1 and not trials.responds and real_inputs(trials.pair.a) and not trials.terms.brief:
+        return "the outputs are the same for every input tried"
+    return None
 
 
-class _Chaotic(Exception):
-    """Further trials would prove no more than those so far."""
-
-
-class _Trials:
-    """Runs trials, and keeps what they showed. A trial that proves nothing is set aside with its reason."""
-
-    def __init__(self, a: Model, b: Model, cleanup: ExitStack, tolerance: float | None) -> None:
-        self.a, self.b, self.cleanup, self.overall = a, b, cleanup, tolerance
-        self.tolerance, self.noise = accuracy.precision_of(a)
-        self.errors: dict[str, tuple[float, float]] = {}
-        self.passed, self.unstable, self.doubts = 0, 0, dict[str, None]()
-        self.responses: set[bytes] = set()
-        self.accepted: list[Feed] = []
-        self.quantized = any(node.op == "QuantizeLinear" for graph in a.scopes() for node in graph.nodes)
-        self.runner = functools.cache(self._runner)
-        self.jitters = [variants.jittered(self.noise, seed) for seed in range(_NOISY_RUNS)]
-        self.wide = self.tolerance > 0.02  # NumPy's bfloat16 cannot be fed to ONNX Runtime
-        try:
-            self.runner(a)
-        except RunError:
-            self.wide = True
-            self.runner(a)
-
-    def _runner(self, model: Model, replace: variants.Replacement = variants.repeatable) -> Runner:
-        return Runner(model, self.cleanup, replace, self.wide)
-
-    def trial(self, feed: Feed, counts: bool = True) -> bool:
-        """Returns whether the reference ran."""
-        try:
-            expected = self.runner(self.a)(feed)
-        except RunError as error:
-            self.doubts.setdefault(f"ONNX Runtime cannot run the reference: {error}")
-            return False
-        try:
-            actual = self.runner(self.b)(feed)
-        except RunError as error:
-            raise _Differs(f"only the reference runs; the other fails with: {error}", feed) from error
-        if not accuracy.is_finite(expected):
-            self.doubts["the reference's output is not finite"] = None
-        elif not any(value.size for value in expected.values()):
-            self.doubts["the outputs are empty"] = None
-        elif self.agree(feed, expected, actual):
-            self.passed += counts
-            self.responses.add(
-                b"".join(np.unique(v.reshape(-1)[:: v.size // 4096 + 1]).tobytes() for v in expected.values())
-            )
-        return True
-
-    def agree(self, feed: Feed, expected: accuracy.Outputs, actual: accuracy.Outputs) -> bool:
-        if self.overall is not None:
-            found = accuracy.overall_error(expected, actual)
-            self.errors["all"] = max(self.errors.get("all", (0.0, 0.0)), (found, self.overall))
-            if found > self.overall:
-                raise _Differs(f"the relative L2 error is {found:.3g}, above {self.overall:g}", feed)
-            return True
-        allowed, unstable = dict.fromkeys(expected, self.tolerance), max(_UNSTABLE, 2 * self.tolerance)
-        within, errors = accuracy.compare(expected, actual, allowed)
-        try:
-            if not within and self.quantized and accuracy.overall_error(expected, actual) <= _QUANTIZED:
-                smooth = [self.runner(model, variants.unrounded)(feed) for model in (self.a, self.b)]
-                expected, actual = smooth if accuracy.compare(smooth[0], smooth[1], allowed)[0] else (expected, actual)
-                errors = accuracy.compare(expected, actual, allowed)[1]
-            for jitter in self.jitters:
-                if any(errors[name] > allowed[name] <= unstable for name in errors):
-                    noise = accuracy.compare(expected, self.runner(self.a, jitter)(feed), allowed)[1]
-                    allowed = {name: max(allowed[name], 2 * noise[name]) for name in expected}
-                    errors = accuracy.compare(expected, actual, allowed)[1]
-        except RunError:
-            pass
-        if wrong := [name for name in errors if errors[name] > allowed[name] <= unstable]:
-            name = max(wrong, key=errors.__getitem__)
-            raise _Differs(_describe(name, expected, actual, errors[name], allowed[name]), feed)
-        if any(errors[name] > self.tolerance and allowed[name] > unstable for name in errors):
-            self.doubts["the reference's output is random, or rounding noise changes it too much"] = None
-            self.unstable += 1
-            if self.unstable == _MOST_UNSTABLE and not self.passed:
-                raise _Chaotic
-            return False
-        for name, found in errors.items():
-            self.errors[name] = max(self.errors.get(name, (0.0, 0.0)), (found, allowed[name]))
-        return True
-
-    def generated(self, shapes: dict[str, Shape], kinds: Sequence[str]) -> bool:
-        """All trials at one size; returns whether the reference accepts it."""
-        inputs, before, seed = real_inputs(self.a), self.passed, 10 * len(self.accepted)
-        sizes = [info.size or 0 for infos in infer_samples(self.a, shapes).values() for info in infos.values()]
-        if max(sizes, default=0) > MAX_VERIFIED_ELEMENTS:
-            self.doubts[f"a tensor would have {max(sizes)} elements, above the limit of {MAX_VERIFIED_ELEMENTS}"] = None
-            return False
-        first = generate(inputs, shapes, kinds[0], seed)
-        if not self.trial(first):
-            return False
-        self.accepted.append(first)
-        for number, kind in enumerate(kinds[1:], seed + 1):
-            self.trial(generate(inputs, shapes, kind, number), counts=kind != "zero")
-        for number in (seed + 8, seed + 9) if self.passed == before else ():
-            self.trial(generate(inputs, shapes, "positive", number))
-        return True
-
-    def run(self, given: Sequence[dict[str, Shape]], feeds: Sequence[Feed], brief: bool) -> None:
-        for feed in feeds:
-            if self.trial(feed):
-                self.accepted.append(feed)
-        inputs = real_inputs(self.a)
-        for name, info in inputs.items():
-            if info.dtype in (0, TensorProto.STRING) or (
-                info.shape is None and not all(name in s for s in given or [{}])
-            ):
-                self.doubts[f"no data can be made up for input '{name}'"] = None
-                return
-        if feeds and not self.passed:
-            return
-        ladder: Iterator[dict[str, Shape]] = (
-            iter(()) if any(i.shape is None for i in inputs.values()) else size_ladder(inputs)
-        )
-        own = [{name: value.shape for name, value in feed.items()} for feed in feeds[:1]]
-        done: list[dict[str, Shape]] = []
-        for shapes in itertools.chain(given, own, ladder):
-            if len(done) >= max(2, len(given)):
-                break
-            if shapes not in done and self.generated(shapes, _BRIEF if brief or done else _THOROUGH):
-                done.append(shapes)
-
-
-def _describe(name: str, expected: accuracy.Outputs, actual: accuracy.Outputs, error: float, allowed: float) -> str:
-    if name not in actual or actual[name].shape != expected[name].shape:
-        other = show(actual[name].shape) if name in actual else "nothing"
-        return f"output '{name}' has the shape {show(expected[name].shape)} against {other}"
-    if math.isinf(error):
-        return f"output '{name}' has other values"
-    return f"output '{name}' is off by {error:.3g} of its scale; the tolerance is {allowed:.3g}"
+def _agreement(trials: Trials, schedule: Schedule) -> str:
+    sizes = {tuple(value.shape for value in feed.values()) for feed in schedule.accepted}
+    sizes.update(tuple(shapes[name] for name in schedule.inputs) for shapes in schedule.done)
+    worst = max((error for error, _ in trials.errors.values()), default=0.0)
+    verb = "agrees" if trials.passed == 1 else "agree"
+    message = f"{counted(trials.passed, 'input')} at {counted(len(sizes), 'size')} {verb}"
+    message += f"; the largest error is {worst:.2g}"
+    for name, state in trials.blank.items():
+        if not trials.agreed[name]:
+            message += f"; output '{name}' was always {state}"
+    return f"{message} (computed in FP32)" if trials.pair.wide else message
 
 
 def compare_models(
-    a: Model,
-    b: Model,
-    given: Sequence[dict[str, Shape]] = (),
-    feeds: Sequence[Feed] = (),
-    brief: bool = False,
-    tolerance: float | None = None,
+    a: Model, b: Model, given: Sequence[Sized] = (), feeds: Sequence[Feed] = (), terms: Terms | None = None
 ) -> Comparison:
-    """`tolerance` asks for a lossy comparison, by relative L2 error."""
     with quiet(), ExitStack() as cleanup:
         try:
-            state = _Trials(a, b, cleanup, tolerance)
+            trials = Trials(Pair(a, reload(b) if b is a else b, cleanup, terms or Terms()))
         except RunError as error:
             return Comparison(UNCHECKED, f"ONNX Runtime cannot load the reference: {error}")
+        if unknown := trials.pair.unrunnable_operator():
+            advice = "give the pass that adds it `references` that say what it computes"
+            return Comparison(UNCHECKED, f"ONNX Runtime cannot run {unknown}; {advice}")
+        schedule = Schedule(trials)
         try:
-            state.run(given, feeds, brief)
-        except _Chaotic:
-            pass
-        except _Differs as found:
-            return Comparison(DIFFERENT, str(found), state.errors, found.feed, tuple(state.accepted))
-        finally:
-            state.runner.cache_clear()
-    accepted = tuple(state.accepted)
-    if state.passed > 1 and len(state.responses) == 1 and real_inputs(a) and not brief:
-        return Comparison(UNCHECKED, "the outputs are the same for every input tried", accepted=accepted)
-    if not state.passed:
-        reasons = sorted(state.doubts, key=lambda reason: reason.startswith("ONNX"))
-        return Comparison(UNCHECKED, reasons[0] if reasons else "nothing was compared", accepted=accepted)
-    sizes = len({tuple(value.shape for value in feed.values()) for feed in accepted})
-    worst = max((error for error, _ in state.errors.values()), default=0.0)
-    message = f"{state.passed} inputs at {sizes} size{'s' * (sizes != 1)} agree; the largest error is {worst:.2g}"
-    return Comparison(EQUIVALENT, message + " (computed in FP32)" * state.wide, state.errors, None, accepted)
+            with suppress(Chaotic):
+                schedule.run(given, feeds)
+            trials.require_no_new_nan()
+        except Differs as found:
+            return Comparison(DIFFERENT, str(found), trials.errors, found.feed, tuple(schedule.accepted))
+    facts = Comparison(
+        EQUIVALENT, "", {}, None, tuple(schedule.accepted), schedule.shortest, trials.peaks, tuple(schedule.skipped)
+    )
+    if doubt := _doubt(trials):
+        return replace(facts, outcome=UNCHECKED, message=doubt)
+    return replace(facts, message=_agreement(trials, schedule), errors=trials.errors)
 
 
-def verify(a: Any, b: Any, *, shapes: Shapes | None = None, inputs: Any = None) -> Verification:
-    """Compare two models, each a path, a ModelProto or a GraphSurgeon graph. `a` is the reference."""
+def progress_bar(what: str, unit: str, shown: bool, total: int | None = None) -> Any:
+    return tqdm(desc=what, unit=f" {unit}", total=total, disable=not shown, leave=False)
+
+
+def verify(
+    a: Any,
+    b: Any,
+    *,
+    shapes: Shapes | None = None,
+    inputs: Any = None,
+    rtol: Tolerance | None = None,
+    atol: Tolerance | None = None,
+    progress: bool = False,
+) -> Verification:
+    """Compare two models, each a path, a ModelProto or a GraphSurgeon graph. `a` is the reference.
+
+    `rtol` and `atol` replace the built-in tolerances. Each is a number, or a mapping by output name in which "" stands
+    for all other outputs. `progress` shows a bar on standard error.
+    """
     first, second = load(a), load(b)
     given = shape_sets(first, shapes) if shapes else []
     feeds = [] if inputs is None else checked_inputs(first, inputs)
+    tolerances = Tolerances.checked(rtol, atol, first.graph.outputs)
     if difference := signature_difference(first, second):
         return Verification(DIFFERENT, difference)
-    result = compare_models(first, second, given, feeds)
+    with progress_bar("verifying", "inputs", progress) as bar:
+        result = compare_models(first, second, given, feeds, Terms(tolerances, tick=bar.update))
+    if result and result.notes:
+        return Verification(UNCHECKED, f"{result.notes[0]}; apart from that, {result.message}", result.errors)
     if result.outcome == UNCHECKED:
-        return Verification(UNCHECKED, f"{result.message}; give real data with --inputs, or sizes with --shape")
+        cause = result.notes[0] if result.notes else result.message
+        return Verification(UNCHECKED, f"{cause}; give real data with --inputs, or sizes with --shape")
     return result.summary()

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rewriter.engine.driver import Outcome
 from rewriter.errors import NotEquivalentError, UnverifiedError
 from rewriter.files import PathLike, replacing
-from rewriter.graph.feeds import Feed
-from rewriter.graph.inputs import Shapes, shape_sets
+from rewriter.graph.inputs import shape_sets
 from rewriter.graph.model import Model
 from rewriter.verify.local import Local, Regions
-from rewriter.verify.models import DIFFERENT, EQUIVALENT, Comparison, compare_models
+from rewriter.verify.models import DIFFERENT, EQUIVALENT, Comparison, compare_models, progress_bar
+from rewriter.verify.pair import Terms
+from rewriter.verify.partial_sums import overflow_warnings, summands
+from rewriter.verify.request import Request
 
 WHOLE_MODEL, REGION = "whole-model", "region"
 
@@ -38,28 +40,35 @@ def _save_reproducer(local: Local, folder: PathLike | None) -> str:
 
 
 def prove(
-    original: Model,
-    rewritten: Model,
-    outcome: Outcome,
-    shapes: Shapes | None,
-    feeds: Sequence[Feed] | None,
-    reproducer: PathLike | None,
+    original: Model, rewritten: Model, outcome: Outcome, request: Any, *old: Any
 ) -> tuple[Comparison, list[list[str]]]:
     """The overall result, and the kinds of evidence for each step. Raises unless the result is "equivalent"."""
+    if old:
+        request = Request(request, old[0] or (), reproducer=old[1])
     if not rewritten.changed:
-        return Comparison(EQUIVALENT, "the model is unchanged"), []
-    given = shape_sets(original, shapes) if shapes else []
-    whole = compare_models(original, rewritten, given, feeds or ())
-    regions, evidence, gaps = Regions(original, [each[0] for each in outcome.regions], given, whole), [], []
-    for step, cutouts in zip(outcome.steps, outcome.regions, strict=True):
-        covered = bool(whole) and cutouts[0].scopes == [""]  # a subgraph or function may never have run
-        local, where = regions.compare_in_context(cutouts, thorough=not covered), f"{step.pass_name} at '{step.node}'"
-        if local.verification.outcome == DIFFERENT:
-            advice = f"leave it out with --skip {step.pass_name}{_save_reproducer(local, reproducer)}"
-            raise NotEquivalentError(f"{where} changed the result: {local.verification.message}; {advice}")
-        evidence.append([WHOLE_MODEL] * covered + [REGION] * bool(local.verification))
-        if not evidence[-1]:
-            gaps.append(f"{where} could not be verified: {local.verification.message}")
+        message = "no rewrite came before the conversion to FP16" if request.to_fp16 else "the model is unchanged"
+        return Comparison(EQUIVALENT, message), []
+    given = shape_sets(original, request.shapes) if request.shapes else []
+    steps = list(zip(outcome.steps, outcome.regions, strict=True))
+    splitting = {step.pass_name for step, cutouts in steps if cutouts[0].traits.partial_sums}
+    with progress_bar("verifying the model", "inputs", request.progress) as bar:
+        terms = Terms(request.tolerances, watched=summands(rewritten.graph, splitting), tick=bar.update)
+        whole = compare_models(original, rewritten, given, request.feeds, terms)
+    regions = Regions(original, [each[0] for each in outcome.regions], given, whole, request.tolerances)
+    evidence, gaps, peaks = [], [], dict(whole.peaks)
+    with progress_bar("verifying each rewrite", "rewrites", request.progress, len(steps)) as bar:
+        for step, cutouts in steps:
+            covered = bool(whole) and cutouts[0].scopes == [""]  # a subgraph or function may never have run
+            local = regions.compare_in_context(cutouts, thorough=not covered)
+            found, where = local.verification, f"{step.pass_name} at '{step.node}'"
+            if found.outcome == DIFFERENT:
+                advice = f"leave it out with --skip {step.pass_name}{_save_reproducer(local, request.reproducer)}"
+                raise NotEquivalentError(f"{where} changed the result: {found.message}; {advice}")
+            evidence.append([kind for kind, holds in ((WHOLE_MODEL, covered), (REGION, found)) if holds])
+            if not evidence[-1]:
+                gaps.append(f"{where} could not be verified: {found.message}")
+            peaks = found.peaks | peaks
+            bar.update()
     if whole.outcome == DIFFERENT:
         raise NotEquivalentError(f"the models differ: {whole.message}; no single rewrite is at fault, so try --skip")
     if gaps or not (whole or evidence):
@@ -67,7 +76,18 @@ def prove(
         raise UnverifiedError(
             f"{cause}; give real data with --inputs or sizes with --shape, or use --skip or --no-verify"
         )
-    if whole:
-        return whole, evidence
-    message = f"each of the {len(evidence)} rewrites agrees alone; the whole model proves nothing, as {whole.message}"
-    return Comparison(EQUIVALENT, message), evidence
+    return _conclusion(whole, len(evidence), peaks, request), evidence
+
+
+def _conclusion(whole: Comparison, rewrites: int, peaks: dict[str, float], request: Request) -> Comparison:
+    message = whole.message
+    if not whole:
+        message = f"each of the {rewrites} rewrites agrees alone; the whole model proves nothing, as {message}"
+    elif whole.notes:
+        message += "; a given shape or feed could not be run"
+    if request.to_fp16:
+        message = f"before the conversion to FP16, {message}"
+    notes = list(whole.notes)
+    if request.precision != "tf32" or request.to_fp16:
+        notes += overflow_warnings(peaks)
+    return Comparison(EQUIVALENT, message, whole.errors, notes=tuple(notes))

@@ -21,6 +21,7 @@ from rewriter.graph.save import save, to_proto
 from rewriter.graph.serialize import weight_bytes
 from rewriter.graph.tensors import Array, numpy_type
 from rewriter.verify import variants
+from rewriter.verify.steps import Replacement
 
 _NEWEST_IR = 10  # every ONNX Runtime that we support reads this; later versions only add element types
 _SAFE_OPSET = 21  # and this
@@ -46,10 +47,12 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, Array]]:
     """An output as tensors; a sequence or a map gives several."""
     if isinstance(value, list | dict):
         yield f"{name}.length", np.array(len(value))
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value if isinstance(value, dict) else dict(enumerate(value))
+        for key, item in items.items():
             yield from _flattened(f"{name}[{key}]", item)
     elif value is not None:
-        yield name, np.asarray(value)
+        array = np.asarray(value)
+        yield name, array.astype(str) if array.dtype == object else array
 
 
 @functools.cache
@@ -69,38 +72,42 @@ def _runnable_opset(wanted: int) -> int:
 
 
 class Runner:
-    """`extra` is nodes to append whose outputs are to be returned too."""
+    """`extra` is nodes to append; the results that none of them reads are returned too.
+
+    `wide` computes in FP32, and `rounding` does so with each FP16 tensor rounded.
+    """
 
     def __init__(
         self,
         model: Model,
         cleanup: ExitStack,
-        replace: variants.Replacement = variants.repeatable,
+        replace: Replacement = variants.repeatable,
         wide: bool = False,
         extra: Sequence[onnx.NodeProto] = (),
+        rounding: bool = False,
     ) -> None:
         os.environ.setdefault("ALLOW_RELEASED_ONNX_OPSET_ONLY", "0")
         import onnxruntime
         from polygraphy.backend.onnxrt import OnnxrtRunner
 
-        self.wide, path = wide, None
+        self.wide, path = wide or rounding, None
         if weight_bytes(model) < MAX_PROTOBUF_BYTES // 2:
             proto = to_proto(model)
         else:
             path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="trt-rewriter-"))) / "model.onnx"
             save(model, path, external=True)
             proto = onnx.load(path, load_external_data=False)
-        variants.substitute(proto, model, replace)
-        proto.functions.extend(model.references.values())
+        variants.substitute(proto, model, replace, self.wide, rounding)
         if model.references:
             proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_FUNCTIONS)
-        if wide:
-            variants.widen(proto)
-        for entry in (entry for owner in (proto, *proto.functions) for entry in owner.opset_import):
-            entry.version = _runnable_opset(entry.version) if entry.domain in ("", "ai.onnx") else entry.version
+        for owner in (proto, *proto.functions):
+            for entry in owner.opset_import:
+                if entry.domain in ("", "ai.onnx"):
+                    entry.version = _runnable_opset(entry.version)
         proto.ir_version = min(proto.ir_version, _NEWEST_IR)
         proto.graph.node.extend(extra)
-        proto.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in extra)
+        read = {name for node in extra for name in node.input}
+        proto.graph.output.extend(onnx.ValueInfoProto(name=n.output[0]) for n in extra if n.output[0] not in read)
         if path:
             path.write_bytes(proto.SerializeToString())
         options = onnxruntime.SessionOptions()

@@ -166,6 +166,7 @@ def test_to_fp16_halves_the_weights_keeps_the_signature_and_says_it_is_lossy():
 
 def test_to_fp16_fails_where_fp16_is_not_enough():
     net = Net()
-    large = net.op("Conv", net.input(2, 3, 11), net.weight(5, 3, 3, scale=1e6))
+    offset = net.constant(1000)  # FP16 has steps of 0.5 there
+    cancelled = net.op("Sub", net.op("Add", net.conv(net.input(2, 3, 11), 5), offset), offset)
     with pytest.raises(rewriter.NotEquivalentError, match="--to-fp16 failed its check"):
-        rewriter.optimize(net.model(large), passes=[], to_fp16=True)
+        rewriter.optimize(net.model(cancelled), passes=[], to_fp16=True)

@@ -1,0 +1,89 @@
+"""Judges the outputs that two models gave for one feed, each by the rule that applies to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from rewriter.graph.feeds import Feed
+from rewriter.graph.model import Model
+from rewriter.graph.tensors import Array
+from rewriter.verify import accuracy, noise, variants
+from rewriter.verify.accuracy import Outputs
+from rewriter.verify.pair import Pair
+from rewriter.verify.referee import History, Referee, Verdict
+from rewriter.verify.runtime import RunError
+from rewriter.verify.steps import Replacement
+
+_QUANTIZED = 0.1  # relative L2 error that tipped quantization steps may cause
+_Noise = Callable[[float, int, Replacement], Replacement]
+
+
+class Hearing:
+    """Further runs on the feed are made when an output first needs them."""
+
+    def __init__(self, pair: Pair, feed: Feed, histories: dict[str, History]) -> None:
+        self._pair, self._feed, self._histories = pair, feed, histories
+        self._results: dict[object, Outputs] = {}
+
+    def verdicts(self, expected: Outputs, actual: Outputs) -> dict[str, Verdict]:
+        found: dict[str, Verdict] = {}
+
+        def agrees(name: str, first: Array, second: Array) -> bool:
+            found[name] = self._verdict(name, first, second)
+            return found[name].agrees
+
+        accuracy.compare(expected, actual, agrees)
+        return found
+
+    def _verdict(self, name: str, expected: Array, actual: Array) -> Verdict:
+        pair = self._pair
+        if given := pair.terms.tolerances.of(pair.declared(name)):
+            return Verdict(*accuracy.error_within(expected, actual, *given))
+        if pair.terms.lossy is not None:
+            return Verdict(accuracy.lossy_error(expected, actual), pair.terms.lossy)
+        precision, history = pair.precisions[pair.declared(name)], None
+        if accuracy.is_float(expected) and not pair.terms.brief:
+            history = self._histories.setdefault(name, History())
+            history.add(expected)
+        if np.array_equal(expected, actual):
+            return Verdict(0.0, precision.tolerance)
+        referee = Referee(expected, actual, precision, history)
+        if (error := referee.error()) <= precision.tolerance:
+            return Verdict(error, precision.tolerance)
+        if pair.is_quantized and (smooth := self._without_steps(name, expected, actual)):
+            found = self._decide(Referee(*smooth, precision, history), name, variants.unrounded)
+            if found.agrees:
+                return found
+        return self._decide(referee, name, variants.repeatable)
+
+    def _without_steps(self, name: str, expected: Array, actual: Array) -> tuple[Array, Array] | None:
+        """Both results without the rounding of Q/DQ pairs, if that could be all that sets them apart."""
+        if accuracy.is_float(expected) and accuracy.overall_error(expected, actual) > _QUANTIZED:
+            return None
+        models = self._pair.a, self._pair.b
+        first, second = (self._run(model, variants.unrounded, model, self._feed).get(name) for model in models)
+        if first is None or second is None or not first.shape == second.shape == expected.shape:
+            return None
+        return first, second
+
+    def _run(self, model: Model, replace: Replacement, key: object, feed: Feed) -> Outputs:
+        if key not in self._results:
+            try:
+                self._results[key] = self._pair.run_variant(model, replace, key, feed)
+            except RunError:
+                self._results[key] = {}
+        return self._results[key]
+
+    def _decide(self, referee: Referee, name: str, base: Replacement) -> Verdict:
+        def noisy(kind: _Noise, size: float, seed: int) -> Array | None:
+            feed = noise.shaken_feed(self._feed, size, seed) if kind is noise.shaken else self._feed
+            outputs = self._run(self._pair.a, kind(size, seed, base), (kind, size, seed, base), feed)
+            if not outputs:  # a copy that does not run excuses nothing
+                return referee.expected
+            found = outputs.get(name)
+            return found if found is not None and found.shape == referee.expected.shape else None
+
+        return referee.decide(functools.partial(noisy, noise.shaken), functools.partial(noisy, noise.jittered))
