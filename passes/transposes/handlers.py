@@ -266,4 +266,7 @@ def move_of(handlers: Mapping[str, Handler], graph: Graph, node: Node, name: str
     if any(graph.info(each).rank is None for each in node.outputs):
         return None
     move = handler(graph, node, layout)
-    return move if move is not None and move.ports.get(name) == layout else None
+    if move is None or move.ports.get(name) != layout:
+        return None
+    is_empty = any(0 in (graph.info(port).shape or ()) for port in move.ports)  # a Reshape cannot spell that size
+    return None if is_empty else move

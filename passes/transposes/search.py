@@ -42,6 +42,16 @@ def _view_at(family: Family, node: Node | None, name: str, moves: Moves) -> View
     return family.views[name] if layout is None else arranged(family.views[name], layout)
 
 
+def _are_fused(graph: Graph, source: Node, reader: Node) -> bool:
+    if "QuantizeLinear" in (source.op, reader.op):
+        return True
+    if source.op == "DequantizeLinear":
+        return reader.op in operators.WEIGHTED
+    ahead = graph.producer(source.input(0))
+    is_quantized = source.op in operators.WEIGHTED and ahead is not None and ahead.op == "DequantizeLinear"
+    return is_quantized and reader.op in ("Add", "BatchNormalization", "Relu")
+
+
 class Search:
     def __init__(self, graph: Graph, handlers: Mapping[str, Handler]) -> None:
         self.graph, self.handlers, self.families = graph, handlers, Families(graph)
@@ -137,15 +147,12 @@ class Search:
                     network.link(node, any_moved)
 
     def _keep_quantizers(self, network: Network, family: Family, moves: Moves) -> None:
-        """No relayout may come between a layer and its Q, a Q and its DQ, or a DQ and its layer."""
+        """Let no relayout come between nodes that TensorRT fuses into one quantized layer."""
         source = self.graph.producer(family.root)
         if source is None:
             return
         for reader, name in family.uses:
-            if reader is None or name != family.root:
-                continue
-            feeds_layer = source.op == "DequantizeLinear" and reader.op in operators.WEIGHTED
-            if not feeds_layer and "QuantizeLinear" not in (source.op, reader.op):
+            if reader is None or name != family.root or not _are_fused(self.graph, source, reader):
                 continue
             together = _view_at(family, source, name, moves) == _view_at(family, reader, name, moves)
             for node, other in ((source, reader), (reader, source)):

@@ -84,9 +84,26 @@ class _Writer:
         return members[wanted]
 
     def _converted(self, name: str, view: View, wanted: View) -> str:
-        """One Transpose, or one Reshape where no data moves."""
         edit, sizes = self.edit, self.edit.sizes(name)
-        dynamic = sum(not isinstance(size, int) for size in sizes)
-        if order_of(view) != order_of(wanted) or (len(view) == len(wanted) and dynamic > 1):
+        # With two dynamic sizes, a Reshape's constant shape is ambiguous for an empty tensor.
+        if order_of(view) == order_of(wanted) and sum(not isinstance(size, int) for size in sizes) < 2:
+            return edit.reshape(name, [1 if axis is None else sizes[view.index(axis)] for axis in wanted])
+        if len(view) == len(wanted):
             return edit.transpose(name, [axis for axis in layout_between(view, wanted) if axis is not None])
-        return edit.reshape(name, [1 if axis is None else sizes[view.index(axis)] for axis in wanted])
+        for op, axes in (("Squeeze", _surplus(view, wanted)), ("Unsqueeze", _surplus(wanted, view))):
+            if axes:
+                name = edit.with_axes(op, name, axes)
+        return name
+
+
+def _surplus(view: View, other: View) -> list[int]:
+    """The axes of size 1 that `view` has, and that `other`, which has the same order, lacks at that place."""
+    axes, pending = [], list(other)
+    for axis, source in enumerate(view):
+        if source is not None:
+            del pending[: pending.index(source) + 1]
+        elif pending and pending[0] is None:
+            del pending[0]
+        else:
+            axes.append(axis)
+    return axes

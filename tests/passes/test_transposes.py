@@ -169,6 +169,30 @@ def test_quantizers_stay_beside_their_layers():
     assert ops(oracle.checked(net, y, PUSH)) == [*pair, "Transpose", "Tile", *pair, "Conv", *pair, "ReduceMax"]
 
 
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_quantized_layer_keeps_its_residual_add(quantized):
+    net = Net(13)
+    x = net.input(2, 3, 5, 4)
+    total = net.op("Add", net.same(net.qdq(x) if quantized else x, 3), first(net, net.input(2, 5, 4, 3)))
+    after = oracle.forced(net.model(last(net, net.qdq(net.op("Relu", total)))), PUSH)
+    assert ops(after).count("Transpose") == (2 if quantized else 1)
+
+
+def test_an_empty_batch_still_runs():
+    net = Net(13)
+    x = net.listed("Unsqueeze", first(net, net.op("Relu", last(net, net.input((2, 0), 3, (4, 5))))), {"axes": [2]})
+    after = oracle.forced(net.model(net.op("CumSum", x, net.ints(1))), PUSH)
+    assert "Transpose" not in ops(after)
+    assert [outputs[0].shape for outputs in oracle.run(after, net.feeds())] == [(2, 3, 1, 4), (0, 3, 1, 5)]
+
+
+def test_a_region_that_nothing_reads_is_refused():
+    net = Net()
+    x = net.input(2, 3, 4)
+    first(net, last(net, x))
+    assert oracle.refusals(net.model(net.op("Tanh", x)), PUSH) == {"unused"}
+
+
 def test_attention_keeps_its_transposes():
     net = Net()
     q, k = net.op("Split", net.op("Transpose", net.input(2, 5, 3, 8), perm=[0, 2, 1, 3]), outputs=2, axis=3)
