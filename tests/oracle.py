@@ -30,6 +30,10 @@ GPU_PASSES = (
     "pad-channels",
     "fold-dilation",
     "drop-zeros",
+    "pointwise-to-matmul",
+    "push-transposes",
+    "fold-crop",
+    "stack-to-gather",
 )
 TOLERANCE = 1e-4  # of an output's largest value
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)

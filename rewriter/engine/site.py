@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from rewriter.engine.disputed import require_agreement
 from rewriter.engine.ranges import require_range
 from rewriter.errors import PassError, RewriterError, brief
 from rewriter.graph.change import Change
@@ -75,6 +76,7 @@ class Site:
                 change = draft.finish(
                     candidate.nodes, traits_of(self.proposer, candidate), references_of(self.proposer)
                 )
+            require_agreement(change)
             if not change.traits.required:
                 require_range(change, self.precision)
             return change

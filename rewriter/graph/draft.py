@@ -181,8 +181,9 @@ class Draft(Overlay):
         inputs = [self.info(name) for name in node.inputs]
         sampled = [self.sample_info(name) for name in node.inputs]
         infos = samples = infer(node, inputs, self.opset)
-        if any(a is not b for a, b in zip(inputs, sampled, strict=True)):
-            samples = [concrete(info) for info in infer(node, sampled, self.opset)]
+        is_dynamic = any(info.static is None for info in infos)
+        if is_dynamic or any(a is not b for a, b in zip(inputs, sampled, strict=True)):
+            samples = [concrete(info) for info in infer(node, sampled, self.opset, sampling=True)]
         self.adopt(node, infos, samples)
         return list(node.outputs)
 

@@ -32,7 +32,7 @@ def _resampled(change: Change) -> Infos:
     samples = {name: change.samples[name] for name in change.constants}
     for node in change.added:
         inputs = [samples.get(name) or change.scope.sample_info(name) for name in node.inputs]
-        for name, info in zip(node.outputs, infer(node, inputs, change.opset), strict=True):
+        for name, info in zip(node.outputs, infer(node, inputs, change.opset, sampling=True), strict=True):
             if name in change.samples:
                 samples[name] = concrete(info)
     return samples

@@ -2,10 +2,12 @@
 
 from rewriter.graph import operators
 from rewriter.graph.dims import Dim, product, quotient
+from rewriter.graph.disputes import dispute
 from rewriter.graph.draft import Refused
 from rewriter.graph.geometry import Axis, Convolution, window
 from rewriter.graph.node import Node
 from rewriter.graph.quantized import is_weight
+from rewriter.graph.sequences import split_lengths
 from rewriter.graph.tensors import Array, Info
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
@@ -47,6 +49,7 @@ __all__ = [
     "connected",
     "convolutions",
     "counted",
+    "dispute",
     "emit_convolution",
     "grow_regions",
     "integers",
@@ -56,6 +59,7 @@ __all__ = [
     "product",
     "quotient",
     "round_up",
+    "split_lengths",
     "surgery",
     "value_of",
     "weights_refusal",

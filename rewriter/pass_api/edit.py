@@ -12,6 +12,7 @@ from rewriter.graph import quantized
 from rewriter.graph.dims import symbol
 from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.geometry import Convolution
+from rewriter.graph.inline import inlined
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import SMALL, Array, Info, Shape, info_of_array, numpy_type
 from rewriter.pass_api.extent import Extent, Size, dim_of, sample_of, tensor_of
@@ -83,6 +84,10 @@ class Edit:
         """
         return self._draft.clone(node, inputs, op, **attributes)
 
+    def inline(self, node: Node, attribute: str) -> list[str]:
+        """Add the nodes of a subgraph without inputs, such as an If's "then_branch", and return its outputs."""
+        return inlined(self._draft, node, attribute)
+
     def replace(self, old: str, new: str) -> None:
         """Let `new` take over the name and the readers of `old`. Whatever only served `old` is removed."""
         self._draft.replace(old, new)
@@ -105,6 +110,12 @@ class Edit:
         unchanged = result is array or (result.shape == array.shape and result.tobytes() == array.tobytes())
         return name if unchanged else self._draft.store(result, name)
 
+    def computed(self, like: str, shape: Sequence[int], compute: Callable[[], Array]) -> str:
+        """Like `store`, for large weights of this shape and of the type of `like`. Judging does not call `compute`."""
+        if self._draft.sketch:
+            return self._outline(like, tuple(shape))
+        return self.store(compute(), like)
+
     def _outlined(self, name: str, rearrange: Callable[[Array], Array]) -> str | None:
         """A stand-in with the shape that large weights will have, found on elements that take no memory."""
         info = self.info(name)
@@ -116,6 +127,10 @@ class Edit:
             shape = rearrange(np.empty(info.static, [])).shape
         except (TypeError, ValueError):
             return None
+        return self._outline(name, shape)
+
+    def _outline(self, name: str, shape: Shape) -> str:
+        info = self.info(name)
         outline = self._draft.fresh(f"{name}/{self._draft.tag}")
         self._draft.constants[outline] = np.broadcast_to(np.zeros((), numpy_type(info.dtype)), shape)
         self._draft.infos[outline] = self._draft.samples[outline] = Info(info.dtype, shape)

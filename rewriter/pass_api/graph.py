@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Set
 
 from rewriter.graph.geometry import Convolution
+from rewriter.graph.inline import body_of
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import Array, Info, Shape
@@ -42,6 +43,10 @@ class Graph:
         """The one node that reads a tensor, if nothing else sees it."""
         self._followed.add(name)
         return self._scope.sole_consumer(name)
+
+    def subgraph(self, node: Node, attribute: str) -> Graph:
+        """The subgraph in an attribute of a node, such as an If's "then_branch"."""
+        return Graph(body_of(node, attribute))
 
     def is_output(self, name: str) -> bool:
         return self._scope.is_output(name)

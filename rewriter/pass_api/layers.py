@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 
 from rewriter.graph import operators
+from rewriter.graph.disputes import dispute
 from rewriter.graph.draft import Refused
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.node import Node
@@ -64,7 +65,9 @@ def convolutions(
         if node.op not in operators.CONVOLUTIONS:
             continue
         conv = graph.convolution(node)
-        if conv is None:
+        if conv is None and (reason := dispute(node, graph.info(node.input(0)), graph.info(node.input(1)))):
+            yield Refusal(node, "runtimes-disagree", reason)
+        elif conv is None:
             yield Refusal(node, "unknown-geometry", "its kernel or its padding cannot be worked out from the model")
         elif not wanted(conv):
             continue
