@@ -6,16 +6,18 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewriter.api import destinations, planning, stages
+from rewriter.api import advice, destinations, parsing, planning, stages
 from rewriter.api.result import Result
-from rewriter.api.run import Run, rewrite, sample, start
+from rewriter.api.run import Run, estimate, rewrite, sample, start
 from rewriter.api.settings import Settings
+from rewriter.config.tolerances import Tolerance
 from rewriter.engine.discovery import Selection
 from rewriter.engine.fingerprint import fingerprint
 from rewriter.engine.plan import Plan, Recording
 from rewriter.errors import MeasureError
 from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes
+from rewriter.graph.load import as_given
 from rewriter.report.report import Report
 
 
@@ -34,6 +36,8 @@ def optimize(
     dla_limits: Mapping[str, int] | None = None,
     verify: bool = True,
     inputs: Any = None,
+    rtol: Tolerance | None = None,
+    atol: Tolerance | None = None,
     reproducer: PathLike | None = None,
     to_fp16: bool = False,
     plan: Plan | PathLike | None = None,
@@ -45,6 +49,7 @@ def optimize(
     plugins: Sequence[str] = (),
     trtexec: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    constant_weights: bool = False,
     min_dla_share: float | str | None = None,
     max_dla_subgraphs: int | None = None,
     output: PathLike | None = None,
@@ -65,29 +70,32 @@ def optimize(
 def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None]:
     """The result, and why it could not be timed if that was asked for."""
     destinations.require_distinct(source, asked)
+    parsing.start_parser()
     run = start(source, asked)
     settings, architecture = run.settings, fingerprint(run.model)
     run.facts.notes[:0] = sample(run)
     stages.read_inputs(run)
     stages.survey(run)
+    before_us = run.judge.estimate_us(run.model)
     if settings.tune:
         stages.tune(run)
     rewrite(run, keep_cutouts=settings.verify)
     stages.survey(run)
+    run.facts.sections["estimate"] = estimate(run, before_us)
     run.facts.steps = run.outcome.steps
     run.facts.notes += run.judge.notes(run.model, run.outcome.traits)
-    stages.review(run)
     if settings.verify:
         stages.verify(run)
     if settings.to_fp16:
         stages.convert_to_fp16(run)
-    if settings.verify:
-        stages.parse(run)
+    parsing.require_parsing(run)
+    stages.review(run)
     if settings.bench:
         stages.benchmark(run)
+    run.facts.advice = advice.after_optimize(run)
     recording = Recording(architecture, planning.recorded(settings, run.model), tuple(run.outcome.steps))
     report, plan = Report(run.outcome.remarks, run.facts), Plan(recording, run.facts.inputs)
-    result = Result(run.output, report, plan, destinations.data_files(run.loaded))
+    result = Result(as_given(run.output), report, plan, destinations.data_files(run.loaded))
     _write(run, result)
     return result, run.bench_failure
 

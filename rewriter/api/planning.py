@@ -11,7 +11,16 @@ from rewriter.engine.plan import Recording
 from rewriter.graph.inputs import shape_sets
 from rewriter.graph.model import Model
 
-_DECIDED = ("target", "precision", "multiple", "tensorrt_version", "dla_limits", "static", "outputs")
+_DECIDED = (
+    "target",
+    "precision",
+    "multiple",
+    "tensorrt_version",
+    "dla_limits",
+    "static",
+    "outputs",
+    "constant_weights",
+)
 _DEFAULTS = Settings()
 
 
@@ -25,7 +34,7 @@ def recorded(settings: Settings, model: Model) -> dict[str, Any]:
         values["shapes"] = {name: list(shape) for name, shape in shape_sets(model, settings.shapes)[0].items() if shape}
     if settings.outputs:
         values["outputs"] = list(settings.outputs)
-    for key in ("static", "to_fp16"):
+    for key in ("static", "constant_weights", "to_fp16"):
         if getattr(settings, key):
             values[key] = True
     return values

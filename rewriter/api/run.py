@@ -8,12 +8,13 @@ from typing import Any
 
 from rewriter.api import destinations, planning
 from rewriter.api.settings import Settings
+from rewriter.config.tolerances import Tolerances
 from rewriter.engine import choosers, discovery, driver
 from rewriter.engine.plan import Recording, Replay, recording_of
 from rewriter.engine.site import Chooser
 from rewriter.errors import MeasureError
 from rewriter.graph.feeds import Feed
-from rewriter.graph.freeze import fold_shape_arithmetic
+from rewriter.graph.freeze import fold_shape_arithmetic, make_weights_constant
 from rewriter.graph.inputs import Shapes, shape_sets, usual_precision
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
@@ -22,6 +23,7 @@ from rewriter.graph.sampling import assume
 from rewriter.pass_api.contract import Pass
 from rewriter.report.report import Facts
 from rewriter.targets.base import Judge
+from rewriter.text import counted
 
 
 @dataclass
@@ -43,6 +45,11 @@ class Run:
     test_shapes: Shapes | None
     plan: Recording | None
     facts: Facts
+    tolerances: Tolerances = field(default_factory=Tolerances)
+    given_precision: str | None = None
+    assumed: list[str] = field(default_factory=list)  # a sentence for each input whose size was not given
+    made_constant: list[str] = field(default_factory=list)  # the weights that were inputs
+    builds: bool = True  # as far as is known
     feeds: list[Feed] | None = None
     outcome: driver.Outcome = field(default_factory=driver.Outcome)
     bench_failure: MeasureError | None = None
@@ -56,6 +63,7 @@ def start(source: Any, asked: Settings) -> Run:
     loaded = load(source)
     destinations.require_data_kept(loaded, settings)
     model = cut_at(loaded, settings.outputs) if settings.outputs else loaded
+    made_constant = make_weights_constant(model) if settings.constant_weights else []
     judge = settings.judge(usual_precision(model))
     precision = judge.target.precision
     facts = Facts(
@@ -63,6 +71,8 @@ def start(source: Any, asked: Settings) -> Run:
     )
     choose = choosers.by_force if settings.force else choosers.by_cost(judge)
     test_shapes = settings.shapes if settings.static else asked.shapes or settings.shapes
+    if made_constant:
+        facts.notes.append(f"made constants of {counted(len(made_constant), 'weight')} that the model listed as inputs")
     if plan is not None:
         choose = Replay(plan.steps_for(model))
         unused = planning.overridden(asked, plan)
@@ -79,14 +89,25 @@ def start(source: Any, asked: Settings) -> Run:
         test_shapes=test_shapes,
         plan=plan,
         facts=facts,
+        made_constant=made_constant,
+        given_precision=settings.precision,
     )
 
 
 def sample(run: Run) -> list[str]:
     """Set the shapes to judge at. Returns what had to be assumed."""
-    assumed = assume(run.model, run.settings.shapes, run.settings.static)
+    run.assumed = assume(run.model, run.settings.shapes, run.settings.static)
     shape_sets(run.model, run.test_shapes)
-    return assumed
+    return run.assumed
+
+
+def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
+    """For a GPU: the whole model's estimated time before and after the rewriting, and what that time now goes to."""
+    after_us = run.judge.estimate_us(run.model) if run.outcome.steps else before_us
+    if after_us is None:
+        return None
+    slowest = [{"what": what, "share": share} for what, share in run.judge.slowest(run.model)]
+    return {"us": [before_us, after_us], "slowest": slowest}
 
 
 def rewrite(run: Run, keep_cutouts: bool) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from rewriter.config.choices import is_dla, share
+from rewriter.config.tolerances import Tolerance
 from rewriter.engine.discovery import Selection
 from rewriter.engine.plan import Plan
 from rewriter.errors import InputError
@@ -35,6 +36,7 @@ class Settings:
     shapes: Shapes | None = None
     static: bool = False
     outputs: Sequence[str] | None = None
+    constant_weights: bool = False
     min_dla_share: float | str | None = None
     max_dla_subgraphs: int | None = None
 
@@ -50,6 +52,8 @@ class Settings:
 
     verify: bool = True
     inputs: Any = None
+    rtol: Tolerance | None = None
+    atol: Tolerance | None = None
     reproducer: PathLike | None = None
     to_fp16: bool = False
 
@@ -61,6 +65,7 @@ class Settings:
     ignore: Sequence[str] = ()
     errors: Sequence[str] = ()
     trtexec_log: PathLike | None = None
+    parse: bool = False
     fix: bool = False
 
     def __post_init__(self) -> None:

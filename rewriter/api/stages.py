@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-
-from rewriter.api import demands
+from rewriter.api import demands, parsing, unlocking
 from rewriter.api.run import Run
+from rewriter.config.tolerances import Tolerances
 from rewriter.errors import MeasureError
 from rewriter.graph.feeds import checked_inputs
 from rewriter.graph.load import reload
 from rewriter.graph.model import Model
 from rewriter.graph.node import id_of, origins_of
 from rewriter.graph.operators import CONVOLUTIONS
-from rewriter.graph.save import on_disk
+from rewriter.graph.opsets import conversion_note
+from rewriter.report.records import Finding
+from rewriter.verify.request import Request
 
 
 def _counts(model: Model) -> dict[str, int]:
@@ -23,6 +23,8 @@ def _counts(model: Model) -> dict[str, int]:
 
 
 def read_inputs(run: Run) -> None:
+    """Check the user's data and tolerances against the model, before any work."""
+    run.tolerances = Tolerances.checked(run.settings.rtol, run.settings.atol, run.model.graph.outputs)
     if run.settings.inputs is not None:
         run.feeds = checked_inputs(run.model, run.settings.inputs)
 
@@ -45,9 +47,18 @@ def survey(run: Run) -> None:
 
 def review(run: Run) -> None:
     """Note what is still wrong with the result."""
-    if dla := run.facts.sections.get("dla"):
+    facts = run.facts
+    if (parser := facts.sections.get("parser")) and not parser["parses"][-1]:
+        message = f"{parser['engine']} cannot parse the result: {parser['errors'][-1]}"
+        facts.findings.append(Finding(parsing.CODE, "error", "", message))
+    run.builds = all(finding.severity != "error" for finding in facts.findings)
+    if dla := facts.sections.get("dla"):
         placement = {key: values[-1] for key, values in dla.items()}
-        run.facts.findings += demands.unmet(run.settings, placement, placement)
+        facts.findings += demands.unmet(run.settings, placement, placement)
+    facts.findings += unlocking.constant_weights_hint(run)
+    facts.findings.sort(key=lambda finding: finding.severity)
+    if note := conversion_note(run.model):
+        facts.notes.append(note)
 
 
 def tune(run: Run) -> None:
@@ -69,42 +80,32 @@ def tune(run: Run) -> None:
     )
 
 
+def _request(run: Run) -> Request:
+    settings = run.settings
+    return Request(
+        shapes=run.test_shapes,
+        feeds=run.feeds or (),
+        tolerances=run.tolerances,
+        precision=run.facts.precision,
+        to_fp16=settings.to_fp16,
+        reproducer=settings.reproducer,
+        progress=settings.progress,
+    )
+
+
 def verify(run: Run) -> None:
     from rewriter.verify.proof import prove
 
-    original, reproducer = reload(run.model), run.settings.reproducer
-    verification, run.facts.evidence = prove(original, run.model, run.outcome, run.test_shapes, run.feeds, reproducer)
+    verification, run.facts.evidence = prove(reload(run.model), run.model, run.outcome, _request(run))
     run.facts.sections["verification"] = verification.summary().to_dict()
+    run.facts.notes += verification.notes
 
 
 def convert_to_fp16(run: Run) -> None:
     from rewriter.verify.halving import halved
 
-    run.output, note = halved(run.model, run.test_shapes, run.feeds, run.settings.verify)
-    run.facts.notes.append(note)
-
-
-def parse(run: Run) -> None:
-    """Ask TensorRT's parser about the input and the output, if it is installed."""
-    from rewriter.measure.network import parse_summary
-    from rewriter.measure.process import installed_engines
-
-    if not installed_engines():
-        return
-    models = [reload(run.model), run.output] if run.output.changed else [run.output]
-    with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
-        found = parse_summary([on_disk(model, Path(folder, f"{i}.onnx")) for i, model in enumerate(models)])
-    if not found:
-        return
-    before, after = found[0], found[-1]
-    run.facts.sections["parser"] = {
-        "engine": before.engine,
-        "parses": [before.parses, after.parses],
-        "reshapes": [before.reshapes, after.reshapes],
-        "errors": [before.error, after.error],
-    }
-    if after.error:
-        run.facts.notes.append(f"{after.engine} cannot parse the result: {after.error}")
+    run.output, notes = halved(run.model, _request(run), run.settings.verify)
+    run.facts.notes += notes
 
 
 def benchmark(run: Run) -> None:

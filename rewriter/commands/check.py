@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", metavar="MODEL", nargs="+")
     add_options(parser, "target", "precision", "tensorrt-version", "dla-limit", "passes", "skip", "multiple")
     add_options(parser, "shape", "static", "outputs", "min-dla-share", "max-dla-subgraphs")
-    add_options(parser, "ignore", "errors", "inputs")
+    add_options(parser, "constant-weights", "parse", "ignore", "errors", "inputs", "rtol", "atol")
     parser.add_argument("--trtexec-log", metavar="FILE", help="explain the fallbacks in the log of a real DLA build")
     parser.add_argument("--fix", action="store_true", help="rewrite the models in place, verified; status 1 if any was")
     parser.add_argument("--format", choices=("text", "json", "github"), default="text", help="default: text")
@@ -51,8 +52,8 @@ def _show_failure(path: str, message: str, style: str) -> dict[str, Any]:
 
 def _show(result: Findings, args: argparse.Namespace) -> None:
     if args.format == "text":
-        print(as_text(result, args.verbose), flush=True)
-    elif args.format == "github" and (text := as_annotations(result)):
+        print(as_text(result.to_dict(), args.verbose), flush=True)
+    elif args.format == "github" and (text := as_annotations(result.to_dict())):
         print(text, flush=True)
 
 
@@ -62,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
     paths = list(dict.fromkeys(args.models))
     if args.trtexec_log is not None and (len(paths) > 1 or args.fix):
         raise InputError("--trtexec-log belongs to one model as it was built: give one MODEL, and no --fix")
-    chosen = {path: {**settings(args, path), "trtexec_log": args.trtexec_log, "fix": args.fix} for path in paths}
+    own = {"trtexec_log": args.trtexec_log, "fix": args.fix, "progress": sys.stderr.isatty()}
+    chosen = {path: settings(args, path) | own for path in paths}
     status, records = 0, []
     for path, options in chosen.items():
         try:

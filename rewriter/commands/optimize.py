@@ -18,7 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_options(
         parser, "target", "precision", "passes", "skip", "force", "multiple", "shape", "static", "inputs", "report"
     )
-    add_options(parser, "outputs", "tensorrt-version", "dla-limit", "min-dla-share", "max-dla-subgraphs")
+    add_options(parser, "outputs", "constant-weights", "rtol", "atol")
+    add_options(parser, "tensorrt-version", "dla-limit", "min-dla-share", "max-dla-subgraphs")
     parser.add_argument("--no-verify", action="store_true", help="do not check that the result is equivalent")
     parser.add_argument(
         "--to-fp16", action="store_true", help="also convert FP32 weights and arithmetic to FP16 (lossy)"

@@ -11,9 +11,12 @@ from typing import Any
 from rewriter.config.choices import PRECISIONS, TARGETS, is_dla
 from rewriter.config.project import merged, project_settings
 from rewriter.config.shapes import parse_shapes, with_profile
+from rewriter.config.tolerances import parse_tolerances
 from rewriter.errors import InputError
 
 _SWITCH = {"action": "store_true", "default": None}
+_NEGATABLE = {"action": argparse.BooleanOptionalAction}
+_TOLERANCE = {"metavar": "[NAME:]X", "action": "append"}
 _PROFILE = {"metavar": "SHAPES", "action": "append"}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "target": {"choices": TARGETS, "help": "where the engine will run (default: tensorrt)"},
@@ -23,7 +26,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "tensorrt-version": {
         "metavar": "X.Y",
-        "help": "the release that builds for the DLA (default: 10.3 for Orin, 8.5 for Xavier)",
+        "help": "the release that builds the engine; decides repairs and the DLA's rules (Orin: 10.3, Xavier: 8.5)",
     },
     "dla-limit": {"metavar": "KEY=N", "action": "append", "help": "override a DLA limit, such as cbuf_banks=15"},
     "ignore": {"metavar": "CODE,CODE", "action": "append", "help": "leave out these findings; * is a wildcard"},
@@ -41,10 +44,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "opt-shapes": {**_PROFILE, "help": "as for trtexec: the shapes to optimize for"},
     "max-shapes": {**_PROFILE, "help": "as for trtexec: the largest shapes, also verified and timed"},
     "outputs": {"metavar": "A,B", "action": "append", "help": "cut the model at these tensors, its new outputs"},
+    "constant-weights": {**_NEGATABLE, "help": "make constants of weights that the model also lists as inputs"},
+    "parse": {**_NEGATABLE, "help": "also ask the installed TensorRT's parser"},
     "min-dla-share": {"metavar": "SHARE", "help": "fail if less of the FLOPs is on the DLA, as in 0.95 or 95%%"},
     "max-dla-subgraphs": {"metavar": "N", "type": int, "help": "fail if there are more DLA subgraphs"},
-    "static": {"action": argparse.BooleanOptionalAction, "help": "also freeze the given shapes in the output"},
+    "static": {**_NEGATABLE, "help": "also freeze the given shapes in the output"},
     "inputs": {"metavar": "FILE", "help": "real input data: .npz, or Polygraphy's JSON"},
+    "rtol": {**_TOLERANCE, "help": "the relative tolerance of all outputs, or of one"},
+    "atol": {**_TOLERANCE, "help": "the absolute tolerance of all outputs, or of one"},
     "report": {"metavar": "FILE", "help": "write a report"},
     "plugins": {"metavar": "LIB", "action": "append", "help": "a TensorRT plugin library to load"},
     "trtexec": {"metavar": "COMMAND", "help": "measure through this trtexec command line"},
@@ -95,6 +102,8 @@ def _flags(args: argparse.Namespace) -> dict[str, Any]:
         flags["shapes"] = flags.pop("shape")
     for name in flags.keys() & _SHAPE_KEYS:
         flags[name] = parse_shapes(flags[name])
+    for name in flags.keys() & {"rtol", "atol"}:
+        flags[name] = parse_tolerances(flags[name])
     if "trtexec" in flags:
         flags["trtexec"] = _split_command(flags["trtexec"])
     return flags

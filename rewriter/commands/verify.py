@@ -12,7 +12,7 @@ from rewriter.report.terminal import plain
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="the reference model")
     parser.add_argument("b", metavar="B")
-    add_options(parser, "shape", "inputs")
+    add_options(parser, "shape", "inputs", "rtol", "atol")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -76,15 +76,33 @@ def _limits(key: str, value: Any) -> dict[str, int]:
     return {name.replace("-", "_"): _whole(name, number) for name, number in _table(key, value).items()}
 
 
+def _path(key: str, value: Any) -> str:
+    if not _text(key, value):
+        raise InputError(f"'{key}' is empty; give a file's path, or leave the key out")
+    return str(value)
+
+
+def _tolerance(key: str, value: Any) -> Any:
+    """A number, or a table of numbers by output."""
+    for name, size in (value if isinstance(value, dict) else {"": value}).items():
+        if isinstance(size, dict):
+            raise InputError(f'an output\'s name with a dot needs quotes, as in "{name}.{next(iter(size), "")}"')
+        if type(size) not in (int, float):
+            raise InputError(f"'{key}' must be a number or a table of numbers, not {size!r}")
+    return value
+
+
 def _share(key: str, value: Any) -> float:
     return share(value)
 
 
 _KEYS: dict[str, Reader] = {
+    "atol": _tolerance,
+    "constant-weights": _switch,
     "dla-limits": _limits,
     "errors": _names,
     "ignore": _names,
-    "inputs": _text,
+    "inputs": _path,
     "max-dla-subgraphs": _whole,
     "max-shapes": _shapes,
     "min-dla-share": _share,
@@ -92,8 +110,10 @@ _KEYS: dict[str, Reader] = {
     "multiple": _whole,
     "opt-shapes": _shapes,
     "outputs": _names,
+    "parse": _switch,
     "passes": _names,
     "precision": _choice(PRECISIONS),
+    "rtol": _tolerance,
     "shapes": _shapes,
     "skip": _names,
     "static": _switch,

@@ -14,8 +14,10 @@ from rewriter.errors import InputError
 from rewriter.files import PathLike, read_json, require_apart, write_text
 from rewriter.graph.model import Model
 from rewriter.report.records import Step
+from rewriter.report.terminal import shortened
 
 FORMAT, VERSION = "trt-rewriter-plan", 1
+_KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
 _SETTINGS = {
     "target": str,
     "precision": str,
@@ -26,12 +28,16 @@ _SETTINGS = {
     "tensorrt_version": str,
     "dla_limits": dict,
     "outputs": list,
+    "constant_weights": bool,
 }
 
 
 def _field(record: Any, key: str, kind: type, where: str) -> Any:
-    if not isinstance(record, dict) or type(record.get(key)) is not kind:
+    if not isinstance(record, dict) or key not in record:
         raise InputError(f"{where} lacks a valid '{key}'")
+    if type(record[key]) is not kind:
+        found = shortened(json.dumps(record[key]))
+        raise InputError(f"{where} lacks a valid '{key}': it must be {_KINDS[kind]}, not {found}")
     return record[key]
 
 

@@ -71,5 +71,6 @@ def cut_at(model: Model, outputs: Sequence[str]) -> Model:
     graph.output.extend(declarations)
     part = Model(proto, model.storage, model.path)
     part.external, part.stamp, part.graph.changed = model.external, None, True  # no file holds it
+    part.unconverted = model.unconverted
     infer_declared(part)
     return part

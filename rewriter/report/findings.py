@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rewriter.report.findings_text import as_text
-from rewriter.report.records import Finding
+from rewriter.report.records import Advice, Finding
 
 FORMAT, VERSION = "trt-rewriter-check", 1
 
 
 @dataclass(frozen=True)
 class Findings:
-    """The result of `check`, which is true if the model passed. `dla` is the predicted placement, for a DLA target."""
+    """The result of `check`, which is true if the model passed.
+
+    `dla` is the predicted placement on a DLA, `estimate` the time on a GPU, and `next` the commands to run next.
+    """
 
     model: str
     target: str
     precision: str
     findings: list[Finding]
     dla: dict[str, Any] | None = None
+    estimate: dict[str, Any] | None = None
+    next: list[Advice] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
@@ -33,4 +38,4 @@ class Findings:
         return {"format": FORMAT, "version": VERSION, **asdict(self), "passed": self.passed}
 
     def __str__(self) -> str:
-        return as_text(self)
+        return as_text(self.to_dict())

@@ -1,80 +1,58 @@
-"""Findings for a terminal, and as GitHub's workflow annotations."""
+"""Findings, as `Findings.to_dict` gives them, for a terminal and as GitHub's workflow annotations."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any, Protocol
+from rewriter.report import outcome
+from rewriter.report.outcome import Record
+from rewriter.report.terminal import percent, plain, table
+from rewriter.report.text import advice_lines, finding_lines
+from rewriter.text import counted
 
-from rewriter.report.records import Finding
-from rewriter.report.terminal import plain, table
-
-_SHOWN = 5  # findings of one code, unless all are asked for
-
-
-class _Result(Protocol):
-    """The parts of `Findings` that are shown."""
-
-    @property
-    def model(self) -> str: ...
-
-    @property
-    def target(self) -> str: ...
-
-    @property
-    def precision(self) -> str: ...
-
-    @property
-    def findings(self) -> list[Finding]: ...
-
-    @property
-    def dla(self) -> dict[str, Any] | None: ...
-
-    @property
-    def passed(self) -> bool: ...
+_LITTLE = 0.5  # of the FLOPs on the DLA, below which "passed" would mislead
 
 
-def _sentence(finding: Finding) -> str:
-    where = f"{finding.node}: " if finding.node else ""
-    return plain(where + finding.message + (f"; fix: {finding.fix}" if finding.fix else ""))
+def _verdict(result: Record) -> str:
+    errors = [finding for finding in result["findings"] if finding["severity"] == "error"]
+    if fixable := sum(finding["fixable"] for finding in errors):
+        return f"{counted(len(errors), 'error')}; `optimize` or `check --fix` fixes {fixable}"
+    if errors:
+        return counted(len(errors), "error")
+    if result["dla"] and (share := result["dla"]["flops_share"]) < _LITTLE:
+        return f"passed, but {f'only {percent(share)}' if share else 'none'} of its FLOPs is predicted on the DLA"
+    if any(finding["code"] == "worth-tuning" for finding in result["findings"]):
+        return "passed, but it is worth tuning"
+    return "passed"
 
 
-def _placement(dla: Mapping[str, Any]) -> str:
-    share = dla["flops_share"] if dla["flops_share"] == 1 else min(dla["flops_share"], 0.9999)
-    return (
-        f"{share:.2%} of FLOPs on the DLA, {dla['subgraphs']} DLA subgraph{'s' * (dla['subgraphs'] != 1)}, "
-        f"{dla['fallbacks']} node{'s' * (dla['fallbacks'] != 1)} on the GPU"
-    )
-
-
-def _summary(result: _Result) -> list[str]:
-    if (dla := result.dla) is None:
+def _placements(result: Record) -> list[str]:
+    if (dla := result["dla"]) is None:
         return []
-    setting = f"{result.target}, TensorRT {dla['tensorrt_version']}, {result.precision}"
-    lines = [f"predicted for {setting}: {_placement(dla)}; the limit is {dla['subgraph_limit']} subgraphs"]
+    setting = f"{result['target']}, TensorRT {dla['tensorrt_version']}, {result['precision']}"
+    now = f"predicted for {setting}: {outcome.placement_text(dla)}; the limit is {dla['subgraph_limit']} subgraphs"
     later = {"optimize": dla["optimized"], "optimize --static": dla["optimized_static"]}
-    return lines + [f"predicted after {command}: {_placement(then)}" for command, then in later.items() if then]
+    return [now, *(f"predicted after {how}: {outcome.placement_text(then)}" for how, then in later.items() if then)]
 
 
-def as_text(result: _Result, verbose: bool = False) -> str:
-    name, lines, seen = plain(result.model), [], Counter[tuple[str, str]]()
-    for finding in result.findings:
-        seen[finding.severity, finding.code] += 1
-        if verbose or seen[finding.severity, finding.code] <= _SHOWN or finding.code.startswith("log-"):
-            lines.append(f"{name}: {finding.severity}: {_sentence(finding)} [{finding.code}]")
-            if verbose and finding.source:
-                lines.append(f"  {finding.basis}: {finding.source}")
-    for (severity, code), count in seen.items():
-        if not verbose and count > _SHOWN and not code.startswith("log-"):
-            lines.append(f"{name}: {severity}: {count - _SHOWN} more; -v lists them [{code}]")
-    if verbose and result.dla:
-        rows = ([n["node"], n["op"], n["place"], ", ".join(n["codes"])] for n in result.dla["nodes"])
-        lines.append(table(["node", "operator", "predicted place", "why"], rows))
-    lines += [f"{name}: {line}" for line in _summary(result)]
-    errors = [finding for finding in result.findings if finding.severity == "error"]
-    fixable = sum(finding.fixable for finding in errors)
-    verdict = f"{len(errors)} error{'s' * (len(errors) != 1)}" if errors else "passed"
-    return "\n".join([*lines, f"{name}: {verdict}" + f"; `optimize` or `check --fix` fixes {fixable}" * bool(fixable)])
+def _estimates(result: Record) -> list[str]:
+    lines, speedup = [], outcome.estimated_speedup(result["estimate"])
+    if speedup is not None and any(finding["fixable"] for finding in result["findings"]):
+        setting = f"{result['target']}, {result['precision']}"
+        lines.append(f"estimated speedup after optimize for {setting}: {speedup:.2f}x (cost model, not measured)")
+    if slowest := outcome.slowest_line(result["estimate"]):
+        lines.append(f"then {slowest}" if lines else slowest)
+    return lines
+
+
+def as_text(result: Record, verbose: bool = False) -> str:
+    """The verdict, the outlook and the next commands come first, and then the findings."""
+    outlook = [*_placements(result), *_estimates(result), *advice_lines(result["next"])]
+    lines = [f"{result['model']}: {_verdict(result)}", *(f"  {line}" for line in outlook)]
+    lines += finding_lines(result["findings"], verbose, f"{result['model']}: ")
+    text = "\n".join(map(plain, lines))
+    if not verbose or not result["dla"]:
+        return text
+    rows = ([each["node"], each["op"], each["place"], ", ".join(each["codes"])] for each in result["dla"]["nodes"])
+    return f"{text}\n{table(['node', 'operator', 'predicted place', 'why'], rows)}"
 
 
 def annotation(level: str, path: str, title: str, message: str) -> str:
@@ -86,7 +64,7 @@ def annotation(level: str, path: str, title: str, message: str) -> str:
     return f"::{level} file={escaped(path, '%:,')},title={escaped(title, '%:,')}::{escaped(message, '%')}"
 
 
-def as_annotations(result: _Result) -> str:
-    levels = {"error": "error", "note": "notice"}
-    lines = [annotation(levels[f.severity], result.model, f.code, _sentence(f)) for f in result.findings]
-    return "\n".join(lines + [annotation("notice", result.model, "dla", line) for line in _summary(result)])
+def as_annotations(result: Record) -> str:
+    levels, path = {"error": "error", "note": "notice"}, result["model"]
+    lines = [annotation(levels[f["severity"]], path, f["code"], outcome.sentence(f)) for f in result["findings"]]
+    return "\n".join(lines + [annotation("notice", path, "dla", line) for line in _placements(result)])

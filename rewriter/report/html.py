@@ -2,208 +2,160 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
+from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any
 
-from rewriter.report import html_times
-from rewriter.report.terminal import plain
-from rewriter.report.text import comparison_rows, verification_line
+from rewriter.report import html_bench, outcome
+from rewriter.report.markup import SHOWN, Markup, folded, join, section, table, tag
+from rewriter.report.outcome import Record
+from rewriter.report.terminal import percent
+from rewriter.text import counted
 
-_Record = Mapping[str, Any]
-_SHOWN = 12  # rows of a long table; the rest are folded
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _EVIDENCE = {"whole-model": "whole model", "region": "region alone"}
 
 
-class _Markup(str):
-    """HTML that `_tag` built. Every other value is text, and is escaped."""
+def _card(value: object, caption: str, tone: str = "neutral") -> Markup:
+    return tag(f"div.card.{tone}", tag("strong", value), tag("span", caption))
 
 
-def _join(parts: Iterable[object]) -> _Markup:
-    return _Markup("".join(part if isinstance(part, _Markup) else escape(plain(part)) for part in parts))
-
-
-def _tag(selector: str, *content: object) -> _Markup:
-    name, *classes = selector.split(".")
-    attributes = f' class="{" ".join(classes)}"' if classes else ""
-    return _Markup(f"<{name}{attributes}>{_join(content)}</{name}>")
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]], kind: str, shown: int | None = None) -> _Markup:
-    def table(part: Sequence[Sequence[object]]) -> _Markup:
-        head = _tag("thead", _tag("tr", *(_tag("th", cell) for cell in header)))
-        body = _tag("tbody", *(_tag("tr", *(_tag("td", cell) for cell in row)) for row in part))
-        return _tag("div.scroll", _tag(f"table.{kind}", head, body))
-
-    if shown is None or len(rows) <= shown + 3:
-        return table(rows)
-    return _join([table(rows[:shown]), _folded(f"{len(rows) - shown} more", table(rows[shown:]))])
-
-
-def _folded(title: str, content: _Markup) -> _Markup:
-    return _tag("details", _tag("summary", title), content)
-
-
-def _section(title: str, *content: object) -> _Markup:
-    return _tag("section", _tag("h2", title), *content)
-
-
-def _duration(us: float) -> str:
-    return f"{us:.1f} \N{MICRO SIGN}s" if us < 1000 else f"{us / 1000:.3f} ms"
-
-
-def _card(value: object, caption: str, tone: str = "neutral") -> _Markup:
-    return _tag(f"div.card.{tone}", _tag("strong", value), _tag("span", caption))
-
-
-def _cards(report: _Record) -> _Markup:
-    cards, benchmark, verification = [], report["benchmark"], report["verification"]
-    run = benchmark["runs"][0] if benchmark and benchmark["runs"] else None
-    if run and (speedup := run["speedup"]):
+def _effect_cards(report: Record) -> list[Markup]:
+    if placements := outcome.placements(report):
+        before, after = placements
+        return [
+            _card(
+                percent(after["flops_share"]),
+                f"of FLOPs on the DLA, predicted; {percent(before['flops_share'])} before",
+            ),
+            _card(after["subgraphs"], f"DLA subgraphs, predicted; {before['subgraphs']} before"),
+        ]
+    if speedup := outcome.measured_speedup(report):
         tone = "good" if speedup["low"] > 1 else "bad" if speedup["high"] < 1 else "neutral"
-        cards.append(_card(f"{speedup['value']:.2f}x", " to ".join(map(_duration, run["median_us"])), tone))
-    changed = sum(any(r["kind"] == "applied" for r in conv["remarks"]) for conv in report["convolutions"])
-    cards.append(
-        _card(len(report["rewrites"]), "rewrite applied" if len(report["rewrites"]) == 1 else "rewrites applied")
+        times = " to ".join(map(html_bench.duration, report["benchmark"]["runs"][0]["median_us"]))
+        return [_card(f"{speedup['value']:.2f}x", f"measured: {times}", tone)]
+    estimate = outcome.estimated_speedup(report["estimate"])
+    if estimate is None or report["tuning"] or not report["rewrites"]:
+        return []
+    return [_card(f"\N{ALMOST EQUAL TO} {estimate:.2f}x", "estimated speedup; not measured")]
+
+
+def _cards(report: Record) -> Markup:
+    count, verification = len(report["rewrites"]), report["verification"]
+    verdict = verification["outcome"] if verification else "not verified"
+    return tag(
+        "div.cards",
+        *_effect_cards(report),
+        _card(count, "rewrite applied" if count == 1 else "rewrites applied"),
+        _card(verdict, "verification", "good" if verdict == "equivalent" else "bad"),
     )
-    cards.append(_card(f"{changed} of {len(report['convolutions'])}", "convolutions changed"))
-    outcome = verification["outcome"] if verification else "not verified"
-    cards.append(_card(outcome, "verification", "good" if outcome == "equivalent" else "bad"))
-    return _tag("div.cards", *cards)
 
 
-def _comparison(report: _Record) -> _Markup:
-    return _section("Before and after", _table(["", "before", "after"], comparison_rows(report), "figures"))
+def _changes(report: Record) -> Markup:
+    items = [tag("li", tag("b", name), " ", what) for name, what in outcome.changes(report)]
+    lines = [outcome.written_line(report), f"tuning: {report['tuning']['message']}" if report["tuning"] else ""]
+    listed = tag("ul", *items) if items else tag("p", f"{outcome.headline(report)}.")
+    return section("What changed", listed, *(tag("p.muted", line) for line in lines if line))
 
 
-def _verification(report: _Record) -> _Markup:
+def _finding(finding: Record) -> Markup:
+    label = tag("b.error", "error: ") if finding["severity"] == "error" else ""
+    return tag("li", label, outcome.sentence(finding), " ", tag("code.muted", f"[{finding['code']}]"))
+
+
+def _left(report: Record) -> Markup:
+    items = [*map(_finding, report["findings"]), *(tag("li", line) for line in outcome.left_lines(report))]
+    if not items:
+        return section("What is left", tag("p", "Nothing was found that blocks or slows the model."))
+    rest = folded(f"{len(items) - SHOWN} more", tag("ul", *items[SHOWN:])) if items[SHOWN:] else ""
+    return section("What is left", tag("ul", *items[:SHOWN]), rest)
+
+
+def _next(advice: Sequence[Record]) -> Markup:
+    steps = (join([tag("p.muted", each["why"]), tag("pre", each["command"])]) for each in advice)
+    return section("Next", *steps)
+
+
+def _comparison(report: Record) -> Markup:
+    return section("Before and after", table(["", "before", "after"], outcome.comparison_rows(report), "figures"))
+
+
+def _verification(report: Record) -> Markup:
     rows = [
         [
-            _tag("code", each["name"]),
+            tag("code", each["name"]),
             "-" if each["error"] is None else f"{each['error']:.2g}",
             f"{each['tolerance']:.2g}",
         ]
         for each in (report["verification"] or {}).get("outputs", ())
     ]
-    errors = _table(["output", "largest error", "tolerance"], rows, "figures", _SHOWN) if rows else ""
-    return _section("Verification", _tag("p", verification_line(report)), errors)
+    errors = table(["output", "largest error", "tolerance"], rows, "figures", SHOWN) if rows else ""
+    return section("Verification", tag("p", outcome.verification_line(report)), errors)
 
 
-def _latency(benchmark: _Record) -> _Markup:
+def _rewrites(report: Record) -> Markup:
     rows = [
         [
-            _tag("code", " ".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in run["shapes"].items())),
-            *map(_duration, run["median_us"]),
-            f"{run['speedup']['value']:.2f}x",
-            f"{run['speedup']['low']:.3f} to {run['speedup']['high']:.3f}",
-        ]
-        for run in benchmark["runs"]
-    ]
-    backend, mismatch = benchmark["backend"], benchmark["mismatch"]
-    outputs = {None: "were not compared", True: "agree", False: "DIFFER"}[benchmark["outputs_agree"]]
-    distance = "" if mismatch is None else f" (relative L2 error {mismatch:.2g})"
-    setting = f"{backend['gpu']}, {backend['engine']} {backend['version']}, {benchmark['precision']}"
-    return _section(
-        "Latency",
-        _tag("p", f"{setting}. The engines' outputs {outputs}{distance}."),
-        _table(["shapes", "before", "after", "speedup", "95% interval"], rows, "figures"),
-        *(_tag("p.muted", note) for note in benchmark["notes"]),
-    )
-
-
-def _bar(side: str, us: float, longest: float) -> _Markup:
-    bar = _Markup(f'<i class="{side}" style="width:{82 * us / longest:.1f}%"></i>')
-    return _tag("div.bar", bar, _tag("span", _duration(us) if us else "none"))
-
-
-def _engine_layers(profile: _Record, side: str) -> _Markup:
-    rows = [
-        [
-            _join(
-                [_tag("code", layer["name"]), _tag("small", ", ".join(layer["nodes"])), _tag("b", layer["hint"] or "")]
-            ),
-            _duration(layer["us"]),
-            f"{layer['share']:.1%}",
-            _join([layer["tensor_cores"], _tag("small", layer["evidence"])]),
-        ]
-        for layer in profile["layers"]
-    ]
-    title = f"The engine's {len(rows)} layers {side}; copies take {profile['reformat_share']:.1%}"
-    return _folded(title, _table(["layer", "time", "share", "Tensor Cores"], rows, "layers"))
-
-
-def _layer_times(report: _Record, profiles: Sequence[_Record]) -> _Markup:
-    geometry = {convolution["node"]: convolution["geometry"] for convolution in report["convolutions"]}
-    found, rows, sides = html_times.rows(report, profiles), [], ("before", "after")
-    longest = max((max(row.us) for row in found), default=0.0) or 1.0
-    for row in found:
-        names, (before, after) = row.convolutions, row.us
-        label: list[object] = [row.label]
-        if names:
-            detail = f"and {len(names) - 1} more, timed together" if names[1:] else geometry[names[0]]
-            label = [_tag("code", names[0]), _tag("small", detail)]
-        bars = _join(_bar(side, us, longest) for side, us in zip(sides, row.us, strict=True))
-        rows.append([_join(label), bars, f"{before / after:.2f}x" if before and after else "-"])
-    legend = _tag("p.legend", _tag("i.before"), "before", _tag("i.after"), "after")
-    return _section(
-        "Time by layer",
-        legend,
-        _table(["layer", "time", "speedup"], rows, "times", _SHOWN),
-        _tag("p.muted", "Layers are timed one by one, so their sum differs from the latency."),
-        *map(_engine_layers, profiles, sides),
-    )
-
-
-def _rewrites(report: _Record) -> _Markup:
-    rows = [
-        [
-            _tag("code", rewrite["node"]),
-            _join([_tag("b", rewrite["pass"]), " ", rewrite["summary"]]),
-            _join([_tag("span.chip.applied", _EVIDENCE.get(kind, kind)) for kind in rewrite["evidence"]] or ["none"]),
+            tag("code", rewrite["node"]),
+            join([tag("b", rewrite["pass"]), " ", rewrite["summary"]]),
+            join([tag("span.chip.applied", _EVIDENCE.get(kind, kind)) for kind in rewrite["evidence"]] or ["none"]),
         ]
         for rewrite in report["rewrites"]
     ]
-    empty = _tag("p", f"No rewrite was applied for {report['target']}.")
-    return _section("Rewrites", _table(["at", "rewrite", "evidence"], rows, "rewrites", _SHOWN) if rows else empty)
+    return section("Rewrites", table(["at", "rewrite", "evidence"], rows, "rewrites", SHOWN))
 
 
-def _remark(remark: _Record) -> _Markup:
-    kind = remark["kind"] if remark["kind"] in ("applied", "missed") else "refused"
-    text = _join([_tag("b", remark["pass"]), " ", remark["message"], " ", _tag("code.muted", f"[{remark['code']}]")])
-    return _tag("div.remark", _tag(f"span.chip.{kind}", kind), _tag("span", text))
+def _remark(remark: Record) -> Markup:
+    tone = "applied" if remark["kind"] == "applied" else "missed" if outcome.is_open(remark) else "refused"
+    label = {"applied": "applied", "missed": "open", "refused": "left"}[tone]
+    text = join([tag("b", remark["pass"]), " ", remark["message"], " ", tag("code.muted", f"[{remark['code']}]")])
+    return tag("div.remark", tag(f"span.chip.{tone}", label), tag("span", text))
 
 
-def _convolutions(report: _Record) -> _Markup:
-    rows = [
-        [_join([_tag("code", conv["node"]), _tag("small", conv["geometry"])]), _join(map(_remark, conv["remarks"]))]
-        for conv in report["convolutions"]
-    ]
-    empty = _tag("p", "The model has none.")
-    return _section("Convolutions", _table(["convolution", "remarks"], rows, "remarks") if rows else empty)
+def _matters(remark: Record) -> bool:
+    return remark["kind"] == "applied" or outcome.is_open(remark)
 
 
-def render(report: _Record) -> str:
+def _convolution(conv: Record) -> list[Markup]:
+    """If some of its remarks matter, the others are folded."""
+    shown = list(filter(_matters, conv["remarks"])) or conv["remarks"]
+    others = [_remark(remark) for remark in conv["remarks"] if remark not in shown]
+    rest = folded(counted(len(others), "other remark"), *others) if others else ""
+    return [join([tag("code", conv["node"]), tag("small", conv["geometry"])]), join([*map(_remark, shown), rest])]
+
+
+def _convolutions(convolutions: Sequence[Record]) -> Markup:
+    notable: list[list[Markup]] = []
+    fine: list[list[Markup]] = []
+    for conv in convolutions:
+        (notable if any(map(_matters, conv["remarks"])) else fine).append(_convolution(conv))
+    header, parts = ["convolution", "remarks"], []
+    if notable:
+        parts.append(table(header, notable, "remarks", SHOWN))
+    if fine:
+        parts.append(folded(f"{counted(len(fine), 'convolution')} left as they are", table(header, fine, "remarks")))
+    return section("Convolutions", *parts)
+
+
+def render(report: Record) -> str:
     """`report` is the result of `Report.to_dict`."""
-    name, benchmark = report["model"] or "model", report["benchmark"]
+    name = report["model"] or "model"
     subtitle = f"trt-rewriter report: target {report['target']}, precision {report['precision']}"
     body = [
-        _tag("header", _tag("h1", name), _tag("p.muted", subtitle)),
+        tag("header", tag("h1", name), tag("p.muted", subtitle)),
         _cards(report),
-        *(_tag("p.note", note) for note in report["notes"]),
-        _tag("div.pair", _comparison(report), _verification(report)),
-        _latency(benchmark) if benchmark else "",
-        _layer_times(report, benchmark["profiles"]) if benchmark and len(benchmark["profiles"]) == 2 else "",
-        _section("Tuning", _tag("p", report["tuning"]["message"])) if report["tuning"] else "",
-        _rewrites(report),
-        _convolutions(report),
+        tag("div.pair", _changes(report), _left(report)),
+        _next(report["next"]) if report["next"] else "",
+        *(tag("p.note", note) for note in outcome.notes(report)),
+        *html_bench.sections(report),
+        tag("div.pair", _comparison(report), _verification(report)),
+        _rewrites(report) if report["rewrites"] else "",
+        _convolutions(report["convolutions"]) if report["convolutions"] else "",
     ]
     style = files("rewriter.report").joinpath("html.css").read_text(encoding="utf-8")
     return (
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"{_tag('title', name, ': trt-rewriter report')}\n<style>\n{style}</style>\n</head>\n"
-        f"<body>{_tag('main', *body)}</body>\n</html>\n"
+        f"{tag('title', name, ': trt-rewriter report')}\n<style>\n{style}</style>\n</head>\n"
+        f"<body>{tag('main', *body)}</body>\n</html>\n"
     )

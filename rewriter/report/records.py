@@ -58,3 +58,11 @@ class Finding:
     fixable: bool = False
     source: str = ""
     basis: str = ""
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A command to run next, quoted for a POSIX shell, and what it is for."""
+
+    why: str
+    command: str

@@ -11,9 +11,10 @@ from typing import Any
 from rewriter.errors import InputError
 from rewriter.files import PathLike, require_apart, require_writable, write_text
 from rewriter.report import html, text
-from rewriter.report.records import Finding, Remark, Step
+from rewriter.report.records import Advice, Finding, Remark, Step
 
 FORMAT, VERSION = "trt-rewriter-report", 1
+_SECTIONS = ("verification", "parser", "benchmark", "tuning", "dla", "estimate")
 
 
 def require_report_path(path: PathLike) -> None:
@@ -37,7 +38,8 @@ class Facts:
     steps: list[Step] = field(default_factory=list)
     evidence: list[list[str]] = field(default_factory=list)  # for each step
     written: dict[str, Any] | None = None  # the output and its data files
-    sections: dict[str, Any] = field(default_factory=dict)  # verification, parser, benchmark, tuning, dla
+    advice: list[Advice] = field(default_factory=list)
+    sections: dict[str, Any] = field(default_factory=dict)  # by the keys in _SECTIONS
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Report:
             "notes": facts.notes,
             "findings": [asdict(finding) for finding in facts.findings],
             "written": facts.written,
+            "next": [asdict(advice) for advice in facts.advice],
             "counts": facts.counts,
             "rewrites": [{**step.to_dict(), "evidence": e} for step, e in zip(facts.steps, evidence, strict=True)],
             "remarks": [remark.to_dict() for remark in self.remarks],
@@ -70,7 +73,7 @@ class Report:
                 {**layer, "remarks": by_layer[key] or [_untouched(layer["node"])]}
                 for key, layer in facts.layers.items()
             ],
-            **{key: facts.sections.get(key) for key in ("verification", "parser", "benchmark", "tuning", "dla")},
+            **{key: facts.sections.get(key) for key in _SECTIONS},
         }
 
     def save(self, path: PathLike) -> None:

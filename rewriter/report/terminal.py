@@ -10,6 +10,12 @@ def plain(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
+def shortened(name: str, width: int = 60) -> str:
+    """A long name without its middle. Converters join the names of fused nodes, up to hundreds of characters."""
+    half = (width - 3) // 2
+    return name if len(name) <= width else f"{name[:half]}...{name[-half:]}"
+
+
 def percent(share: float) -> str:
     """Only the whole is shown as 100%."""
     return f"{share if share >= 1 else min(share, 0.9999):.2%}"

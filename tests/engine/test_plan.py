@@ -114,7 +114,7 @@ def test_a_plan_is_read_as_editors_save_it(tmp_path, encoding, ending):
     ("old", "new", "cause"),
     [
         ('"version": 1', '"version": 2', "version 2"),
-        ('"version": 1', '"version": true', "valid 'version'"),
+        ('"version": 1', '"version": true', "valid 'version': it must be a whole number, not true"),
         ("trt-rewriter-plan", "trt-rewriter-report", "not a trt-rewriter plan"),
         ('"precision"', '"precisoin"', "unknown setting 'precisoin'"),
         ('"multiple": 8', '"multiple": 7', "does not fit"),

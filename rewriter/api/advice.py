@@ -1,0 +1,141 @@
+"""The commands to run next, ready to paste into a shell."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from rewriter.api import unlocking
+from rewriter.api.run import Run
+from rewriter.api.settings import Settings
+from rewriter.config.shapes import typed
+from rewriter.engine import discovery
+from rewriter.files import is_same_file
+from rewriter.graph.inputs import given_sets, real_inputs, shape_sets
+from rewriter.report.records import Advice, Finding
+from rewriter.targets.dla.target import DlaJudge
+
+_DEFAULTS = Settings()
+# The settings that a suggested command repeats.
+_OF_THE_TARGET = ("target", "precision", "tensorrt_version", "dla_limits")
+_OF_A_MEASUREMENT = ("precision", "shapes", "inputs", "plugins", "trtexec")
+_OF_A_REWRITING = (
+    *(*_OF_THE_TARGET, "passes", "skip", "multiple", "shapes", "static", "outputs", "inputs"),
+    *("rtol", "atol", "constant_weights", "to_fp16", "force", "tune", "plugins", "trtexec"),
+)
+_FLAGS = {"shapes": "--shape", "dla_limits": "--dla-limit"}
+
+
+def _texts(key: str, settings: Settings) -> list[str]:
+    """What follows a setting's flag, for each time that it is given. Nothing, for what only Python can express."""
+    value = getattr(settings, key)
+    if key == "shapes":
+        return [",".join(typed(*entry) for entry in each.items()) for each in given_sets(value) if each]
+    if key in ("passes", "skip"):
+        names = [each for each in discovery.listed(value) if isinstance(each, str)]
+        return [",".join(names)] if names or key == "passes" else []
+    if key == "outputs":
+        return [",".join(value)]
+    if key == "plugins":
+        return list(map(str, value))
+    if key == "trtexec":
+        return [shlex.join(value)]
+    if key in ("rtol", "atol") and isinstance(value, Mapping):
+        return [f"{name}:{size}" if name else str(size) for name, size in value.items()]
+    if key == "dla_limits" and isinstance(value, Mapping):
+        return [f"{name}={limit}" for name, limit in value.items()]
+    return [str(value)] if isinstance(value, str | int | float | os.PathLike) else []
+
+
+def _flags(settings: Settings, keys: Collection[str]) -> Iterator[str]:
+    for key in keys:
+        flag, value = _FLAGS.get(key, f"--{key.replace('_', '-')}"), getattr(settings, key)
+        if value is True:
+            yield flag
+        elif value is not None and value != getattr(_DEFAULTS, key):
+            for text in _texts(key, settings):
+                yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+
+
+def _operand(path: str | os.PathLike[str]) -> str:
+    text = os.fspath(path)
+    return f"./{text}" if text.startswith("-") else text
+
+
+def _command(verb: str, operands: list[str], settings: Settings, keys: Collection[str]) -> str:
+    return shlex.join(["trt-rewriter", verb, *operands, *_flags(settings, keys)])
+
+
+def _optimize(source: str, output: str, settings: Settings) -> str:
+    return _command("optimize", [source, "-o", output], settings, _OF_A_REWRITING)
+
+
+def _improved(run: Run, findings: Collection[Finding]) -> tuple[Settings, list[str]]:
+    """The settings that would give a better result, and a phrase for each difference."""
+    settings, reasons = replace(run.settings, precision=run.given_precision), []
+    if run.assumed:
+        settings = replace(settings, shapes=shape_sets(run.model, settings.shapes))
+        reasons.append("with your real sizes in place of the assumed ones")
+    if any(finding.code == unlocking.CODE for finding in findings) and not settings.constant_weights:
+        settings = replace(settings, constant_weights=True)
+        reasons.append("with its weights made constant")
+    is_dynamic = any(info.static is None for info in real_inputs(run.model).values())
+    if isinstance(run.judge, DlaJudge) and is_dynamic:
+        settings = replace(settings, static=True, shapes=shape_sets(run.model, settings.shapes)[:1])
+        reasons.append("frozen, as the DLA takes no dynamic dimension")
+    return settings, reasons
+
+
+def _tuning(run: Run, source: str, output: str, settings: Settings) -> list[Advice]:
+    if settings.tune or not any(remark.code == "worth-tuning" for remark in run.outcome.remarks):
+        return []
+    return [Advice("let your GPU choose the rewrites", _optimize(source, output, replace(settings, tune=True)))]
+
+
+def _dla_build(judge: DlaJudge, model: str, settings: Settings) -> list[Advice]:
+    types = ["--fp16"]
+    if types and judge.target.precision == "int8":
+        types.append("--int8")
+    build = shlex.join(["trtexec", f"--onnx={model}", "--useDLACore=0", "--allowGPUFallback", *types, "--verbose"])
+    check = _command("check", [model, "--trtexec-log", "build.log"], settings, _OF_THE_TARGET)
+    return [Advice("build it on the device", f"{build} > build.log 2>&1"), Advice("compare with the prediction", check)]
+
+
+def after_optimize(run: Run) -> list[Advice]:
+    """Nothing, unless both the model and the output are files."""
+    if run.source is None or run.settings.output is None:
+        return []
+    source, output = _operand(run.source), _operand(run.settings.output)
+    settings, reasons = _improved(run, run.facts.findings)
+    advice = []
+    if reasons and run.plan is None:
+        advice.append(Advice(f"rewrite it again, {' and '.join(reasons)}", _optimize(source, output, settings)))
+    if isinstance(run.judge, DlaJudge):
+        return advice or _dla_build(run.judge, output, settings)
+    if not run.builds:
+        return advice
+    is_comparable = run.output.changed and not settings.outputs and not is_same_file(source, output)
+    if not settings.bench and is_comparable:
+        advice.append(Advice("measure the speedup", _command("bench", [source, output], settings, _OF_A_MEASUREMENT)))
+    elif not settings.bench:
+        profile = _command("bench", [output, "--profile"], settings, _OF_A_MEASUREMENT)
+        advice.append(Advice("measure where the time goes", profile))
+    return advice + _tuning(run, source, output, settings)
+
+
+def after_check(run: Run, findings: Collection[Finding]) -> list[Advice]:
+    if run.source is None:
+        return []
+    source, suffix = _operand(run.source), "dla" if isinstance(run.judge, DlaJudge) else "fast"
+    output = _operand(f"{Path(source).stem}.{suffix}.onnx")
+    settings, reasons = _improved(run, findings)
+    advice = []
+    if reasons or any(finding.fixable and finding.severity == "error" for finding in findings):
+        why = ", ".join(["rewrite and verify it", *reasons])
+        advice.append(Advice(why, _optimize(source, output, settings)))
+    if any(finding.code == "worth-tuning" for finding in findings):
+        advice += _tuning(run, source, output, settings)
+    return advice

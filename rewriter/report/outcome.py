@@ -1,0 +1,167 @@
+"""What a run came to, in the sentences with which the terminal and the page both begin."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rewriter.report.terminal import percent, shortened
+from rewriter.text import counted
+
+Record = Mapping[str, Any]
+# The remarks that leave the user something to do. Any other says that a place is fine, or that a pass is not for it.
+_OPEN = {
+    "worth-tuning": "may be faster; --tune tells",
+    "unknown-cost": "could not be judged, as sizes are unknown; give --shape",
+    "loses-at-a-shape": "would be faster at the first shapes, but slower at others",
+    "dla-subgraph-limit": "would need more DLA subgraphs than the limit",
+}
+_LEAST_SHARE = 0.05  # of the time, for a kind of work to be named
+_REASONS = 3  # for falling back, that are named
+
+
+def is_open(remark: Record) -> bool:
+    return remark["code"] in _OPEN
+
+
+def headline(report: Record) -> str:
+    setting = f"{report['target']}, {report['precision']}"
+    if not report["rewrites"]:
+        return f"No rewrite was applied for {setting}"
+    return f"{counted(len(report['rewrites']), 'rewrite')} applied for {setting}"
+
+
+def changes(report: Record) -> list[tuple[str, str]]:
+    """Each pass that changed the model, and what it did."""
+    summaries: dict[str, list[str]] = {}
+    for step in report["rewrites"]:
+        summaries.setdefault(step["pass"], []).append(step["summary"])
+    required = {remark["pass"] for remark in report["remarks"] if remark["code"] == "required"}
+    found = []
+    for name, listed in summaries.items():
+        what = f"{len(listed)} places, the first: {listed[0]}" if listed[1:] else listed[0]
+        found.append((name, f"{what}; TensorRT needs this to build the model" if name in required else what))
+    return found
+
+
+def measured_speedup(report: Record) -> Record | None:
+    benchmark = report["benchmark"]
+    return benchmark["runs"][0]["speedup"] if benchmark and benchmark["runs"] else None
+
+
+def estimated_speedup(estimate: Record | None) -> float | None:
+    before, after = estimate["us"] if estimate else (None, None)
+    return before / after if before and after else None
+
+
+def speed_line(report: Record) -> str:
+    """A measurement if there is one, and else the estimate; empty if there is neither."""
+    if speedup := measured_speedup(report):
+        return f"measured speedup: {speedup['value']:.2f}x"
+    if report["tuning"]:
+        return f"tuning: {report['tuning']['message']}"
+    ratio = estimated_speedup(report["estimate"])
+    if ratio is None or not report["rewrites"]:
+        return ""
+    return f"estimated speedup of the whole model: {ratio:.2f}x (from the cost model, not measured)"
+
+
+def slowest_line(estimate: Record | None) -> str:
+    parts = [each for each in (estimate["slowest"] if estimate else ()) if each["share"] >= _LEAST_SHARE]
+    shares = "; ".join(f"{each['share']:.0%} {shortened(each['what'], 80)}" for each in parts)
+    return f"the estimated time goes to: {shares}" if shares else ""
+
+
+def placement_text(placement: Record) -> str:
+    return (
+        f"{percent(placement['flops_share'])} of FLOPs on the DLA, {counted(placement['subgraphs'], 'DLA subgraph')}, "
+        f"{counted(placement['fallbacks'], 'node')} on the GPU"
+    )
+
+
+def placements(report: Record) -> list[Record]:
+    """The predicted placement before and after; none for a GPU."""
+    dla = report["dla"]
+    return [{key: values[side] for key, values in dla.items()} for side in (0, 1)] if dla else []
+
+
+def effect_lines(report: Record) -> list[str]:
+    if not (found := placements(report)):
+        return [line] if (line := speed_line(report)) else []
+    before, after = map(placement_text, found)
+    if before == after:
+        return [f"predicted: {after}"]
+    return [f"predicted before: {before}", f"predicted after:  {after}"]
+
+
+def fallback_line(nodes: Sequence[Record]) -> str:
+    """The commonest reasons for falling back, each with the operators that it concerns."""
+    operators: dict[str, list[str]] = {}
+    for node in nodes:
+        operators.setdefault(node["reasons"][0]["code"], []).append(node["op"])
+    ranked = sorted(operators.items(), key=lambda item: -len(item[1]))
+    parts = []
+    for code, ops in ranked[:_REASONS]:
+        kinds = [f"{count} {op}" for op, count in Counter(ops).most_common()]
+        parts.append(f"{', '.join(kinds[:3])}{' and others' if kinds[3:] else ''} [{code}]")
+    if rest := sum(len(ops) for _, ops in ranked[_REASONS:]):
+        parts.append(f"{rest} more")
+    return f"on the GPU: {'; '.join(parts)}" if parts else ""
+
+
+def open_lines(remarks: Iterable[Record]) -> list[str]:
+    """A line for each reason why rewrites were left that may be worth having."""
+    places: dict[str, Counter[str]] = {}
+    for remark in filter(is_open, remarks):
+        places.setdefault(remark["code"], Counter())[remark["pass"]] += 1
+    lines = []
+    for code, counts in places.items():
+        listed = ", ".join(f"{name} at {counted(count, 'place')}" for name, count in counts.most_common())
+        lines.append(f"{listed} {_OPEN[code]} [{code}]")
+    return lines
+
+
+def sentence(finding: Record, whole: bool = True) -> str:
+    node = finding["node"] if whole else shortened(finding["node"])
+    where = f"{node}: " if node else ""
+    fix = f"; fix: {finding['fix']}" if finding["fix"] else ""
+    return f"{where}{finding['message']}{fix}"
+
+
+def left_lines(report: Record) -> list[str]:
+    """What still slows the model, beside the findings."""
+    lines = [fallback_line(each.get("fallback_nodes", ())) for each in placements(report)[1:]]
+    lines += [slowest_line(report["estimate"]), *open_lines(report["remarks"])]
+    return [line for line in lines if line]
+
+
+def notes(report: Record) -> list[str]:
+    """Those that no finding says already."""
+    said = {finding["message"] for finding in report["findings"]}
+    return [note for note in report["notes"] if note not in said]
+
+
+def comparison_rows(report: Record) -> list[list[object]]:
+    """What, before, after."""
+    rows: list[list[object]] = [[name.replace("_", " "), *pair] for name, pair in report["counts"].items()]
+    if parser := report["parser"]:
+        rows.append([f"parsed by {parser['engine']}", *("yes" if ok else "no" for ok in parser["parses"])])
+        rows.append(["reshape layers", *("-" if n is None else n for n in parser["reshapes"])])
+    if dla := report["dla"]:
+        rows.append(["FLOPs on the DLA (predicted)", *map(percent, dla["flops_share"])])
+        rows.append(["DLA subgraphs (predicted)", *dla["subgraphs"]])
+    return rows
+
+
+def verification_line(report: Record) -> str:
+    found = report["verification"]
+    return f"{found['outcome']}: {found['message']}" if found else "not verified"
+
+
+def written_line(report: Record) -> str:
+    written = report["written"]
+    if not written:
+        return ""
+    data = f", which needs {', '.join(written['data'])} beside it" if written["data"] else ""
+    return f"wrote {written['model']}{data}"
