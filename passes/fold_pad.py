@@ -2,25 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, integers
+import numpy as np
+
+from rewriter.pass_api import Array, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, integers
 
 from .move_pads import overpadded
 
 
 class FoldPad(Pass):
-    summary = "Fold a Pad of zeros into the convolution that follows it"
+    summary = "Fold a Pad of zeros into the convolution that follows it, also across a Q/DQ pair"
     order = 6
     traits = Traits(repairs=("dla-pad-layer",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes:
-            pad = graph.producer(node.input(0)) if node.op == "Conv" else None
-            if pad is not None and pad.op == "Pad" and (conv := graph.convolution(node)):
-                yield _proposal(graph, node, conv, pad, context.target.dla_limits.get("pad"))
+            path = _path_from_pad(graph, node) if node.op == "Conv" else []
+            if path and (conv := graph.convolution(node)):
+                yield _proposal(graph, node, conv, path, context.target.dla_limits.get("pad"))
+
+
+def _path_from_pad(graph: Graph, node: Node) -> list[Node]:
+    """The Pad ahead of a convolution, and then the Q/DQ nodes between the two; empty if there is no such Pad."""
+    path: list[Node] = []
+    source = graph.producer(node.input(0))
+    for op in ("DequantizeLinear", "QuantizeLinear"):
+        if source is None or source.op != op:
+            break
+        path.insert(0, source)
+        source = graph.producer(source.input(0))
+    return [source, *path] if source is not None and source.op == "Pad" else []
+
+
+def _zero_point(graph: Graph, quantizer: Node) -> Array | None:
+    return graph.constant(quantizer.inputs[2]) if quantizer.input(2) else np.zeros(())
+
+
+def _arrives_as_zero(graph: Graph, pad: Node, quantizers: Sequence[Node]) -> bool:
+    """Whether the convolution reads zeros where the Pad fills."""
+    fill = graph.constant(pad.inputs[2]) if pad.input(2) else np.array(pad.attribute("value", 0.0))
+    if pad.attribute("mode", "constant") != "constant" or fill is None:
+        return False
+    for quantizer in quantizers:
+        zero = _zero_point(graph, quantizer)
+        if zero is None or (quantizer.op == "QuantizeLinear" and fill.any()):
+            return False
+        fill = zero if quantizer.op == "QuantizeLinear" else fill != zero
+    return not fill.any()
+
+
+def _scales_positions(graph: Graph, quantizer: Node, rank: int) -> bool:
+    """Whether the scale varies along an axis that a Pad could lengthen."""
+    if graph.info(quantizer.input(1)).size == 1:
+        return False
+    return bool(quantizer.attribute("block_size")) or quantizer.attribute("axis", 1) % rank != 1
 
 
 def _amounts(graph: Graph, pad: Node, rank: int) -> list[tuple[int, int]] | None:
@@ -32,9 +70,11 @@ def _amounts(graph: Graph, pad: Node, rank: int) -> list[tuple[int, int]] | None
     return [by_axis.get(axis, (0, 0)) for axis in range(rank)]
 
 
-def _proposal(graph: Graph, node: Node, conv: Convolution, pad: Node, limit: int | None) -> Candidate | Refusal:
-    fill = graph.constant(pad.inputs[2]) if pad.input(2) else pad.attribute("value", 0.0)
-    if pad.attribute("mode", "constant") != "constant" or fill is None or fill != 0:
+def _proposal(graph: Graph, node: Node, conv: Convolution, path: list[Node], limit: int | None) -> Candidate | Refusal:
+    pad, *quantizers = path
+    if any(_scales_positions(graph, each, len(conv.axes) + 2) for each in quantizers):
+        return Refusal(node, "quantization-would-change", f"the scale behind {pad!r} varies with the position")
+    if not _arrives_as_zero(graph, pad, quantizers):
         return Refusal(node, "not-zero-padding", f"{pad!r} does not fill with zeros")
     amounts = _amounts(graph, pad, len(conv.axes) + 2)
     if amounts is None or any(axis.same for axis in conv.axes):
@@ -44,8 +84,13 @@ def _proposal(graph: Graph, node: Node, conv: Convolution, pad: Node, limit: int
     axes = tuple(replace(a, begin=a.begin + b, end=a.end + e) for a, (b, e) in zip(conv.axes, amounts[2:], strict=True))
     if any(max(a.begin, a.end) >= a.span if limit is None else overpadded(a, limit) for a in axes):
         return Refusal(node, "pad-exceeds-kernel", f"{conv} cannot take that much padding on this target")
-    return Candidate([node, pad], partial(_build, node, replace(conv, axes=axes), pad), f"fold {pad!r} into {conv}")
+    build = partial(_build, node, replace(conv, axes=axes), path)
+    return Candidate([node, *path], build, f"fold {pad!r} into {conv}")
 
 
-def _build(node: Node, conv: Convolution, pad: Node, edit: Edit) -> None:
-    edit.replace(node.outputs[0], edit.clone(node, [pad.inputs[0], *node.inputs[1:]], **conv.attributes())[0])
+def _build(node: Node, conv: Convolution, path: Sequence[Node], edit: Edit) -> None:
+    pad, *quantizers = path
+    data = pad.inputs[0]
+    for quantizer in quantizers:
+        [data] = edit.clone(quantizer, [data, *quantizer.inputs[1:]])
+    edit.replace(node.outputs[0], edit.clone(node, [data, *node.inputs[1:]], **conv.attributes())[0])

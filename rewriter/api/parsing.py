@@ -28,6 +28,10 @@ def _summary(run: Run, model: Model) -> ParseSummary | None:
     return found[0] if found else None
 
 
+def _is_changed(run: Run) -> bool:
+    return run.output.changed or run.output is not run.loaded
+
+
 def _with_stand_ins(model: Model, source: Model) -> Model:
     """With the functions that say what the passes' custom operators compute, in place of their plugins."""
     proto = to_proto(model)
@@ -76,13 +80,13 @@ def require_parsing(run: Run) -> None:
 
     A verified run reports on both. Any other parses only a changed result, and the input only if that is refused.
     """
-    is_reported, is_changed = run.settings.verify, run.output.changed
+    is_reported, is_changed = run.settings.verify, _is_changed(run)
     if not is_reported and not is_changed:
         return
     after = _of_result(run)
     if after is None or (after.parses and not is_reported):
         return
-    before = (_summary(run, as_read(run.model)) if is_changed else None) or after
+    before = (_summary(run, as_read(run.loaded)) if is_changed else None) or after
     if before.parses and not after.parses:
         cause, advice = _culprit(run)
         raise PassError(
@@ -118,13 +122,13 @@ def parser_findings(run: Run) -> list[Finding]:
 
     If it refuses the rewritten model too, the findings are about that, since they are what `optimize` would leave.
     """
-    original = as_read(run.model)
+    original = as_read(run.loaded)
     before = _summary(run, original)
     if before is None:
         raise MeasureError("--parse needs a TensorRT that starts here; trt-rewriter[tensorrt-rtx] needs no GPU")
     if before.parses:
         return []
-    after = (_of_result(run) if run.output.changed else None) or before
+    after = (_of_result(run) if _is_changed(run) else None) or before
     if after.parses or after is before:
         return [_finding(original, before.engine, each, after.parses) for each in before.objections]
     rewritten = load(to_proto(run.output))

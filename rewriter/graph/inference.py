@@ -14,6 +14,7 @@ from rewriter.graph import limits
 from rewriter.graph.dims import Dim, symbol
 from rewriter.graph.model import Infos, Model, Scope, literal
 from rewriter.graph.node import Node, attributes_of, bodies_of, reads_of
+from rewriter.graph.sequences import read_from
 from rewriter.graph.shapes import infer, schema
 from rewriter.graph.tensors import Array, Info, Shape, info_of_array, info_of_type
 
@@ -108,6 +109,9 @@ class _Inference:
             return self.outside(node, calls[key][1])
         if bodies_of(node):
             return self.control_flow(node, inputs, visible)
+        if node.op in ("SequenceAt", "ConcatFromSequence") and (maker := graph.producer(node.input(0))):
+            parts = [visible.get(name, Info()) for name in maker.inputs]
+            return [read_from(node, inputs[-1], maker, parts)] * len(node.outputs)
         if self.sampling and all(info is graph.info(name) for name, info in zip(node.inputs, inputs, strict=True)):
             declared = [graph.info(name) for name in node.outputs]
             if all(info.static is not None for info in declared):  # nothing here depends on the sample

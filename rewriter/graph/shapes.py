@@ -207,6 +207,14 @@ def _gather(node: Node, inputs: _Inputs) -> Info:
     return _info(node, inputs[0].dtype, dims[:axis] + _dims(inputs[1]) + dims[axis + 1 :])
 
 
+def _stft(node: Node, inputs: _Inputs) -> Info:
+    """ONNX's inference takes no signal of rank 2, which PyTorch exports."""
+    batch, length = _dims(inputs[0])[:2]
+    frame = _values(inputs)[3].item() if node.input(3) else _dims(inputs[2])[0]
+    frames = (length - frame) // _values(inputs)[1].item() + 1
+    return _info(node, inputs[0].dtype, [batch, frames, frame // 2 + 1 if node.attribute("onesided", 1) else frame, 2])
+
+
 _RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
     **dict.fromkeys(operators.UNARY | operators.SHAPE_PRESERVING | {"LayerNormalization"}, _unary),
     **dict.fromkeys(operators.BROADCASTING, _elementwise),
@@ -222,6 +230,7 @@ _RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
     "Resize": _resize,
     "Shape": _shape,
     "Slice": _slice,
+    "STFT": _stft,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }

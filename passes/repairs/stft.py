@@ -1,0 +1,83 @@
+"""Rewrites the STFT operator as a strided convolution with the windowed Fourier basis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, value_of
+
+from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED, is_older
+
+_REAL_SIGNALS_PARSE = (10, 5)
+_LONGEST_FRAME = 8192  # samples; the weights grow with the square of this
+
+
+class StftToConv(Pass):
+    summary = "Rewrite the STFT operator as a Conv, which every release takes and other passes can fold"
+    order = FIRST
+    traits = REQUIRED
+    traits_by_kind = UNLESS_PARSED
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node in graph.nodes:
+            if node.op != "STFT":
+                continue
+            try:
+                hop, frame, parts = _geometry(graph, node)
+            except Refused as refusal:
+                yield Refusal(node, refusal.code, str(refusal))
+                continue
+            is_refused = parts == 2 or is_older(context.target, _REAL_SIGNALS_PARSE)
+            summary = f"STFT of {frame} samples every {hop} as a Conv"
+            yield Candidate([node], partial(_build, node, hop, frame, parts), summary, kind="" if is_refused else PARSED)
+
+
+def _number(graph: Graph, name: str) -> int | None:
+    value = graph.constant(name)
+    return int(value.item()) if value is not None and value.size == 1 else None
+
+
+def _geometry(graph: Graph, node: Node) -> tuple[int, int, int]:
+    """The hop, the frame's length, and the parts of a sample: 1 if the signal is real, 2 if it is complex."""
+    shape, window = graph.info(node.input(0)).shape, node.input(2)
+    if shape is None or not (len(shape) == 2 or shape[2:] in ((1,), (2,))):
+        raise Refused("unknown-shape", "it is not known whether the signal is real or complex")
+    if window and not graph.is_constant(window):
+        raise Refused("weights-not-constant", "the window is computed at run time")
+    hop = _number(graph, node.input(1))
+    frame = _number(graph, node.input(3)) if node.input(3) else graph.info(window).size
+    if not hop or not frame or min(hop, frame) < 1 or (window and graph.info(window).static != (frame,)):
+        raise Refused("unknown-geometry", "the hop and the frame's length are not constant, or do not fit the window")
+    if frame > _LONGEST_FRAME:
+        raise Refused("too-large", f"a frame of more than {_LONGEST_FRAME} samples would need over 256 MB of weights")
+    return hop, frame, 2 if shape[2:] == (2,) else 1
+
+
+def _basis(window: Array, bins: int, parts: int) -> Array:
+    """Filters in the order of the output: for each bin the real part, then the imaginary one."""
+    frame = len(window)
+    angles = 2 * np.pi * np.arange(frame) / frame
+    cosines, sines = (np.round(wave(angles), 15) for wave in (np.cos, np.sin))  # so that zeros are exact
+    turns = np.outer(np.arange(bins), np.arange(frame)) % frame
+    filters = np.empty((bins, 2, parts, frame), np.promote_types(window.dtype, np.float32))
+    filters[:, 0, 0] = cosines[turns] * window
+    filters[:, 1, 0] = -sines[turns] * window
+    if parts == 2:
+        filters[:, 0, 1], filters[:, 1, 1] = -filters[:, 1, 0], filters[:, 0, 0]
+    return filters.reshape(2 * bins, parts, frame)
+
+
+def _build(node: Node, hop: int, frame: int, parts: int, edit: Edit) -> None:
+    signal = node.inputs[0]
+    window = value_of(edit, node.inputs[2]) if node.input(2) else np.ones(frame)
+    bins = frame // 2 + 1 if node.attribute("onesided", 1) else frame
+    if edit.info(signal).rank == 2:
+        data = edit.with_axes("Unsqueeze", signal, [1])
+    else:
+        data = edit.transpose(signal, [0, 2, 1])
+    weights = edit.literal(_basis(window, bins, parts), signal)
+    frames = edit.transpose(edit.op("Conv", data, weights, kernel_shape=[frame], strides=[hop]), [0, 2, 1])
+    edit.replace(node.outputs[0], edit.reshape(frames, [*edit.sizes(frames)[:2], bins, 2]))

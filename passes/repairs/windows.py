@@ -1,0 +1,119 @@
+"""Rewrites the pools and convolutions whose attributes TensorRT's parser refuses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, operators
+
+from .releases import FIRST, REQUIRED
+
+_TOO_LARGE = {1: 100_000, 2: 100_000, 3: 31_622_777}  # elements of a window, by its rank
+_ALONG_AXES = ("kernel_shape", "strides", "dilations")
+_Window = dict[str, Any]  # the attributes of one pool
+
+
+class RepairPools(Pass):
+    summary = "Split a pool whose window is too large for TensorRT, and drop a MaxPool's unused indices"
+    order = FIRST
+    traits = REQUIRED
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node in graph.nodes:
+            if node.op not in operators.POOLS:
+                continue
+            indices = "".join(node.outputs[1:])
+            if indices and (graph.is_output(indices) or graph.consumers(indices)):
+                continue
+            kernel = node.attribute("kernel_shape", ())
+            if len(node.outputs) > 1:
+                yield Candidate([node], partial(_build, node, [_window(node)]), "drop the MaxPool's unused indices")
+            elif len(kernel) in _TOO_LARGE and math.prod(kernel) >= _TOO_LARGE[len(kernel)]:
+                yield _smaller(graph, node, kernel)
+
+
+def _window(node: Node) -> _Window:
+    names = (*_ALONG_AXES, "pads", "auto_pad", "ceil_mode", "count_include_pad", "p")
+    return {name: node.attribute(name) for name in names}
+
+
+def _is_plain(window: _Window) -> bool:
+    """Whether it has no padding and no dilation."""
+    is_padded = any(window["pads"] or ()) or window["auto_pad"] not in (None, "NOTSET", "VALID")
+    return not is_padded and max(window["dilations"] or [1]) == 1
+
+
+def _smaller(graph: Graph, node: Node, kernel: Sequence[int]) -> Candidate | Refusal:
+    window, size = _window(node), "x".join(map(str, kernel))
+    if _is_plain(window) and (graph.info(node.input(0)).shape or ())[2:] == tuple(kernel):
+        return Candidate([node], partial(_build_global, node), f"{node.op} over all {size} positions as a global pool")
+    chain = []
+    for axis, length in enumerate(kernel):
+        along = _along(window, axis)
+        steps = [along] if length < _TOO_LARGE[len(kernel)] else _in_two_steps(along, axis)
+        if steps is None:
+            return Refusal(node, "unsupported-pool", f"no chain of smaller pools has a window of {size} at this stride")
+        chain += steps
+    chain = [step for step in chain if math.prod(step["kernel_shape"]) > 1 or max(step["strides"] or [1]) > 1]
+    return Candidate([node], partial(_build, node, chain), f"{node.op} of {size} as {len(chain)} smaller pools")
+
+
+def _along(window: _Window, axis: int) -> _Window:
+    """The pool along one axis. A maximum, a mean and a norm can each be taken one axis at a time."""
+    rank, result = len(window["kernel_shape"]), dict(window)
+    for name in _ALONG_AXES:
+        if window[name]:
+            result[name] = [value if i == axis else 1 for i, value in enumerate(window[name])]
+    if window["pads"]:
+        result["pads"] = [value if i % rank == axis else 0 for i, value in enumerate(window["pads"])]
+    return result
+
+
+def _in_two_steps(window: _Window, axis: int) -> list[_Window] | None:
+    """First blocks that divide both the window and the stride, then a window of such blocks."""
+    if not _is_plain(window) or window["ceil_mode"] or not window["strides"]:
+        return None
+    kernel, strides = window["kernel_shape"], window["strides"]
+    limit, common = _TOO_LARGE[len(kernel)], math.gcd(kernel[axis], strides[axis])
+    blocks = (size for size in range(kernel[axis] // limit + 1, min(common + 1, limit)) if common % size == 0)
+    block = next(blocks, None)
+    if block is None:
+        return None
+    first = [block if i == axis else 1 for i in range(len(kernel))]
+    rest = {
+        "kernel_shape": [size // part for size, part in zip(kernel, first, strict=True)],
+        "strides": [size // part for size, part in zip(strides, first, strict=True)],
+    }
+    return [window | {"kernel_shape": first, "strides": first}, window | rest]
+
+
+def _build(node: Node, chain: Sequence[_Window], edit: Edit) -> None:
+    data = node.inputs[0]
+    for window in chain:
+        data = edit.op(node.op, data, **window)
+    edit.replace(node.outputs[0], data)
+
+
+def _build_global(node: Node, edit: Edit) -> None:
+    edit.replace(node.outputs[0], edit.op(f"Global{node.op}", node.inputs[0], p=node.attribute("p")))
+
+
+class StateDeconvPads(Pass):
+    summary = "Give a 1D ConvTranspose its pads in place of an output_shape, which TensorRT's parser misreads"
+    order = FIRST
+    traits = REQUIRED
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
+        for node in graph.nodes:
+            if node.op != "ConvTranspose" or not node.attribute("output_shape"):
+                continue
+            conv = graph.convolution(node)
+            if conv and len(conv.axes) == 1 and node.attribute("auto_pad", "NOTSET") == "NOTSET":
+                yield Candidate([node], partial(_build_pads, node, conv), f"state the pads of {conv}")
+
+
+def _build_pads(node: Node, conv: Convolution, edit: Edit) -> None:
+    edit.replace(node.outputs[0], edit.clone(node, node.inputs, **conv.attributes())[0])

@@ -1,0 +1,52 @@
+"""Finds what stops TensorRT from building a model, with no TensorRT installed. The rules are in `build_rules`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from rewriter.graph.model import Model
+from rewriter.pass_api.target import Target
+from rewriter.report.records import Finding
+from rewriter.targets.build_rules import CODES, Blocker, of_input, of_node
+from rewriter.text import counted
+
+__all__ = ["CODES", "findings"]
+
+_NAMED = 3  # further places with the same finding
+_ASSUMED_RELEASE = (10, 0)  # nothing is said of older ones, unless one is asked for
+
+
+def _severity(blocker: Blocker, target: Target) -> str | None:
+    """An error if the target's release refuses it, a note if that depends on something unknown, or else None."""
+    certain = "error" if blocker.is_certain else "note"
+    if target.name == "tensorrt-rtx":
+        return certain if blocker.on_rtx else None
+    if blocker.until is None:
+        return certain
+    if target.tensorrt_version is None:
+        return "note" if blocker.until > _ASSUMED_RELEASE else None
+    return certain if target.tensorrt_version < blocker.until else None
+
+
+def _finding(blocker: Blocker, severity: str, names: list[str]) -> Finding:
+    message, others = blocker.reason, names[1:]
+    if others:
+        message += "; likewise " + ", ".join(f"'{name}'" for name in others[:_NAMED])
+    if len(others) > _NAMED:
+        message += f" and {counted(len(others) - _NAMED, 'other')}"
+    return Finding(blocker.code, severity, names[0], message, blocker.fix, source=blocker.source)
+
+
+def findings(model: Model, target: Target) -> list[Finding]:
+    """One finding for each reason, at the first node that has it. Ask once the repairs are made."""
+    places: dict[Blocker, list[str]] = defaultdict(list)
+    for name in model.graph.inputs:
+        if name not in model.graph.initializers:
+            for blocker in of_input(model.graph, name):
+                places[blocker].append(name)
+    for scope in model.scopes():
+        for node in scope.nodes:
+            for blocker in dict.fromkeys(of_node(scope, node, target)):
+                places[blocker].append(node.name)
+    found = ((blocker, _severity(blocker, target)) for blocker in places)
+    return [_finding(blocker, severity, places[blocker]) for blocker, severity in found if severity]
