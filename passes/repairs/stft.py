@@ -32,7 +32,9 @@ class StftToConv(Pass):
                 continue
             is_refused = parts == 2 or is_older(context.target, _REAL_SIGNALS_PARSE)
             summary = f"STFT of {frame} samples every {hop} as a Conv"
-            yield Candidate([node], partial(_build, node, hop, frame, parts), summary, kind="" if is_refused else PARSED)
+            yield Candidate(
+                [node], partial(_build, node, hop, frame, parts), summary, kind="" if is_refused else PARSED
+            )
 
 
 def _number(graph: Graph, name: str) -> int | None:
