@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -13,7 +14,7 @@ from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass
 
 from .releases import FIRST, REQUIRED, is_older
 
-_INTEGERS = {
+_INTEGERS: dict[int, Any] = {
     TensorProto.INT8: np.int8,
     TensorProto.UINT8: np.uint8,
     TensorProto.INT16: np.int16,

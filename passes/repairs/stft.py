@@ -12,6 +12,7 @@ from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass
 from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED, is_older
 
 _REAL_SIGNALS_PARSE = (10, 5)
+_ROUNDING = 1e-12  # what is left of the sine of pi, and less than any other value of the basis
 _LONGEST_FRAME = 8192  # samples; the weights grow with the square of this
 
 
@@ -62,7 +63,9 @@ def _basis(window: Array, bins: int, parts: int) -> Array:
     """Filters in the order of the output: for each bin the real part, then the imaginary one."""
     frame = len(window)
     angles = 2 * np.pi * np.arange(frame) / frame
-    cosines, sines = (np.round(wave(angles), 15) for wave in (np.cos, np.sin))  # so that zeros are exact
+    cosines, sines = np.cos(angles), np.sin(angles)
+    for wave in (cosines, sines):
+        wave[abs(wave) < _ROUNDING] = 0
     turns = np.outer(np.arange(bins), np.arange(frame)) % frame
     filters = np.empty((bins, 2, parts, frame), np.promote_types(window.dtype, np.float32))
     filters[:, 0, 0] = cosines[turns] * window

@@ -1,0 +1,199 @@
+"""Each repair is exact, is applied by default, and gives a model that the real parser takes."""
+
+import numpy as np
+import oracle
+import pytest
+from building import needs_parser, noise, parser_error, written
+
+import rewriter
+
+pytestmark = needs_parser
+_RANDOM = np.random.default_rng(0)
+_IMAGE = "(float[1,4,8,8] x) => (float[1,4,8,8] y)"
+
+
+def repaired(before, name, was_refused=True, feeds=None, **settings):
+    """The result of a default run of one pass, once all that holds for every repair is asserted."""
+    found = rewriter.check(before, passes=[name], **settings)
+    assert any(each.code == name and each.fixable for each in found.findings)
+    after = rewriter.optimize(before, passes=[name], verify=False, **settings).model
+    oracle.assert_equivalent(before, after, feeds or noise(before))
+    assert bool(parser_error(before)) == was_refused
+    assert parser_error(after) is None
+    assert rewriter.check(after, passes=[name], **settings).passed
+    return after
+
+
+def _quantized_layer(weights, zero, scale=0.01, bias_scale=0.0004):
+    text = f"""{_IMAGE} {{ q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
+        w = DequantizeLinear<axis=0>(wq, ws, wz)  b = DequantizeLinear<axis=0>(bq, bs)  y = Conv(d, w, b) }}"""
+    bias = np.array([-70000, 0, 300, 9000], np.int32)
+    return written(text, 21, 10, s=0.04, z=np.int8(0), wq=weights, ws=scale, wz=zero, bq=bias, bs=bias_scale)
+
+
+@pytest.mark.parametrize("bias_scale", [0.0004, np.array([0.0004]), np.array([1e-4, 2e-4, 3e-4, 4e-4])])
+def test_an_int32_bias_becomes_floats_and_the_rest_stays_quantized(bias_scale):
+    weights = _RANDOM.integers(-99, 99, (4, 4, 1, 1), np.int8)
+    after = repaired(_quantized_layer(weights, np.int8(0), bias_scale=bias_scale), "dequantize-constants")
+    assert oracle.counts(after) == {"QuantizeLinear": 1, "DequantizeLinear": 2, "Conv": 1}
+    assert "bq" not in oracle.stored(after)
+
+
+@pytest.mark.parametrize(
+    ("zero", "stays_quantized"),
+    [(np.uint8(128), True), (np.uint8(0), False), (np.int8(-3), False), (np.array([1, 2, 3, 4], np.uint8), False)],
+)
+def test_unsigned_and_asymmetric_weights(zero, stays_quantized):
+    weights = _RANDOM.integers(0, np.iinfo(zero.dtype).max, (4, 4, 1, 1), zero.dtype)
+    after = repaired(_quantized_layer(weights, zero, np.full(zero.shape, 0.01)), "dequantize-constants")
+    assert oracle.counts(after)["DequantizeLinear"] == 1 + stays_quantized
+
+
+def test_an_asymmetric_pair_on_weights_is_computed():
+    text = f"{_IMAGE} {{ q = QuantizeLinear(w, s, z)  d = DequantizeLinear(q, s, z)  y = Conv(x, d) }}"
+    after = repaired(written(text, w=(4, 4, 1, 1), s=0.004, z=np.int8(40)), "dequantize-constants")
+    assert oracle.counts(after) == {"Conv": 1}
+
+
+@pytest.mark.parametrize(
+    ("zero", "other", "stays_quantized"),
+    [
+        (np.int8(-128), np.int8(-128), False),
+        (np.int8(7), np.int8(-2), False),
+        (np.uint8(31), np.uint8(31), False),
+        (np.int16(0), np.int16(0), False),
+        (np.uint8(128), np.uint8(128), True),
+    ],
+)
+def test_a_refused_pair_keeps_every_bit(zero, other, stays_quantized):
+    text = f"{_IMAGE} {{ q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, o) }}"
+    before = written(text, 21, 10, s=0.25, z=zero, o=other)
+    ties = [{"x": np.arange(-128, 128, dtype=np.float32).reshape(1, 4, 8, 8) * 0.625}]
+    after = repaired(before, "repair-quantizers", feeds=ties + noise(before, 30))
+    assert bool(oracle.nodes(after, "QuantizeLinear")) == stays_quantized
+    np.testing.assert_array_equal(oracle.run(before, ties), oracle.run(after, ties))
+
+
+def test_a_uint8_pair_is_left_unless_the_model_is_refused_anyway():
+    text = f"""{_IMAGE} {{ q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
+        p = QuantizeLinear(d, s, o)  y = DequantizeLinear(p, s, o) }}"""
+    assert not rewriter.optimize(written(text, s=0.01, z=np.uint8(0), o=np.int8(0)), verify=False).changed
+    after = repaired(written(text, s=0.01, z=np.uint8(0), o=np.uint8(9)), "repair-quantizers")
+    assert not oracle.nodes(after, "QuantizeLinear")
+
+
+def test_old_releases_get_a_stated_zero_point():
+    text = f"{_IMAGE} {{ w = DequantizeLinear(wq, s)  y = Conv(x, w) }}"
+    before = written(text, s=0.01, wq=_RANDOM.integers(-99, 99, (4, 4, 1, 1), np.int8))
+    assert not rewriter.optimize(before, passes=["repair-quantizers"], verify=False).changed
+    after = repaired(before, "repair-quantizers", was_refused=False, tensorrt_version="8.5")
+    assert len(oracle.nodes(after, "DequantizeLinear")[0].input) == 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "pool", "expected"),
+    [
+        ("317,317", "MaxPool<kernel_shape=[317,317]>", {"GlobalMaxPool": 1}),
+        ("100000", "LpPool<kernel_shape=[100000], p=1>", {"GlobalLpPool": 1}),
+        ("h,330", "MaxPool<kernel_shape=[320,320], strides=[7,5], pads=[1,2,3,0]>", {"MaxPool": 2}),
+        ("330,330", "AveragePool<kernel_shape=[320,320], strides=[9,9], pads=[4,2,3,0]>", {"AveragePool": 2}),
+        ("330,330", "AveragePool<kernel_shape=[320,320], strides=[200,200], ceil_mode=1>", {"AveragePool": 2}),
+        ("330,330", 'MaxPool<kernel_shape=[320,320], strides=[200,200], auto_pad="SAME_UPPER">', {"MaxPool": 2}),
+        ("250003", "MaxPool<kernel_shape=[120000], strides=[50000]>", {"MaxPool": 2}),
+    ],
+)
+def test_a_pool_that_is_too_large(shape, pool, expected):
+    results = ",".join("?" for _ in shape.split(","))
+    before = written(f"(float[1,1,{shape}] x) => (float[1,1,{results}] y) {{ y = {pool}(x) }}")
+    assert oracle.counts(repaired(before, "repair-pools", feeds=noise(before, h=333))) == expected
+
+
+def test_the_largest_pool_that_parses_is_left():
+    before = written("(float[1,1,99999] x) => (float[1,1,1] y) { y = MaxPool<kernel_shape=[99999]>(x) }")
+    assert parser_error(before) is None
+    assert not rewriter.optimize(before, passes=["repair-pools"], verify=False).changed
+
+
+def test_unused_indices_are_dropped():
+    text = f"{_IMAGE} {{ y, i = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], storage_order=1>(x) }}"
+    assert len(oracle.nodes(repaired(written(text), "repair-pools"))[0].output) == 1
+
+
+def test_a_1d_deconvolution_gets_its_pads():
+    text = "(float[1,2,5] x) => (float[1,3,10] y) { y = ConvTranspose<strides=[2], output_shape=[10]>(x, w) }"
+    after = rewriter.optimize(written(text, w=(2, 3, 4)), passes=["state-deconv-pads"]).model
+    assert oracle.attribute(oracle.nodes(after)[0], "pads") == [1, 1]
+    assert parser_error(after) is None
+
+
+@pytest.mark.parametrize(
+    ("signal", "call", "bins"),
+    [
+        ("1,400,1", "STFT(x, hop, window, size)", 31),
+        ("n,t,1", "STFT<onesided=0>(x, hop, window)", 60),
+        ("2,t,1", "STFT<onesided=1>(x, hop, , size)", 31),
+        ("1,400,2", "STFT<onesided=0>(x, hop, window, size)", 60),
+    ],
+)
+def test_stft_becomes_a_convolution(signal, call, bins):
+    text = f"(float[{signal}] x) => (float[?,?,?,2] y) {{ y = {call} }}"
+    before = written(text, hop=np.int64(16), window=np.hanning(60), size=np.int64(60))
+    after = repaired(before, "stft-to-conv", signal.endswith("2"), noise(before, n=3, t=333))
+    assert oracle.weight_shapes(after) == [(2 * bins, int(signal[-1]), 60)]
+
+
+@pytest.mark.parametrize(("release", "code"), [("10.3", "required"), ("10.5", "neutral")])
+def test_stft_is_then_folded_like_a_convolution(release, code):
+    text = "(float[8,64000,1] x) => (float[8,497,257,2] y) { y = STFT<onesided=1>(x, hop, window, size) }"
+    before = written(text, hop=np.int64(128), window=np.hanning(512), size=np.int64(512))
+    report = rewriter.optimize(before, tensorrt_version=release, verify=False).report.to_dict()
+    first, *later = report["rewrites"]
+    assert first["pass"] == "stft-to-conv"
+    assert any("kernel 512, stride 128" in step["summary"] or "kernel 512x1" in step["summary"] for step in later)
+    assert code in [remark["code"] for remark in report["remarks"] if remark["pass"] == "stft-to-conv"]
+
+
+@pytest.mark.parametrize(
+    ("call", "opset", "newer"),
+    [
+        ("LayerNormalization<axis=-2, epsilon=0.1>(x, g, g)", 17, "8.6"),
+        ("LayerNormalization(x, row)", 18, "8.6"),
+        ("Gelu(x)", 20, "10.3"),
+        ('Gelu<approximate="tanh">(x)', 20, "10.3"),
+        ("Mish(x)", 18, "10.3"),
+        ("CastLike(x, row)", 17, "10.3"),
+    ],
+)
+def test_an_operator_is_spelled_out_only_for_a_release_that_lacks_it(call, opset, newer):
+    before = written(f"{_IMAGE} {{ y = {call} }}", opset, g=(8, 8), row=(8,))
+    after = repaired(before, "spell-out-operators", was_refused=False, tensorrt_version="8.5")
+    assert before.graph.node[0].op_type not in oracle.counts(after)
+    for release in (newer, None):
+        assert not rewriter.optimize(before, tensorrt_version=release, verify=False).changed
+
+
+_PADDED = """(float[1,64,50,50] x) => (float[1,64,50,50] y) {{ {path}
+    wq = QuantizeLinear(w, ws, o)  wd = DequantizeLinear(wq, ws, o)  y = Conv(d, wd) }}"""
+_PAD_AHEAD = "p = Pad(x, pads)  q = QuantizeLinear(p, s, z)  d = DequantizeLinear(q, s, other)"
+_PAD_BETWEEN = "q = QuantizeLinear(x, s, z)  p = Pad(q, pads, z)  d = DequantizeLinear(p, s, other)"
+
+
+def _padded(path, zero=0, other=0):
+    zeros = {"z": np.int8(zero), "other": np.int8(other), "o": np.int8(0)}
+    return written(
+        _PADDED.format(path=path), pads=[0, 0, 1, 1, 0, 0, 1, 1], s=0.04, ws=0.002, w=(64, 64, 3, 3), **zeros
+    )
+
+
+def test_a_pad_folds_across_a_quantizer_pair():
+    after = repaired(_padded(_PAD_AHEAD), "fold-pad", was_refused=False, precision="int8")
+    assert oracle.counts(after) == {"QuantizeLinear": 2, "DequantizeLinear": 2, "Conv": 1}
+
+
+@pytest.mark.parametrize("path", [_PAD_AHEAD, _PAD_BETWEEN])
+def test_a_pad_folds_only_if_its_fill_arrives_as_zero(path):
+    before = _padded(path, 5, 5)
+    after = oracle.forced(before, "fold-pad")
+    assert not oracle.nodes(after, "Pad")
+    oracle.assert_equivalent(before, after, noise(before))
+    assert oracle.refusals(_padded(path, 5, 4), "fold-pad") == {"not-zero-padding"}
