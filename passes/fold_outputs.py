@@ -106,9 +106,9 @@ def _pooled(graph: Graph, stage: Stage) -> tuple[Node, Block] | None:
     pool, shape = graph.sole_consumer(name), graph.info(name).shape
     if pool is None or pool.op != "MaxPool" or len(pool.outputs) > 1 or shape is None:
         return None
-    if _sole_layer(graph, stage) is None or not graph.is_constant(stage.nodes[0].inputs[1]):
+    if max(stage.block) == 1 or _sole_layer(graph, stage) is None:
         return None
-    if any(node.op in operators.QUANTIZERS for node in stage.nodes):
+    if not graph.is_constant(stage.nodes[0].inputs[1]) or any(node.op in operators.QUANTIZERS for node in stage.nodes):
         return None
     axes = window(pool, pool.attribute("kernel_shape"), shape[2:])
     if axes is None or pool.attribute("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
@@ -160,7 +160,7 @@ def _endings(graph: Graph, stages: Sequence[Stage]) -> Iterator[list[Stage]]:
     for count in range(len(stages), 0, -1):
         *inner, last = stages[:count]
         plain = (1,) * len(last.block)
-        pooled = _pooled(graph, last)
+        pooled = _pooled(graph, last) if last.pool else None
         if pooled and pooled[1] == plain:
             yield [*inner, last]
             return

@@ -26,9 +26,14 @@ def chosen(net, output, name, **params):
 
 
 def copies(model):
-    """The operators that only move data, other than weights."""
-    constants = oracle.stored(model)
-    return [node.op_type for node in oracle.nodes(model, *COPIES) if node.input[0] not in constants]
+    """The operators that only move data, other than weights and sizes."""
+    data, found = {value.name for value in model.graph.input}, []
+    for node in model.graph.node:
+        if node.op_type != "Shape" and data.intersection(node.input):
+            data.update(node.output)
+            if node.op_type in COPIES:
+                found.append(node.op_type)
+    return found
 
 
 def activation(rng, net, x):

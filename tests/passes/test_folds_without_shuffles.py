@@ -72,6 +72,28 @@ def test_max_pools_leave_the_fold():
     assert (oracle.counts(after)["Max"], oracle.counts(after)["MaxPool"]) == (3, 1)
 
 
+def test_a_layer_too_wide_to_stay_folded_leaves_before_its_pool():
+    net = Net()
+    y = net.same(net.op("Relu", net.same(net.input(1, 2, 32), 32)), 96)
+    found = candidates(net, net.op("MaxPool", y, kernel_shape=[2], strides=[2]), "fold-outputs")
+    assert [params for params, _ in found] == [{"block": "4", "last": "1"}, {"block": "2", "last": "1"}]
+    assert not any(copies(after) for _, after in found)
+
+
+def test_a_strided_layer_leaves_the_fold_and_a_later_pool_stays_as_it_is():
+    net = Net()
+    y = net.same(net.op("Relu", net.same(net.input(1, 2, 32), 32)), 16, strides=[2])
+    after = chosen(net, net.op("MaxPool", y, kernel_shape=[3]), "fold-outputs", block="2", last="1")
+    assert [node.op_type for node in after.graph.node] == ["Conv", "Relu", "Conv", "MaxPool"]
+
+
+def test_a_stack_ends_at_a_tensor_that_is_also_an_output():
+    net = Net()
+    middle = net.same(net.op("Relu", net.same(net.input(1, 2, 32), 16)), 16)
+    after = oracle.checked(net, [middle, net.same(middle, 16)], "fold-outputs")
+    assert [node.op_type for node in after.graph.node] == ["Conv", "Relu", "ConvTranspose", "Conv"]
+
+
 def test_one_model_with_blocks_serves_every_size():
     net = Net()
     before = net.model(net.same(net.input(1, 4, (8, 9), (8, 11), name="x"), 3))
@@ -125,12 +147,20 @@ def test_a_scale_that_only_rounds_to_a_whole_one_is_refused():
     assert oracle.refusals(net.model(y), "fold-resize") == {"not-whole-scales"}
 
 
-def test_an_upsampler_stays_folded_through_its_output_layer():
+def test_a_resize_by_sizes_is_merged():
     net = Net()
-    y = net.op("LeakyRelu", net.same(resized(net, net.input(1, 16, 6, 8), [2, 2]), 16))
+    y = net.op("Resize", net.input(1, 3, 4, 5), "", "", net.ints([1, 3, 8, 15]))
+    after = chosen(net, net.same(y, 9), "fold-resize", form="transposed", block="1x1")
+    assert oracle.weight_shapes(after) == [(3, 9, 4, 5)]
+
+
+@pytest.mark.parametrize(("lengths", "cuts"), [((6, 8), []), (((6, 7), (8, 5)), ["Slice"])])
+def test_an_upsampler_stays_folded_through_its_output_layer(lengths, cuts):
+    net = Net()
+    y = net.op("LeakyRelu", net.same(resized(net, net.input(1, 16, *lengths), [2, 2]), 16))
     after = chosen(net, net.same(y, 3), "fold-resize", form="folded", block="4x4")
     assert oracle.weight_shapes(after) == [(64, 16, 3, 3), (48, 64, 4, 4)]
-    assert copies(after) == ["Transpose"]
+    assert copies(after) == ["Transpose", *cuts]
 
 
 @given(SEEDS)

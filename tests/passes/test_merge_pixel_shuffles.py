@@ -116,6 +116,19 @@ def test_reshapes_in_any_order_are_absorbed_rightly_or_not_at_all(rng):
         assert not copies(after)
 
 
+def test_a_pixel_unshuffle_with_computed_sizes():
+    net = Net()
+    x = net.input(1, 3, (8, 10), (6, 12))
+    halves = [net.op("Div", net.op("Gather", net.op("Shape", x), net.ints([axis])), net.ints([2])) for axis in (2, 3)]
+    split = net.op("Concat", net.ints([1, 3]), halves[0], net.ints([2]), halves[1], net.ints([2]), axis=0)
+    y = net.op("Reshape", x, split, shapes=[(1, 3, 4, 2, 3, 2), (1, 3, 5, 2, 6, 2)])
+    y = net.op("Transpose", y, perm=[0, 1, 3, 5, 2, 4])
+    y = net.op(
+        "Reshape", y, net.op("Concat", net.ints([1, 12]), *halves, axis=0), shapes=[(1, 12, 4, 3), (1, 12, 5, 6)]
+    )
+    assert oracle.counts(chosen(net, net.same(y, 8), NAME, form="next")) == {"Conv": 1}
+
+
 def test_a_pixel_shuffle_along_one_axis():
     net = Net()
     y = by_reshapes(net, net.same(net.input(2, 4, 7), 12, bias=False), [2, 4, 3, 7], [0, 1, 3, 2], [2, 4, 21])
