@@ -210,3 +210,12 @@ def test_the_filters_of_an_stft_share_their_gathered_taps():
     x = net.input(2, 1, 400)
     y = net.op("Mul", *(net.conv(x, 9, 128, strides=[32]) for _ in range(2)))
     assert oracle.weight_shapes(chosen(net, y, "gather-taps", block="32")) == [(32, 1, 32), (9, 32, 4), (9, 32, 4)]
+
+
+def test_gathered_taps_and_split_kernels_are_not_merged_again():
+    net = Net()
+    before = net.model(net.conv(net.input(2, 1, 400), 9, 128, strides=[32]))
+    assert oracle.counts(oracle.forced(before, "gather-taps", "merge-chains")) == {"Conv": 2}
+    net = Net()
+    split = chosen(net, net.conv(net.input(1, 2, 90), 3, 40, pads=[39, 39]), "fold-width", taps=32)
+    assert not oracle.rewrite(split, "merge-branches")[1].steps

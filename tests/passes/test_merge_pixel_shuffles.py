@@ -154,7 +154,7 @@ def test_forcing_it_with_its_inverses_converges_and_stays():
     net = Net()
     y = net.same(space_to_depth(net, net.conv(net.input(1, 3, 16, 16), 4, 2, strides=[2, 2]), 2, "reshapes"), 16)
     y = net.conv(net.same(depth_to_space(net, y, 2, "CRD"), 4), 2, 2, transposed=True, strides=[2, 2])
-    passes = (NAME, "fold-stride", "deconv-to-conv", "fold-outputs", "fold-width")
+    passes = (NAME, "fold-stride", "deconv-to-conv", "fold-outputs", "fold-width", "merge-chains")
     after = oracle.checked(net, y, *passes)
     assert not oracle.rewrite(after, *passes)[1].steps
 
