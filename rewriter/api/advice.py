@@ -113,10 +113,10 @@ def after_optimize(run: Run) -> list[Advice]:
     advice = []
     if reasons and run.plan is None:
         advice.append(Advice(f"rewrite it again, {' and '.join(reasons)}", _optimize(source, output, settings)))
-    if isinstance(run.judge, DlaJudge):
-        return advice or _dla_build(run.judge, output, settings)
     if not run.builds:
         return advice
+    if isinstance(run.judge, DlaJudge):
+        return advice or _dla_build(run.judge, output, settings)
     is_comparable = run.output.changed and not settings.outputs and not is_same_file(source, output)
     if not settings.bench and is_comparable:
         advice.append(Advice("measure the speedup", _command("bench", [source, output], settings, _OF_A_MEASUREMENT)))

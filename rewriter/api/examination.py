@@ -16,6 +16,7 @@ from rewriter.files import read_text
 from rewriter.graph.inputs import show
 from rewriter.graph.opsets import conversion_note
 from rewriter.report.records import Finding, Remark
+from rewriter.targets import blockers
 from rewriter.targets.dla import build_log, explain
 from rewriter.targets.dla.build_log import BuildLog
 from rewriter.targets.dla.hardware import Hardware
@@ -26,7 +27,7 @@ from rewriter.text import counted
 
 CODES = (
     *("assumed-shape", "lfs-pointer", "opset", "outputs", "static", "worth-tuning"),
-    *(parsing.CODE, tracking.CODE, unlocking.CODE, *demands.CODES),
+    *(parsing.CODE, tracking.CODE, unlocking.CODE, *demands.CODES, *blockers.CODES),
     *(*explain.LOG_CODES, *(f"dla-{code}" for code in RULES)),
 )
 
@@ -104,6 +105,7 @@ def of_the_rewrites(
 
 def of_the_result(run: Run) -> list[Finding]:
     found = parsing.parser_findings(run) if run.settings.parse else []
+    found += blockers.findings(run.model, run.judge.target)
     found += unlocking.constant_weights_hint(run)
     if run.model.unconverted is not None and run.model.changed:
         found.append(Finding("opset", "note", "", f"in the output of optimize, {conversion_note(run.model)}"))

@@ -13,6 +13,7 @@ from rewriter.graph.node import id_of, origins_of
 from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.opsets import conversion_note
 from rewriter.report.records import Finding
+from rewriter.targets import blockers
 from rewriter.verify.request import Request
 
 
@@ -48,6 +49,7 @@ def survey(run: Run) -> None:
 def review(run: Run) -> None:
     """Note what is still wrong with the result."""
     facts = run.facts
+    facts.findings += blockers.findings(run.model, run.judge.target)
     if (parser := facts.sections.get("parser")) and not parser["parses"][-1]:
         message = f"{parser['engine']} cannot parse the result: {parser['errors'][-1]}"
         facts.findings.append(Finding(parsing.CODE, "error", "", message))

@@ -44,6 +44,7 @@ def _cards(report: Record) -> Markup:
     verdict = verification["outcome"] if verification else "not verified"
     return tag(
         "div.cards",
+        *([_card("blocked", "TensorRT cannot build it", "bad")] if outcome.blocked_line(report) else []),
         *_effect_cards(report),
         _card(count, "rewrite applied" if count == 1 else "rewrites applied"),
         _card(verdict, "verification", "good" if verdict == "equivalent" else "bad"),

@@ -32,6 +32,13 @@ def headline(report: Record) -> str:
     return f"{counted(len(report['rewrites']), 'rewrite')} applied for {setting}"
 
 
+def blocked_line(report: Record) -> str:
+    errors = [finding["code"] for finding in report["findings"] if finding["severity"] == "error"]
+    if any(code == "parser" or code.startswith("build-") for code in errors):
+        return "TensorRT cannot build the result as it is; see what is left"
+    return ""
+
+
 def changes(report: Record) -> list[tuple[str, str]]:
     """Each pass that changed the model, and what it did."""
     summaries: dict[str, list[str]] = {}

@@ -105,3 +105,12 @@ def test_weights_listed_as_inputs_lead_to_the_flag(capsys):
     assert len(onnx.load("o.onnx").graph.input) == 1
     assert rewriter.optimize("m.onnx", plan="p.json", verify=False).model == onnx.load("o.onnx")
     assert not rewriter.check("m.onnx", constant_weights=True, passes=[])
+
+
+def test_what_blocks_the_build_comes_first(capsys):
+    net = Net()
+    path = write(net.model(net.op("Det", net.input(4, 3, 3))), "m.onnx")
+    status, printed, _ = command(capsys, "optimize", path, "-o", "o.onnx")
+    lines = printed.splitlines()
+    assert status == 0 and "cannot build" in lines[1] and "Det" in lines[lines.index("What is left:") + 1]
+    assert not suggested(printed) and not rewriter.check(path)
