@@ -1,358 +1,44 @@
 """Random graphs, each made from a seed, and the trial that puts one through random passes and candidates.
 
-For a long run, which prints the seeds that fail: python tests/random_graphs.py FIRST_SEED COUNT
+A long run prints the seeds that fail. Runs over different seeds are independent, so they can share the work:
+
+    python tests/random_graphs.py FIRST_SEED COUNT [--no-parser]
 """
 
 from __future__ import annotations
 
+import argparse
+import functools
 import math
 import random
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import onnx
 import oracle
-from nets import BF16, FP16, FP32, NEWEST_OPSET, Net
-from onnx import TensorProto, helper, numpy_helper
+from nets import BF16, FP16, FP32
+from random_moves import CHANNELS, Grower, random_input, random_net, random_window
+from random_patterns import Patterns
 
-from rewriter.engine import choosers
+from rewriter.engine import choosers, discovery
 from rewriter.engine.site import Decision
 from rewriter.graph import operators
 from rewriter.measure.network import parse_summary
 
-_UNARY = "Relu Relu LeakyRelu Sigmoid Tanh Elu Selu Abs Neg Softplus Softsign HardSigmoid Erf Sin Cos Identity Atan"
-_UNARY += " Gelu HardSwish Mish Celu Floor Sign Shrink ThresholdedRelu"
-_CHANNELS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16)
+__all__ = ["grow", "parser_errors", "random_input", "random_net", "random_window", "trial"]
+
 _MOST_ELEMENTS = 20_000
-
-
-def random_net(rng, opsets=range(9, NEWEST_OPSET + 1)):
-    opset = rng.choice(opsets)
-    dtype = rng.choice([FP32, FP32, FP32, FP16, BF16 if opset >= 22 else FP32])
-    return Net(opset, dtype, rng.choice(["initializer", "initializer", "constant", "subgraph"]), rng.getrandbits(32))
-
-
-def random_input(rng, net, channels, least):
-    """Each spatial axis has at least the length in `least`."""
-    dynamic, spread = rng.random() < 0.5, (12, 6, 3)[len(least) - 1]
-    lengths = [tuple(rng.sample(range(n, n + spread), 2)) for n in least]
-    batch = rng.choice([(2, 3), (1, 2), 2]) if dynamic else rng.choice([1, 2])
-    return net.input(batch, channels, *(pair if dynamic and rng.random() < 0.7 else pair[0] for pair in lengths))
-
-
-def random_window(rng, rank, transposed=False, strides=(1, 1, 2, 3), kernels=(1, 2, 3, 3, 4, 5)):
-    """A kernel, its attributes, and the least length that each axis of the input needs."""
-    kernel = [rng.choice(kernels if rank < 3 else kernels[:4]) for _ in range(rank)]
-    stride, dilation = [rng.choice(strides) for _ in kernel], [rng.choice([1, 1, 1, 2, 3]) for _ in kernel]
-    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
-    attributes = {"strides": stride, "dilations": dilation, "kernel_shape": kernel}
-    attributes = {name: value for name, value in attributes.items() if max(value) > 1 or rng.random() < 0.5}
-    mode = rng.choice(["pads"] * 4 + ["", "VALID", "SAME_UPPER", "SAME_LOWER"])
-    pads = [rng.randrange(span + (rng.random() < 0.05)) * (mode == "pads") for span in spans * 2]
-    if mode.startswith("SAME") and any(s > span + (not transposed) for s, span in zip(stride, spans, strict=True)):
-        mode = ""  # the padding would be negative, on which runtimes disagree
-    if mode:
-        attributes |= {"pads": pads} if mode == "pads" else {"auto_pad": mode}
-    if transposed and not mode.startswith("SAME") and rng.random() < 0.4:
-        attributes["output_padding"] = [rng.randrange(s) for s in stride]
-    gaps = [(pads[i] + pads[i + rank] - span) for i, span in enumerate(spans)]
-    least = [-(-(gap + 1) // s) + 1 if transposed else -gap for gap, s in zip(gaps, stride, strict=True)]
-    return kernel, attributes, [1 if mode.startswith("SAME") else max(n, 1) for n in least]
-
-
-class Grower:
-    """Each public method tries to add an operator to the tensor `x`, and gives None where that does not fit."""
-
-    def __init__(self, rng, net, quantized):
-        self.rng, self.net, self.quantized, self.pool = rng, net, quantized, []
-
-    def _axis(self, x, first=0):
-        rank = len(self.net.shape(x))
-        return self.rng.randrange(first, rank) - rank * (self.net.opset >= 11 and self.rng.random() < 0.4)
-
-    def _fixed(self, x, axis):
-        return len({shape[axis] for shape in self.net.shapes[x]}) == 1
-
-    def _least(self, x, axis):
-        return min(shape[axis] for shape in self.net.shapes[x])
-
-    def _partner(self, x, fits):
-        pairs = {y: zip(self.net.shapes[x], self.net.shapes[y], strict=True) for y in self.pool}
-        found = [y for y, both in pairs.items() if all(len(a) == len(b) and fits(a, b) for a, b in both)]
-        return self.rng.choice([y for y in found if y != x] or [x])
-
-    def _layer(self, x, outputs, kernel, transposed=False, **attributes):
-        rng, net, group = self.rng, self.net, attributes.get("group", 1)
-        if not self.quantized or rng.random() < 0.2:
-            return net.conv(x, outputs, kernel, rng.random() < 0.7, transposed, **attributes)
-        axis = rng.choice([None, int(transposed)]) if net.opset >= 13 else None
-        shape = net.conv_weights(x, outputs, kernel, group, transposed)
-        weights = net.quantized_weight(shape, axis, rng.choice([0, 0, 0, 6]), rng.random() < 0.6)
-        bias = rng.choice([[], [net.weight(outputs)], [net.quantized_weight((outputs,))]])
-        return net.op("ConvTranspose" if transposed else "Conv", self.quantize(x), weights, *bias, **attributes)
-
-    def conv(self, x):
-        rng, shape = self.rng, self.net.shape(x)
-        transposed = rng.random() < 0.2
-        kernel, attributes, least = random_window(rng, len(shape) - 2, transposed)
-        if not self._fixed(x, 1) or any(self._least(x, i) < n for i, n in enumerate(least, 2)):
-            return None
-        group = rng.choice([1, rng.choice([g for g in range(1, shape[1] + 1) if shape[1] % g == 0])])
-        outputs = rng.choice(_CHANNELS) if group == 1 else group * rng.choice([1, 1, 2, 3])
-        return self._layer(x, outputs, kernel, transposed, group=group, **attributes)
-
-    def same_conv(self, x):
-        shape, kernel = self.net.shape(x), self.rng.choice([1, 3])
-        outputs, pads = self.rng.choice([shape[1], self.rng.choice(_CHANNELS)]), [kernel // 2] * 2 * (len(shape) - 2)
-        return self._layer(x, outputs, kernel, pads=pads) if self._fixed(x, 1) else None
-
-    def dilated_conv(self, x):
-        rng, shape = self.rng, self.net.shape(x)
-        dilation, before = rng.choice([16, 18, 20]), rng.choice([0, 1, 1, 2])
-        pads = [before * dilation, (2 - before) * dilation + rng.choice([0, 0, 2])]
-        fits = len(shape) == 3 and self._fixed(x, 1)
-        return self._layer(x, rng.choice(_CHANNELS), 3, dilations=[dilation], pads=pads) if fits else None
-
-    def add_zeros(self, x):
-        net, fill = (
-            self.net,
-            np.array([self.rng.choice([0, 0, 0, 1])], helper.tensor_dtype_to_np_dtype(self.net.types[x])),
-        )
-        zeros = net.op("ConstantOfShape", net.op("Shape", x), value=numpy_helper.from_array(fill), shapes=net.shapes[x])
-        return net.op("Add", *self.rng.sample([x, zeros], 2))
-
-    def shared_weights(self, x):
-        earlier = [node for node in self.net.nodes if node.op_type == "Conv"]
-        node = self.rng.choice(earlier) if earlier else None
-        if node is None or self.net.shapes[node.input[0]] != self.net.shapes[x]:
-            return None
-        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-        return self.net.op("Conv", x, *node.input[1:], **attributes)
-
-    def quantize(self, x):
-        rng, net = self.rng, self.net
-        if not self.quantized:
-            return None
-        axis = self._axis(x)
-        if net.opset >= 13 and rng.random() < 0.15 and self._fixed(x, axis):
-            size = net.shape(x)[axis]
-            both = net.constant(net.random.uniform(0.02, 0.05, size)), net.constant([0] * size, TensorProto.INT8)
-            return net.op("DequantizeLinear", net.op("QuantizeLinear", x, *both, axis=axis), *both, axis=axis)
-        zero, dtype = rng.choice([(0, TensorProto.INT8)] * 3 + [(120, TensorProto.UINT8)])
-        return net.qdq(x, rng.uniform(0.02, 0.05), zero, dtype)
-
-    def unary(self, x):
-        return self.net.op(self.rng.choice(_UNARY.split()), x)
-
-    def partial_function(self, x):
-        """Finite on the real data, and not on zeros or on negative values."""
-        net, op = self.net, self.rng.choice(["Log", "Sqrt", "Reciprocal", "Exp", "Pow", "Div"])
-        if not self._fixed(x, 1):
-            return None
-        shift = net.weight(net.shape(x)[1], *[1] * (len(net.shape(x)) - 2), positive=True)
-        positive = net.op("Add", net.op("Abs", net.op("Tanh", x)), shift)
-        operands = {"Pow": [positive, net.constant(self.rng.choice([-0.5, 2, 1.5]))], "Div": [x, positive]}
-        return net.op(op, *operands.get(op, [positive]))
-
-    def clip(self, x):
-        low = self.rng.choice([-1.0, 0.0, 0.25])
-        if self.net.opset < 11:
-            return self.net.op("Clip", x, min=low, max=2.0)
-        return self.net.op("Clip", x, self.rng.choice(["", self.net.constant(low)]), self.net.constant(2))
-
-    def cast(self, x):
-        return self.net.op("Cast", self.net.op("Cast", x, to=FP32), to=self.net.dtype)
-
-    def with_constant(self, x):
-        rng, shape = self.rng, self.net.shape(x)
-        dims = [n if self._fixed(x, i) and rng.random() < (0.8 if i == 1 else 0.15) else 1 for i, n in enumerate(shape)]
-        op = rng.choice(["Add", "Mul", "Sub", "Div", "PRelu", "Max", "Min"])
-        operands = [x, self.net.weight(*dims[rng.choice([0, 1, 1, 2, len(dims)]) :], positive=op == "Div")]
-        return self.net.op(op, *operands[:: 1 if op in ("Div", "PRelu") else rng.choice([1, -1])])
-
-    def binary(self, x):
-        other = self._partner(x, lambda a, b: all(n in (m, 1) for m, n in zip(a, b, strict=True)))
-        op = self.rng.choice(["Add", "Add", "Mul", "Sub", "Max", "Sum"])
-        return self.net.op(op, *[x, other][:: self.rng.choice([1, -1])])
-
-    def residual(self, x):
-        shape = self.net.shape(x)
-        if not self._fixed(x, 1):
-            return None
-        return self.net.op("Add", x, self.net.op("Relu", self._layer(x, shape[1], 3, pads=[1] * 2 * (len(shape) - 2))))
-
-    def second_input(self, x):
-        dims = [a if a == b else (a, b) for a, b in zip(*self.net.shapes[x], strict=True)]
-        dims = [1 if self.rng.random() < 0.3 else d for d in dims][self.rng.choice([0, 0, 1, 2]) :]
-        return None if self.net.prefix else self.net.op(self.rng.choice(["Add", "Mul"]), x, self.net.input(*dims))
-
-    def where(self, x):
-        net = self.net
-        return net.op("Where", net.op("Greater", x, net.constant(0.3)), x, net.op("Sigmoid", x))
-
-    def gate(self, x):
-        net = self.net
-        if not self._fixed(x, 1):
-            return None
-        squeezed = net.op("Relu", net.conv(net.op("GlobalAveragePool", x), self.rng.choice(_CHANNELS), 1))
-        return net.op("Mul", x, net.op("Sigmoid", net.conv(squeezed, net.shape(x)[1], 1)))
-
-    def concat(self, x):
-        axis = self.rng.choice([1, self._axis(x)])
-        other = self._partner(x, lambda a, b: list(np.delete(a, axis)) == list(np.delete(b, axis)))
-        if self.rng.random() < 0.2 and len(set(self.net.shapes[x])) == 1:
-            other = self.net.weight(*self.net.shape(x))
-        return self.net.op("Concat", x, other, axis=axis)
-
-    def split(self, x):
-        axis = self.rng.choice([1, self._axis(x)])
-        size = self.net.shape(x)[axis]
-        if size < 2 or not self._fixed(x, axis):
-            return None
-        if size % 2 == 0 and self.rng.random() < 0.5:
-            parts = self.net.op("Split", x, outputs=2, axis=axis, num_outputs=2 if self.net.opset >= 18 else None)
-        else:
-            first = self.rng.randrange(1, size)
-            parts = self.net.listed("Split", x, {"split": [first, size - first]}, outputs=2, axis=axis)
-        self.pool.append(parts[0])
-        return parts[1]
-
-    def slice(self, x):
-        start, end, step = self.rng.choice(
-            [(1, 2**40, 1), (0, -1, 1), (1, 4, 1), (-3, 99, 1), (0, 99, 2), (-1, -99, -1)]
-        )
-        lists = {"starts": [start], "ends": [end], "axes": [self._axis(x, 1)]}
-        return self.net.listed("Slice", x, lists | ({"steps": [step]} if step != 1 else {}))
-
-    def pad(self, x):
-        rng, net, rank = self.rng, self.net, len(self.net.shape(x))
-        mode = rng.choice(["constant", "constant", "edge", "reflect"])
-        first = 1 if mode == "constant" and rng.random() < 0.3 else 2
-        pads = [rng.randrange(min(3, self._least(x, i))) * (i >= first) for i in list(range(rank)) * 2]
-        value = rng.choice([0.0, -1.5])
-        if net.opset < 11:
-            return net.op("Pad", x, pads=pads, mode=mode, value=value)
-        if net.opset >= 18 and rng.random() < 0.4:
-            return net.op("Pad", x, net.ints([pads[rank - 1], pads[-1]]), "", net.ints([-1]), mode=mode)
-        return net.op("Pad", x, net.ints(pads), *[net.constant(value)] * bool(value), mode=mode)
-
-    def pooling(self, x):
-        rng, rank = self.rng, len(self.net.shape(x)) - 2
-        op = rng.choice(["MaxPool", "AveragePool", "LpPool", "GlobalMaxPool", "GlobalAveragePool"])
-        if op.startswith("Global"):
-            return self.net.op(op, x)
-        kernel = [min(rng.choice([2, 3]), self._least(x, i + 2)) for i in range(rank)]
-        attributes = rng.choice([{"pads": [rng.randrange(k) for k in kernel * 2]}, {"auto_pad": "SAME_UPPER"}, {}])
-        if not attributes and self.net.opset >= 10 and op == "MaxPool":
-            attributes = {"ceil_mode": 1}
-        return self.net.op(op, x, kernel_shape=kernel, strides=[rng.randint(1, k) for k in kernel], **attributes)
-
-    def norm(self, x):
-        net, shape, kind = (
-            self.net,
-            self.net.shape(x),
-            self.rng.choice(["batch", "batch", "instance", "group", "layer"]),
-        )
-        if not self._fixed(x, 1) or (kind != "batch" and min(math.prod(s[2:]) for s in net.shapes[x]) < 4):
-            return None
-        if kind == "batch":
-            return net.batch_norm(x)
-        if kind == "layer":
-            fits = net.opset >= 17 and self._fixed(x, -1) and shape[-1] > 3
-            return net.op("LayerNormalization", x, net.weight(shape[-1]), net.weight(shape[-1])) if fits else None
-        operands = x, net.weight(shape[1]), net.weight(shape[1])
-        if kind == "instance" or net.opset < 21:
-            return net.op("InstanceNormalization", *operands, epsilon=0.01)
-        return net.op("GroupNormalization", *operands, num_groups=2 - shape[1] % 2, epsilon=0.01, shapes=net.shapes[x])
-
-    def softmax(self, x):
-        return self.net.op(self.rng.choice(["Softmax", "LogSoftmax"]), x, axis=self.rng.choice([None, self._axis(x)]))
-
-    def reduce(self, x):
-        op = self.rng.choice(["ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2"])
-        return self.net.listed(op, x, {"axes": [self._axis(x)]}, keepdims=int(self.rng.random() < 0.7))
-
-    def resize(self, x):
-        rng, net = self.rng, self.net
-        scales = [1, 1] + [rng.choice([1, 2, 2, 1.5]) for _ in net.shape(x)[2:]]
-        mode = rng.choice(["nearest", "linear"]) if len(scales) < 5 else "nearest"
-        if net.opset < 11:
-            return net.op("Resize" if net.opset == 10 else "Upsample", x, net.constant(scales, FP32), mode=mode)
-        roi = "" if net.opset >= 13 else net.constant([], FP32)
-        how = rng.choice(["half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"])
-        attributes = {"mode": mode, "coordinate_transformation_mode": how}
-        if net.opset >= 18 and rng.random() < 0.3:
-            return net.op("Resize", x, roi, net.constant(scales[-1:], FP32), axes=[len(scales) - 1], **attributes)
-        like = self._partner(x, lambda a, b: a[:2] == b[:2])
-        if like != x:
-            return net.op("Resize", x, roi, roi, net.op("Shape", like), shapes=net.shapes[like], **attributes)
-        if self._fixed(x, 0) and self._fixed(x, 1) and rng.random() < 0.4:
-            sizes = [int(n * s) for n, s in zip(net.shape(x), scales, strict=True)]
-            return net.op("Resize", x, roi, roi, net.ints(sizes), **attributes)
-        return net.op("Resize", x, roi, net.constant(scales, FP32), **attributes)
-
-    def transpose(self, x):
-        rank = len(self.net.shape(x))
-        order = [0, *self.rng.sample(range(1, rank), rank - 1)]
-        return self.net.op("Transpose", x, perm=self.rng.choice([order, order, order, None]))
-
-    def reshape(self, x):
-        rng, net, shape = self.rng, self.net, self.net.shape(x)
-        kind = rng.choice(["flat", "unsqueeze", "squeeze", "flatten", "groups", "same"])
-        if kind == "unsqueeze":
-            axis = rng.randrange(len(shape) + 1) - (len(shape) + 1) * (net.opset >= 11 and rng.random() < 0.4)
-            return net.listed("Unsqueeze", x, {"axes": [axis]}) if len(shape) < 5 else None
-        if kind == "squeeze":
-            ones = [i for i in range(len(shape)) if all(s[i] == 1 for s in net.shapes[x])]
-            return net.listed("Squeeze", x, {"axes": [rng.choice(ones)]}) if ones else None
-        if kind == "flatten":
-            return net.op("Flatten", x, axis=self._axis(x))
-        if kind == "flat":
-            return net.op("Reshape", x, net.ints([0, 0, -1]))
-        inner = net.op("Tanh", net.op("Reshape", x, net.ints([0, 1 if kind == "same" else 2 - shape[1] % 2, -1])))
-        return net.op("Reshape", inner, net.op("Shape", x), shapes=net.shapes[x])
-
-    def filled(self, x):
-        net = self.net
-        value = helper.make_tensor("", net.dtype, [1], [0.5])
-        fill = net.op("ConstantOfShape", net.op("Shape", x), value=value, shapes=net.shapes[x])
-        return net.op("Add", x, fill)
-
-    def repeat(self, x):
-        shape = self.net.shape(x)
-        if self.rng.random() < 0.5:
-            return self.net.op("Tile", x, self.net.ints([self.rng.choice([1, 1, 2]) for _ in shape]))
-        ones = [all(s[i] == 1 for s in self.net.shapes[x]) for i in range(len(shape))]
-        return self.net.op("Expand", x, self.net.ints([3 if one else 1 for one in ones]))
-
-    def product(self, x):
-        rng, net, size = self.rng, self.net, self.net.shape(x)[-1]
-        if not self._fixed(x, -1):
-            return None
-        outputs, scale = rng.choice(_CHANNELS), size**-0.5
-        if len(net.shape(x)) != 2:
-            return net.op("MatMul", x, net.weight(size, outputs, scale=scale))
-        flipped, bias = rng.randrange(2), net.weight(*rng.choice([(outputs,), (1, outputs), (1,), ()]))
-        weights = net.weight(*(size, outputs)[:: 1 - 2 * flipped], scale=scale)
-        return net.op("Gemm", x, weights, bias, transB=flipped, alpha=rng.choice([1.0, 0.5]))
-
-    def branch(self, x):
-        net = self.net
-        if net.prefix or not self._fixed(x, 1) or net.opset < 11:
-            return None
-        condition, branches = net.input(dtype=TensorProto.BOOL), {}
-        for side in ("then", "else"):
-            inner = net.body(f"{condition}{side}/")
-            grower = Grower(self.rng, inner, self.quantized)
-            branches[f"{side}_branch"] = inner.graph(grower.residual(x) if self.rng.random() < 0.7 else grower.clip(x))
-        return net.op("If", condition, shapes=net.shapes[x], **branches)
-
-
-_MOVES = [name for name in vars(Grower) if not name.startswith("_")]
-_MOVES += ["conv"] * 6 + ["same_conv"] * 5 + ["unary", "binary", "with_constant", "reshape", "concat", "shared_weights"]
+_BATCH = 500  # models that one process of TensorRT's parser is given
+_TARGETS = ("tensorrt", "tensorrt", "tensorrt-rtx", "orin-dla", "orin-dla", "xavier-dla")
+_LOW_LIMITS = {"cbuf_bank_bytes": 128, "channels": 8, "kernel": 3, "pad": 1, "pool_window": 2}  # for small layers
+_COMPUTED_WEIGHTS = {FP32: oracle.TOLERANCE, FP16: 1e-2, BF16: 8e-2}  # the error, as they are rounded to their type
+_MOVES = [name for name in vars(Grower) if not name.startswith("_")] + ["conv"] * 6 + ["same_conv"] * 5
+_MOVES += ["unary", "binary", "with_constant", "reshape", "concat", "shared_weights", "pooling", "pooling", "pooling"]
+_PATTERNS = [name for name in vars(Patterns) if not name.startswith("_")]
 
 
 def _pruned(net, outputs):
@@ -369,13 +55,22 @@ def _pruned(net, outputs):
 def grow(rng):
     """A net, and its model."""
     net = random_net(rng)
-    grower = Grower(rng, net, net.dtype == FP32 and net.opset >= 10 and rng.random() < 0.3)
+    grower = Patterns(rng, net, net.dtype == FP32 and net.opset >= 10 and rng.random() < 0.3)
     pool, wanted = grower.pool, rng.randint(3, 7)
-    pool.append(random_input(rng, net, rng.choice(_CHANNELS), rng.choice([[7], [7], [7], [4, 5], [4, 5], [3, 3, 4]])))
+    patterned = rng.random() < 0.5
+    if patterned and rng.random() < 0.7:
+        pool.append(grower._image())
+    else:
+        least = rng.choice([[7], [7], [7], [4, 5], [4, 5], [3, 3, 4]])
+        pool.append(random_input(rng, net, rng.choice(CHANNELS), least))
     while len(pool) <= wanted:
         x = pool[-1] if rng.random() < 0.7 else rng.choice(pool)
-        rank = len(net.shape(x))
-        move = rng.choice(["conv", "same_conv"] if len(pool) == 1 else _MOVES if rank > 2 else ["product", "unary"])
+        if len(net.shape(x)) <= 2:
+            move = rng.choice(["product", "unary"])
+        elif patterned and rng.random() < 0.5:
+            move = rng.choice(_PATTERNS)
+        else:
+            move = rng.choice(["conv", "same_conv"] if len(pool) == 1 else _MOVES)
         try:
             made = getattr(grower, move)(x)
         except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):  # no fit
@@ -398,18 +93,26 @@ def random_chooser(rng):
     return choose
 
 
-def _is_on_an_edge(model, feed, expected, error):
+def _is_on_an_edge(model, feed, expected, error, size):
     """Whether the original itself moves that much when its input changes in the last bits, as at a rounding step."""
     noise = np.random.default_rng(0)
     nudged = [
-        {n: v if v.dtype == bool else np.asarray(v + noise.normal(0, 3e-6, v.shape), v.dtype) for n, v in feed.items()}
+        {n: v if v.dtype == bool else np.asarray(v + noise.normal(0, size, v.shape), v.dtype) for n, v in feed.items()}
         for _ in range(24)
     ]
     return any(oracle.difference(expected, outputs) > error / 2 for outputs in oracle.run(model, nudged))
 
 
-def trial(seed):
-    """Asserts all that must hold, and gives the model before and after; None if the seed makes no usable model."""
+@functools.cache
+def _all_passes():
+    return tuple(discovery.select(None))
+
+
+def trial(seed, applied=None):
+    """Asserts all that must hold, and gives the model before and after; None if the seed makes no usable model.
+
+    `applied` counts the rewrites of each pass.
+    """
     rng = random.Random(seed)
     net, before = grow(rng)
     feeds = net.feeds()
@@ -420,15 +123,30 @@ def trial(seed):
         return None
     if not all(np.isfinite(value).all() and value.size for outputs in references for value in outputs):
         return None
-    passes = [name for name in oracle.GPU_PASSES if rng.random() < 0.5] or ["pad-channels"]
-    after, outcome = oracle.rewrite(before, *passes, choose=random_chooser(rng) if seed % 4 else choosers.by_force)
-    assert seed % 4 or oracle.forced(after, *passes) == after, "a second run changes the model"
+    share, target = rng.choice([0.25, 0.5, 1]), rng.choice(_TARGETS)
+    passes = [name for name in _all_passes() if rng.random() < share] or ["pad-channels"]
+    is_forced = seed % 4 == 0
+    choose = choosers.by_force if is_forced else random_chooser(rng)
+    settings = {"target": target}
+    if target.endswith("dla"):
+        settings["dla_limits"] = {key: value for key, value in _LOW_LIMITS.items() if rng.random() < 0.15}
+    after, outcome = oracle.rewrite(before, *passes, choose=choose, **settings)
+    used = list(dict.fromkeys(step.pass_name for step in outcome.steps))
+    if applied is not None:
+        applied.update(used)
+    where = f"{', '.join(used)} with {settings}"
+    if is_forced:
+        again = oracle.rewrite(after, *passes, **settings)[1].steps
+        assert not again, f"a second run applies {again[0].pass_name} after {where}"
+    only_moves_weights = set(used) <= set(oracle.GPU_PASSES)
+    tolerance = oracle.TOLERANCE if only_moves_weights else _COMPUTED_WEIGHTS[net.dtype]
     oracle.assert_well_formed(before, after)
     assert bool(outcome.steps) == (after != before)
     for feed, expected, actual in zip(feeds, references, oracle.run(after, feeds), strict=True):
         error = oracle.difference(expected, actual)
-        assert error <= oracle.TOLERANCE or _is_on_an_edge(before, feed, expected, error), f"off by {error:.3g}"
-    if not oracle.nodes(before, "Shape"):  # a layer that only a Shape reads may rightly go
+        agrees = error <= tolerance or _is_on_an_edge(before, feed, expected, error, tolerance / 30)
+        assert agrees, f"off by {error:.3g} after {where}"
+    if only_moves_weights and not oracle.nodes(before, "Shape"):  # a layer that only a Shape reads may rightly go
         for ops in (operators.CONVOLUTIONS, ["DequantizeLinear"]):
             assert bool(oracle.nodes(after, *ops)) == bool(oracle.nodes(before, *ops))
     return before, after
@@ -449,11 +167,12 @@ def parser_errors(pairs, folder):
     return {seed: b.error for seed, a, b in zip(pairs, summaries[::2], summaries[1::2], strict=False) if a.parses}
 
 
-def main(first, count):
-    tally, changed = Counter(), {}
-    for seed in range(first, first + count):
+def _run(seeds, tally, applied):
+    """The pairs of the seeds that pass and were rewritten."""
+    changed = {}
+    for seed in seeds:
         try:
-            pair = trial(seed)
+            pair = trial(seed, applied)
         except Exception as error:
             tally["failed"] += 1
             print(f"seed {seed}: {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True)
@@ -461,14 +180,29 @@ def main(first, count):
         tally["unusable" if pair is None else "passed"] += 1
         if pair and pair[0] != pair[1]:
             changed[seed] = pair
-    with tempfile.TemporaryDirectory() as folder:
-        errors = parser_errors(changed, folder)
-    for seed in filter(errors.get, errors):
-        tally["refused by the parser"] += 1
-        print(f"seed {seed}: TensorRT: {errors[seed][:300]}")
-    print(dict(tally, rewritten=len(changed), parsed=len(errors)))
+    tally["rewritten"] += len(changed)
+    return changed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--no-parser", action="store_true", help="do not give the results to TensorRT's parser")
+    args = parser.parse_args()
+    tally, applied, end = Counter(), Counter(), args.first + args.count
+    for start in range(args.first, end, _BATCH):
+        changed = _run(range(start, min(start + _BATCH, end)), tally, applied)
+        with tempfile.TemporaryDirectory() as folder:
+            errors = {} if args.no_parser else parser_errors(changed, folder)
+        tally["parsed"] += len(errors)
+        for seed in filter(errors.get, errors):
+            tally["refused by the parser"] += 1
+            print(f"seed {seed}: TensorRT: {errors[seed][:300]}", flush=True)
+    print("graphs that each pass rewrote:", {name: applied[name] for name in _all_passes()})
+    print(dict(tally), f"in {time.process_time():.0f} s of processor time, without the parser's")
     return int(tally["failed"] + tally["refused by the parser"] > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main())
