@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import numpy as np
 
@@ -89,11 +88,8 @@ def _kept_note(nodes: Collection[Node], reason: str) -> list[str]:
     return [f"--to-fp16 kept {counted(len(nodes), 'node')} in FP32, {reason}: {names}"]
 
 
-def halved(model: Model, request: Any, verify: Any, *old: Any) -> tuple[Model, Any]:
+def halved(model: Model, request: Request, verify: bool) -> tuple[Model, list[str]]:
     """The model in FP16, and sentences on what that cost and on what stayed in FP32."""
-    if old:
-        half, sentences = halved(model, Request(request, verify or ()), old[0])
-        return half, "; ".join(sentences)
     proto = to_proto(model)
     if is_half_already(proto):
         return model, ["--to-fp16 changed nothing: the weights are in half precision already"]

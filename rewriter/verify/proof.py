@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -39,12 +38,8 @@ def _save_reproducer(local: Local, folder: PathLike | None) -> str:
     return f"; a reproducer is in {folder}"
 
 
-def prove(
-    original: Model, rewritten: Model, outcome: Outcome, request: Any, *old: Any
-) -> tuple[Comparison, list[list[str]]]:
+def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request) -> tuple[Comparison, list[list[str]]]:
     """The overall result, and the kinds of evidence for each step. Raises unless the result is "equivalent"."""
-    if old:
-        request = Request(request, old[0] or (), reproducer=old[1])
     if not rewritten.changed:
         message = "no rewrite came before the conversion to FP16" if request.to_fp16 else "the model is unchanged"
         return Comparison(EQUIVALENT, message), []
