@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.node import Node, id_of
-from rewriter.targets.gpu.classic_kernels import LAUNCH_US, layer_us
+from rewriter.targets.gpu.classic_kernels import layer_us
 from rewriter.targets.gpu.classic_layout import POINTWISE, Layouts
 from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Side, Work, is_unknown_layer, layer_of, reorders
 
 # Microseconds for a million FP16 elements, from the profiles in docs/cost-model.md.
 _REFORMAT, _SHUFFLE, _PAD, _COPY, _STREAM, _NORM = 1.6, 6.0, 4.9, 2.5, 0.55, 3.0
-_COPY_LAUNCH_US = 3.0
+_LAUNCH_US, _COPY_LAUNCH_US = 2.0, 3.0
 _MASK_US = 15.0  # to spread out the condition of a Where, which TensorRT does at run time
 _UNIT_AXIS = 1.4  # how much slower a shuffle is with a last axis of size 1
 _POSITION_US = 0.05  # a global pool walks the positions of a packed tensor one by one
@@ -102,10 +102,10 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
         second_read = min(reads) if len(reads) > 1 and node.op in ("Add", "Sum") else 0
         return Work.OTHER, TRIFLE_US + second_read * _STREAM
     if node.op in POINTWISE or node.op in operators.POOLS or node.op in ("Resize", "Upsample"):
-        return Work.OTHER, LAUNCH_US + (sum(reads) + written) * _STREAM
+        return Work.OTHER, _LAUNCH_US + (sum(reads) + written) * _STREAM
     if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
         walked = math.prod((side.sample(node.inputs[0]) or ())[2:]) if packed else 0
-        return Work.OTHER, LAUNCH_US + max(sum(reads) * 2 * _STREAM, walked * _POSITION_US)
+        return Work.OTHER, _LAUNCH_US + max(sum(reads) * 2 * _STREAM, walked * _POSITION_US)
     if node.op == "Concat":
         return Work.COPIES, _concat_us(layouts, node, scale)
     if node.op in ("Slice", "Split"):
@@ -114,7 +114,7 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
         return Work.COPIES, _COPY_LAUNCH_US + written * _PAD
     if node.op in _SHUFFLES:
         return Work.COPIES, _shuffle_us(layouts, node, written)
-    return Work.OTHER, LAUNCH_US + max([*reads, written]) * _NORM
+    return Work.OTHER, _LAUNCH_US + max([*reads, written]) * _NORM
 
 
 def _concat_us(layouts: Layouts, node: Node, scale: float) -> float:

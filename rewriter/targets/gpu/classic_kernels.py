@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from rewriter.graph.geometry import Convolution
 from rewriter.targets.gpu.costs import BYTES, Layer, round_up
 
-LAUNCH_US = 2.0
-_OUTPUT_TILE = 32
-_LONGEST_PACKED_DEPTHWISE = 7  # taps along one axis
+_LAUNCH_US = 4.5  # what the smallest layer takes
+_OUTPUT_TILE = 64
+_LONGEST_PACKED_DEPTHWISE = _LONGEST_FIRST_LAYER = 7  # taps along one axis
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,15 @@ class Rates:
 
 
 RATES = {
-    "depthwise": Rates(0.3, 0, 0.91, 0.1),
-    "planar depthwise": Rates(0.078, 0, 1.5, 0.048),
-    "transposed": Rates(0.19, 0.0031, 2.1, 0.015),
+    "depthwise": Rates(0.17, 0, 0.65, 0.1),
+    "planar depthwise": Rates(0.058, 0, 1.1, 0.047),
+    "transposed": Rates(0.12, 0.0019, 2.1, 0.014),
     "narrow groups": Rates(0.25, 0.005, 1.0, 0.02),
-    "one channel": Rates(0.076, 0.0085, 1.3, 0.011),
-    "few channels": Rates(0.32, 0.021, 0.9, 0.021),
-    "thin": Rates(0.25, 0.0083, 0.58, 0.016),
-    "wide": Rates(0.2, 0.0033, 0.77, 0.0054),
+    "one channel": Rates(0.03, 0.0045, 1.3, 0.0087),
+    "first layer": Rates(0.18, 0.0074, 0.77, 0.02),
+    "few channels": Rates(0.31, 0.021, 0.83, 0.022),
+    "thin": Rates(0.18, 0.0056, 0.55, 0.0073),
+    "wide": Rates(0.15, 0.0033, 0.48, 0.0031),
 }
 
 
@@ -47,8 +48,10 @@ def kernel_class(conv: Convolution) -> str:
         return "planar depthwise" if is_long else "depthwise"
     if conv.groups > 1 and inputs < 16:
         return "narrow groups"
-    if inputs <= 4:
-        return "one channel" if inputs == 1 else "few channels"
+    if inputs == 1:
+        return "one channel"
+    if inputs <= 4:  # images have kernels of their own
+        return "first layer" if len(conv.axes) == 2 and max(conv.kernel) <= _LONGEST_FIRST_LAYER else "few channels"
     return "thin" if inputs <= 16 else "wide"
 
 
@@ -83,7 +86,7 @@ def combined_us(work: tuple[float, float, float, float], rates: Rates) -> float:
     """Whichever is largest of arithmetic, traffic and waiting sets the time."""
     gathered, products, elements, depth = work
     arithmetic = gathered * rates.gather + products * rates.multiply
-    return LAUNCH_US + math.hypot(arithmetic, elements * rates.traffic, depth * rates.step)
+    return _LAUNCH_US + math.hypot(arithmetic, elements * rates.traffic, depth * rates.step)
 
 
 def layer_us(layer: Layer, precision: str) -> float:
