@@ -7,6 +7,7 @@ from rewriter.graph.draft import Refused
 from rewriter.graph.geometry import Axis, Convolution, window
 from rewriter.graph.node import Node
 from rewriter.graph.quantized import is_weight
+from rewriter.graph.sequences import split_lengths
 from rewriter.graph.tensors import Array, Info
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
@@ -58,6 +59,7 @@ __all__ = [
     "product",
     "quotient",
     "round_up",
+    "split_lengths",
     "surgery",
     "value_of",
     "weights_refusal",

@@ -10,7 +10,17 @@ from rewriter.graph.change import Change
 from rewriter.graph.node import Node, id_of
 from rewriter.targets.gpu.classic_kernels import layer_us
 from rewriter.targets.gpu.classic_layout import POINTWISE, Layouts
-from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Side, Work, is_unknown_layer, layer_of, reorders
+from rewriter.targets.gpu.costs import (
+    BYTES,
+    NOTHING_US,
+    TRIFLE_US,
+    Costs,
+    Side,
+    Work,
+    is_unknown_layer,
+    layer_of,
+    reorders,
+)
 
 # Microseconds for a million FP16 elements, from the profiles in docs/cost-model.md.
 _REFORMAT, _SHUFFLE, _PAD, _COPY, _STREAM, _NORM = 1.6, 6.0, 4.9, 2.5, 0.55, 3.0
@@ -19,6 +29,7 @@ _MASK_US = 15.0  # to spread out the condition of a Where, which TensorRT does a
 _UNIT_AXIS = 1.4  # how much slower a shuffle is with a last axis of size 1
 _POSITION_US = 0.05  # a global pool walks the positions of a packed tensor one by one
 _COPY_DOUBT = 0.25  # the share by which new copies may take longer than estimated
+_LAYER_DOUBT_US = 3.0  # a small layer that TensorRT runs in FP32 takes this much longer
 _LEAST_GAIN_US = 1.0
 _SHUFFLES = {"DepthToSpace", "Gather", "GatherElements", "GatherND", "SpaceToDepth", "Tile", "Expand", "Transpose"}
 _FARTHEST = 24  # steps after a change, through nodes that take on its layout
@@ -74,8 +85,11 @@ class Classic:
         """Removing a copy is a sure gain. The time of another kernel for a layer, and of a new copy, is less sure."""
         layers = sum(time for (_, work), time in before.items() if work is Work.LAYERS)
         copies = sum(time for (_, work), time in after.items() if work in (Work.COPIES, Work.REFORMATS))
-        adds_nothing = not after
-        return not adds_nothing and gain <= max(margin * layers + _COPY_DOUBT * copies, _LEAST_GAIN_US)
+        if sum(after.values()) < NOTHING_US:
+            return False
+        further = sum(work is Work.LAYERS for _, work in after) - sum(work is Work.LAYERS for _, work in before)
+        doubt = margin * layers + _COPY_DOUBT * copies + _LAYER_DOUBT_US * max(further, 0)
+        return gain <= max(doubt, _LEAST_GAIN_US)
 
 
 def _in_other_layout(layouts: Layouts, node: Node) -> list[str]:
@@ -118,9 +132,11 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
 
 
 def _concat_us(layouts: Layouts, node: Node, scale: float) -> float:
-    """A layer that nothing else reads writes straight into a Concat of channels; other inputs are copied."""
+    """A layer that nothing else reads writes straight into a Concat of whole vectors; other inputs are copied."""
     time, rank = TRIFLE_US, len(layouts.side.sample(node.outputs[0]) or (0,))
     on_channels = node.attribute("axis", 1) % rank == 1
+    if layouts.runs_packed(node):
+        on_channels = layouts.is_aligned_on_channels(node)
     for name in layouts.operands(node):
         source = layouts.side.producer(name)
         is_computed = source is not None and (source.op in operators.WEIGHTED or source.op in POINTWISE)

@@ -27,15 +27,16 @@ class Rates:
 
 
 RATES = {
-    "depthwise": Rates(0.17, 0, 0.65, 0.1),
-    "planar depthwise": Rates(0.058, 0, 1.1, 0.047),
-    "transposed": Rates(0.12, 0.0019, 2.1, 0.014),
-    "narrow groups": Rates(0.25, 0.005, 1.0, 0.02),
-    "one channel": Rates(0.03, 0.0045, 1.3, 0.0087),
+    "depthwise": Rates(0.15, 0, 0.6, 0.1),
+    "planar depthwise": Rates(0.058, 0, 1.1, 0.048),
+    "transposed": Rates(0.11, 0.0017, 2.2, 0.014),
+    "narrow groups": Rates(0.25, 0.005, 1.0, 0.02),  # not measured
+    "wide groups": Rates(0.64, 0.017, 0.44, 0.00027),
+    "one channel": Rates(0.023, 0.0045, 1.3, 0.0086),
     "first layer": Rates(0.18, 0.0074, 0.77, 0.02),
-    "few channels": Rates(0.31, 0.021, 0.83, 0.022),
-    "thin": Rates(0.18, 0.0056, 0.55, 0.0073),
-    "wide": Rates(0.15, 0.0033, 0.48, 0.0031),
+    "few channels": Rates(0.32, 0.021, 0.83, 0.022),
+    "thin": Rates(0.18, 0.0055, 0.56, 0.0071),
+    "wide": Rates(0.15, 0.0033, 0.49, 0.0031),
 }
 
 
@@ -46,8 +47,8 @@ def kernel_class(conv: Convolution) -> str:
     if conv.depthwise:
         is_long = len(conv.axes) == 1 or max(conv.kernel) > _LONGEST_PACKED_DEPTHWISE
         return "planar depthwise" if is_long else "depthwise"
-    if conv.groups > 1 and inputs < 16:
-        return "narrow groups"
+    if conv.groups > 1:
+        return "narrow groups" if inputs < 16 else "wide groups"
     if inputs == 1:
         return "one channel"
     if inputs <= 4:  # images have kernels of their own
@@ -79,6 +80,8 @@ def work_of(layer: Layer, precision: str) -> tuple[float, float, float, float]:
     else:
         gathered = places * depth
         products = gathered * round_up(outputs, _OUTPUT_TILE)
+    if kernel_class(conv) == "wide groups":  # they are computed one after another
+        depth *= conv.groups
     return gathered, products, layer.elements * scale / 1e6, depth
 
 

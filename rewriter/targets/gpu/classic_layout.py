@@ -77,13 +77,17 @@ class Layouts:
         if len(result) == 3:
             return node.op in _THROUGH_1D
         if node.op in ("Concat", "Split", "Slice"):
-            return self.is_aligned_on_channels(node)
+            return self._is_on_channels(node)
         return node.op in _EITHER or (node.op in operators.REDUCTIONS and data[:2] == result[:2])
+
+    def _is_on_channels(self, node: Node) -> bool:
+        shapes = [self.side.sample(name) or () for name in (*self.operands(node), *node.outputs)]
+        return all(len(shape) >= 3 for shape in shapes) and len({(shape[0], *shape[2:]) for shape in shapes}) == 1
 
     def is_aligned_on_channels(self, node: Node) -> bool:
         """Whether a Concat, Split or Slice joins or parts only channels, and at whole vectors."""
         shapes = [self.side.sample(name) or () for name in (*self.operands(node), *node.outputs)]
-        if any(len(shape) < 3 for shape in shapes) or len({(shape[0], *shape[2:]) for shape in shapes}) > 1:
+        if not self._is_on_channels(node):
             return False
         if node.op == "Slice":
             starts, steps = (self.side.sample_info(node.input(i)).known for i in (1, 4))

@@ -18,6 +18,7 @@ from rewriter.graph.tensors import Shape
 Side = Scope | Change  # a graph before a change, or after it
 BYTES = {"fp16": 2, "tf32": 4, "int8": 1}
 TRIFLE_US = 0.01  # for a node that costs nothing to speak of, so that fewer nodes win a tie
+NOTHING_US = 0.05
 
 
 class Work(Enum):

@@ -12,12 +12,11 @@ from rewriter.graph.sampling import at_other_shapes
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.gpu.classic import Classic
-from rewriter.targets.gpu.costs import Costs, Engine, Work, differing
+from rewriter.targets.gpu.costs import NOTHING_US, Costs, Engine, Work, differing
 from rewriter.targets.gpu.rtx import Rtx
 
 _MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
 _WORTH_TUNING_US = 2.0  # an estimated gain that is too unsure to take is named if it is at least this large
-_NOTHING_US = 0.05
 _DOMINANT = 0.2  # the share of a model's time from which a single layer is named
 _UNKNOWN = Verdict(False, (0,), "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
 
@@ -52,8 +51,6 @@ class GpuJudge(Judge):
         old, new = sum(before.values()), sum(after.values())
         gain, traits = old - new, change.traits
         figures = f"estimated {old:.1f} us before and {new:.1f} us after"
-        if old < _NOTHING_US and gain > 0:
-            figures = "it removes work and adds none"
         verdict = Verdict(False, (gain,), "not-profitable", figures, gain, old)
         margin = _MARGIN if traits.margin is None else traits.margin
         if gain <= traits.least_gain_us or self._engine.is_doubtful(gain, before, after, margin):
@@ -61,7 +58,8 @@ class GpuJudge(Judge):
             return _worth_tuning(verdict, f"{figures}, which is too close to be sure") if is_notable else verdict
         if traits.proven_on is not None and self.target.name not in traits.proven_on:
             return _worth_tuning(verdict, traits.doubt or "it was not seen to be faster on this engine")
-        return replace(verdict, pays=True, code="pays")
+        message = "it removes work and adds none" if old < NOTHING_US else figures
+        return replace(verdict, pays=True, code="pays", message=message)
 
     def _by_traits(self, change: Change) -> Verdict:
         """No estimate covers a custom operator, so its pass must say where it pays."""
