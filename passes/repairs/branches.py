@@ -1,0 +1,54 @@
+"""Replaces an If whose condition is constant by the branch that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Target
+
+from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED
+
+_BRANCHES = ("then_branch", "else_branch")
+_SHAPES_MAY_DIFFER = (10, 11)
+
+
+class InlineIf(Pass):
+    summary = "Replace an If whose condition is constant by the branch that it takes"
+    order = FIRST
+    traits = REQUIRED
+    traits_by_kind = UNLESS_PARSED
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
+        for node in graph.nodes:
+            if node.op != "If" or not all(node.attribute(name) for name in _BRANCHES):
+                continue
+            condition = graph.constant(node.input(0))
+            if condition is None or condition.size != 1 or not _is_read(graph, node):
+                continue
+            branch = "then_branch" if condition.item() else "else_branch"
+            kind = "" if _is_refused(graph, node, context.target) else PARSED
+            summary = f"the condition of the If is constant: keep only its {branch}"
+            yield Candidate([node], partial(_build, node, branch), summary, kind=kind)
+
+
+def _is_read(graph: Graph, node: Node) -> bool:
+    return any(graph.is_output(name) or graph.consumers(name) for name in node.outputs)
+
+
+def _is_refused(graph: Graph, node: Node, target: Target) -> bool:
+    """Classic TensorRT needs the outputs of both branches to have one rank and, before 10.11, one shape."""
+    if target.name == "tensorrt-rtx":
+        return False
+    first, second = (graph.subgraph(node, name) for name in _BRANCHES)
+    needs_one_shape = target.tensorrt_version is None or target.tensorrt_version < _SHAPES_MAY_DIFFER
+    for one, other in zip(map(first.info, first.outputs), map(second.info, second.outputs), strict=False):
+        if one.rank != other.rank or (needs_one_shape and one.static != other.static):
+            return True
+    return False
+
+
+def _build(node: Node, branch: str, edit: Edit) -> None:
+    for old, new in zip(node.outputs, edit.inline(node, branch), strict=True):
+        if edit.graph.is_output(old) or edit.graph.consumers(old):
+            edit.replace(old, new)
