@@ -18,7 +18,9 @@ def _old(tail, opset):
 
 
 @pytest.mark.parametrize("opset", [7, 8])
-@pytest.mark.parametrize("tail", ["Upsample<scales=[1.0,1.0,2.0,2.0]>(c)", "BatchNormalization<spatial=1>(c, g, g, g, g)"])
+@pytest.mark.parametrize(
+    "tail", ["Upsample<scales=[1.0,1.0,2.0,2.0]>(c)", "BatchNormalization<spatial=1>(c, g, g, g, g)"]
+)
 def test_an_old_opset_is_converted_only_if_the_model_is_rewritten(opset, tail):
     before = _old(tail, opset)
     result = rewriter.optimize(before, passes=["fold-pad", "pad-channels"], multiple=16, force=True)
@@ -43,7 +45,10 @@ def _listed(body):
 
 
 def test_the_flag_is_named_just_when_it_would_unlock_a_rewrite():
-    model, settings = _listed("c = Conv<pads=[1,1,1,1]>(x, w)  y = Conv<pads=[1,1,1,1]>(c, w)"), {"target": "tensorrt-rtx"}
+    model, settings = (
+        _listed("c = Conv<pads=[1,1,1,1]>(x, w)  y = Conv<pads=[1,1,1,1]>(c, w)"),
+        {"target": "tensorrt-rtx"},
+    )
     [hint] = [each for each in rewriter.check(model, **settings).findings if each.code == "constant-weights"]
     assert hint.severity == "note" and "--constant-weights" in hint.fix
     assert not rewriter.optimize(model, verify=False, **settings).changed
@@ -58,7 +63,8 @@ def test_the_flag_is_named_just_when_it_would_unlock_a_rewrite():
 @pytest.mark.parametrize("name", ["fold-width", "fold-stride", "deconv-to-conv"])
 def test_sizes_of_minus_one_pass_the_full_check_afterwards(name):
     text = """(float[n,4,h,w] x) => (float[n,4,h,w] y) { a = Conv<pads=[2,2,2,2], dilations=[2,2]>(x, u)
-        b = Conv<pads=[1,1,1,1], strides=[2,2]>(a, v)  c = Conv<pads=[1,1,1,1]>(b, u)  y = ConvTranspose<strides=[2,2]>(c, t) }"""
+        b = Conv<pads=[1,1,1,1], strides=[2,2]>(a, v)  c = Conv<pads=[1,1,1,1]>(b, u)
+        y = ConvTranspose<strides=[2,2]>(c, t) }"""
     before = written(text, u=(4, 4, 3, 3), v=(4, 4, 3, 3), t=(4, 4, 2, 2))
     feeds = noise(before, n=2, h=12, w=14)
     for axis in (0, 2, 3):

@@ -21,7 +21,9 @@ from rewriter.engine import discovery
 )
 def test_the_rules_see_such_forms(body, expected):
     constants = {"w": (4, 4, 1, 1)} if "Neg" in body or "Shape" in body else {"s": 0.1}
-    assert expected in old_parser.refused_forms(written(f"(float[1,4,8,8] x) => (float[1,4,8,8] y) {{ {body} }}", **constants))
+    assert expected in old_parser.refused_forms(
+        written(f"(float[1,4,8,8] x) => (float[1,4,8,8] y) {{ {body} }}", **constants)
+    )
 
 
 @pytest.mark.parametrize("target", ["tensorrt", "orin-dla"])

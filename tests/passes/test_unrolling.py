@@ -24,7 +24,8 @@ def _codes(model, **settings):
 
 def _squeeze(channels):
     text = f"""(float[n,{channels},h,w] x) => (float[n,h,w] y) {{ s = Shape(x)  d = Gather(s, one)  e = Equal(d, one)
-        y = If(e) <then_branch = a () => (t) {{ t = Squeeze(x, one) }}, else_branch = b () => (u) {{ u = Identity(x) }}> }}"""
+        y = If(e) <then_branch = a () => (t) {{ t = Squeeze(x, one) }},
+            else_branch = b () => (u) {{ u = Identity(x) }}> }}"""
     return written(text, one=[1])
 
 
@@ -46,7 +47,8 @@ def test_nested_branches_constants_and_names_that_another_branch_uses():
         y, z = If(no) <then_branch = a () => (p, q) { p = Neg(x)  q = Abs(x) },
             else_branch = b () => (m, o) <float[3] bias = {1, 2, 3}> { t = Add(x, bias)  m = Relu(t)
                 o = If(open) <then_branch = c () => (r) { r = Mul(m, bias) }, else_branch = d () => (r) {
-                    r = If(no) <then_branch = e () => (i) { i = Neg(m) }, else_branch = f () => (i) { i = Exp(m) }> }> }>
+                    r = If(no) <then_branch = e () => (i) { i = Neg(m) },
+                        else_branch = f () => (i) { i = Exp(m) }> }> }>
         v = If(open) <then_branch = g () => (t) { t = Sin(y) }, else_branch = h () => (t) { t = Cos(z) }> }"""
     before = written(text, no=np.array(False), zero=[0.0])
     feeds = [noise(before)[0] | {"k": np.array([k], np.float32)} for k in (-1, 1)]

@@ -42,7 +42,11 @@ def _severities(proto, *releases, **settings):
         (_model("y = Cast<to=1>(n)", inputs="int16[4] n"), "type", "INT16"),
         (_model("n = Reshape(x, s)  y = ReduceSum<keepdims=0>(n)", s=[1] + [2] * 8), "size", "9 axes"),
         (_model("n = MaxPool<kernel_shape=[100003]>(x)  y = Relu(n)", inputs="float[1,1,t] x"), "size", "100,003"),
-        (_model("y = DequantizeLinear(x, s, z)", inputs="int8[4] x", s=0.1, z=np.int8(3)), "quantization", "zero point"),
+        (
+            _model("y = DequantizeLinear(x, s, z)", inputs="int8[4] x", s=0.1, z=np.int8(3)),
+            "quantization",
+            "zero point",
+        ),
     ],
 )
 def test_a_blocker_names_its_node_and_the_parser_refuses_it(model, code, words):
@@ -65,7 +69,8 @@ def test_the_parser_knows_none_of_the_operators_that_are_called_missing():
 def test_the_release_decides():
     assert _severities(_model("y = Hardmax(x)"), "8.6", "10.3", None) == [["error"], [], []]
     assert _severities(_model("y = DFT(x)", inputs="float[1,8,1] x"), "10.3", "11.2", None) == [["error"], [], ["note"]]
-    text = "y = If(c) <then_branch = a () => (t) { t = Concat<axis=1>(x, x) }, else_branch = b () => (u) { u = Relu(x) }>"
+    text = """y = If(c) <then_branch = a () => (t) { t = Concat<axis=1>(x, x) },
+        else_branch = b () => (u) { u = Relu(x) }>"""
     assert _severities(_model(text, inputs="float[1,4] x, bool c"), "10.3", "10.11") == [["error"], []]
 
 
