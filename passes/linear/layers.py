@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from rewriter.pass_api import (
 
 from ..common.affine import affine_of, is_affine
 from ..merge_siblings import KEPT_APART
-from .maps import Map, Values, averaging, per_channel
+from .maps import Map, Values, averaging, per_channel, weight_shape
 
 MERGED = "merged-linear"
 _LINEAR = {"Conv", "AveragePool", "Pad", "BatchNormalization", "Add", "Sub", "Mul", "Div"}
@@ -115,12 +115,17 @@ def unmergeable(graph: Graph, layers: Sequence[Layer]) -> Refusal | None:
 
 def emit(edit: Edit, like: Node, source: str, merged: Map) -> str:
     """A copy of the Conv `like` that computes `merged`."""
-    dtype = value_of(edit, like.inputs[1]).dtype
-    with np.errstate(all="ignore"):
-        weights, bias = (array.astype(dtype) for array in merged.values(edit))
-    if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
-        raise Refused("out-of-range", "the merged weights would not be finite in their type")
-    inputs = [source, edit.store(weights, like.inputs[1])]
+
+    @cache
+    def rounded() -> Values:
+        dtype = value_of(edit, like.inputs[1]).dtype
+        with np.errstate(all="ignore"):
+            weights, bias = (array.astype(dtype) for array in merged.values(edit))
+        if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
+            raise Refused("out-of-range", "the merged weights would not be finite in their type")
+        return weights, bias
+
+    inputs = [source, edit.computed(like.inputs[1], weight_shape(merged.conv), lambda: rounded()[0])]
     if merged.has_bias:
-        inputs.append(edit.store(bias, like.input(2) or f"{like.name}/bias"))
+        inputs.append(edit.computed(like.input(2) or like.inputs[1], [merged.conv.outputs], lambda: rounded()[1]))
     return edit.clone(like, inputs, **merged.conv.attributes())[0]
