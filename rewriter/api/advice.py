@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rewriter.api import unlocking
-from rewriter.api.run import Run
+from rewriter.api.run import Run, needed_repairs
 from rewriter.api.settings import Settings
 from rewriter.config.shapes import typed
 from rewriter.engine import discovery
@@ -118,7 +118,7 @@ def after_optimize(run: Run) -> list[Advice]:
     if isinstance(run.judge, DlaJudge):
         return advice or _dla_build(run.judge, output, settings)
     is_comparable = run.output.changed and not settings.outputs and not is_same_file(source, output)
-    if not settings.bench and is_comparable:
+    if not settings.bench and is_comparable and not needed_repairs(run):
         advice.append(Advice("measure the speedup", _command("bench", [source, output], settings, _OF_A_MEASUREMENT)))
     elif not settings.bench:
         profile = _command("bench", [output, "--profile"], settings, _OF_A_MEASUREMENT)

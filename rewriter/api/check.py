@@ -93,8 +93,8 @@ def checked(source: Any, settings: Settings) -> Findings:
 def _fixed(path: PathLike, settings: Settings) -> Findings:
     """Rewrite a model in place, and say what is left."""
     report = optimized(path, replace(without_ignored(settings), output=path))[0].report.to_dict()
-    applied = dict.fromkeys(step["pass"] for step in report["rewrites"])
-    message = f"rewritten in place and verified: {', '.join(applied) or 'its inputs or outputs'}"
+    applied = dict.fromkeys([*report["conversions"], *(step["pass"] for step in report["rewrites"])])
+    message = f"rewritten in place and verified: {', '.join(applied)}"
     if data := report["written"]["data"]:
         message += f"; its weights are now in {', '.join(data)}"
     left = _examined(path, settings)

@@ -89,6 +89,7 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
     if settings.to_fp16:
         stages.convert_to_fp16(run)
     parsing.require_parsing(run)
+    stages.list_conversions(run)
     stages.review(run)
     if settings.bench:
         stages.benchmark(run)

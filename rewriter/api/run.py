@@ -23,7 +23,6 @@ from rewriter.graph.sampling import assume
 from rewriter.pass_api.contract import Pass
 from rewriter.report.report import Facts
 from rewriter.targets.base import Judge
-from rewriter.text import counted
 
 
 @dataclass
@@ -71,8 +70,6 @@ def start(source: Any, asked: Settings) -> Run:
     )
     choose = choosers.by_force if settings.force else choosers.by_cost(judge)
     test_shapes = settings.shapes if settings.static else asked.shapes or settings.shapes
-    if made_constant:
-        facts.notes.append(f"made constants of {counted(len(made_constant), 'weight')} that the model listed as inputs")
     if plan is not None:
         choose = Replay(plan.steps_for(model))
         unused = planning.overridden(asked, plan)
@@ -101,11 +98,20 @@ def sample(run: Run) -> list[str]:
     return run.assumed
 
 
+def needed_repairs(run: Run) -> bool:
+    """Whether TensorRT could not have built the input."""
+    return any(traits.required for traits in run.outcome.traits)
+
+
 def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
     """For a GPU: the whole model's estimated time before and after the rewriting, and what that time now goes to."""
     after_us = run.judge.estimate_us(run.model) if run.outcome.steps else before_us
     if after_us is None:
         return None
+    # A model that cannot be built has no time. Nor is it known for an operator that a neutral change spells out.
+    is_spelled_out = any(traits.neutral for traits in run.outcome.traits) and after_us > (before_us or 0)
+    if needed_repairs(run) or is_spelled_out:
+        before_us = None
     slowest = [{"what": what, "share": share} for what, share in run.judge.slowest(run.model)]
     return {"us": [before_us, after_us], "slowest": slowest}
 

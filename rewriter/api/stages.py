@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rewriter.api import demands, parsing, unlocking
 from rewriter.api.run import Run
+from rewriter.config.shapes import typed
 from rewriter.config.tolerances import Tolerances
 from rewriter.errors import MeasureError
 from rewriter.graph.feeds import checked_inputs
@@ -14,6 +15,7 @@ from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.opsets import conversion_note
 from rewriter.report.records import Finding
 from rewriter.targets import blockers
+from rewriter.text import counted
 from rewriter.verify.request import Request
 
 
@@ -46,6 +48,19 @@ def survey(run: Run) -> None:
         facts.sections.setdefault("dla", {}).setdefault(key, []).append(value)
 
 
+def list_conversions(run: Run) -> None:
+    """Note what flags changed, beside the passes."""
+    model, found = run.model, run.facts.conversions
+    if model.graph.outputs != run.loaded.graph.outputs:
+        found["--outputs"] = f"cut the model at {counted(len(model.graph.outputs), 'tensor')}"
+    if run.made_constant:
+        found["--constant-weights"] = f"make constants of {counted(len(run.made_constant), 'weight')} listed as inputs"
+    if model.frozen:
+        found["--static"] = f"freeze {', '.join(typed(name, shape) for name, shape in model.frozen.items())}"
+    if run.settings.to_fp16 and run.output is not model:
+        found["--to-fp16"] = "convert FP32 to FP16, which is lossy; see the notes"
+
+
 def review(run: Run) -> None:
     """Note what is still wrong with the result."""
     facts = run.facts
@@ -59,7 +74,7 @@ def review(run: Run) -> None:
         facts.findings += demands.unmet(run.settings, placement, placement)
     facts.findings += unlocking.constant_weights_hint(run)
     facts.findings.sort(key=lambda finding: finding.severity)
-    if note := conversion_note(run.model):
+    if note := conversion_note(run.output):
         facts.notes.append(note)
 
 
@@ -107,6 +122,7 @@ def convert_to_fp16(run: Run) -> None:
     from rewriter.verify.halving import halved
 
     run.output, notes = halved(run.model, _request(run), run.settings.verify)
+    run.output.unconverted = run.model.unconverted
     run.facts.notes += notes
 
 

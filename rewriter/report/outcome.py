@@ -28,7 +28,7 @@ def is_open(remark: Record) -> bool:
 def headline(report: Record) -> str:
     setting = f"{report['target']}, {report['precision']}"
     if not report["rewrites"]:
-        return f"No rewrite was applied for {setting}"
+        return f"No rewrite was applied for {setting}{', but flags changed the model' if report['conversions'] else ''}"
     return f"{counted(len(report['rewrites']), 'rewrite')} applied for {setting}"
 
 
@@ -40,12 +40,12 @@ def blocked_line(report: Record) -> str:
 
 
 def changes(report: Record) -> list[tuple[str, str]]:
-    """Each pass that changed the model, and what it did."""
+    """Each flag and pass that changed the model, and what it did."""
     summaries: dict[str, list[str]] = {}
     for step in report["rewrites"]:
         summaries.setdefault(step["pass"], []).append(step["summary"])
     required = {remark["pass"] for remark in report["remarks"] if remark["code"] == "required"}
-    found = []
+    found = list(report["conversions"].items())
     for name, listed in summaries.items():
         what = f"{len(listed)} places, the first: {listed[0]}" if listed[1:] else listed[0]
         found.append((name, f"{what}; TensorRT needs this to build the model" if name in required else what))

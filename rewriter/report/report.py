@@ -35,6 +35,7 @@ class Facts:
     layers: dict[str, dict[str, str]] = field(default_factory=dict)  # the input's convolutions by id
     findings: list[Finding] = field(default_factory=list)  # what is still wrong with the result
     counts: dict[str, list[int]] = field(default_factory=dict)  # before and after
+    conversions: dict[str, str] = field(default_factory=dict)  # what each flag changed
     steps: list[Step] = field(default_factory=list)
     evidence: list[list[str]] = field(default_factory=list)  # for each step
     written: dict[str, Any] | None = None  # the output and its data files
@@ -68,6 +69,7 @@ class Report:
             "next": [asdict(advice) for advice in facts.advice],
             "counts": facts.counts,
             "rewrites": [{**step.to_dict(), "evidence": e} for step, e in zip(facts.steps, evidence, strict=True)],
+            "conversions": facts.conversions,
             "remarks": [remark.to_dict() for remark in self.remarks],
             "convolutions": [
                 {**layer, "remarks": by_layer[key] or [_untouched(layer["node"])]}

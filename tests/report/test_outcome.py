@@ -114,3 +114,18 @@ def test_what_blocks_the_build_comes_first(capsys):
     lines = printed.splitlines()
     assert status == 0 and "cannot build" in lines[1] and "Det" in lines[lines.index("What is left:") + 1]
     assert not suggested(printed) and not rewriter.check(path)
+
+
+def test_a_model_that_could_not_be_built_has_no_speedup_to_estimate_or_measure(capsys):
+    net = Net()
+    pooled = net.op("MaxPool", net.conv(net.input(1, 3, 317, 317), 8, 1), kernel_shape=[317, 317], strides=[317, 317])
+    printed = command(capsys, "optimize", write(net.model(pooled), "m.onnx"), "-o", "o.onnx", "--no-verify")[1]
+    assert "TensorRT needs this to build the model" in printed and "speedup" not in printed
+    assert suggested(printed)[0] == "trt-rewriter bench o.onnx --profile"
+
+
+def test_what_flags_changed_is_part_of_the_outcome():
+    result = rewriter.optimize(ragged(), passes=[], to_fp16=True, static=True, shapes="x:1x16x8", outputs=["y1"])
+    lines = str(result.report).splitlines()
+    assert [line.split()[0] for line in lines[1:4]] == ["--outputs", "--static", "--to-fp16"]
+    assert "freeze x:1x16x8" in lines[2] and "unchanged" not in str(result.report)
