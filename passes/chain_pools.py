@@ -15,6 +15,7 @@ from rewriter.pass_api import (
     Axis,
     Candidate,
     Context,
+    Dim,
     Edit,
     Graph,
     Node,
@@ -22,6 +23,7 @@ from rewriter.pass_api import (
     Refusal,
     Refused,
     Traits,
+    counted,
     integers,
     window,
 )
@@ -44,8 +46,9 @@ class ChainPools(Pass):
     traits = Traits(repairs=("dla-global-pool", "dla-pool"))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        limits = context.target.dla_limits
-        for node in graph.nodes if limits else ():
+        if not (limits := context.target.dla_limits):
+            return
+        for node in graph.nodes:
             if node.op not in _POOLS or graph.info(node.input(0)).rank != 4:
                 continue
             if graph.info(node.input(0)).dtype not in _FLOATS:
@@ -55,9 +58,36 @@ class ChainPools(Pass):
             except Refused as refusal:
                 yield Refusal(node, refusal.code, str(refusal))
                 continue
+            # Xavier's DLA averages only with the padding counted, even where there is none.
+            counts = context.target.name == "xavier-dla" and _POOLS[node.op] == "AveragePool"
             if chains:
-                count = max(1, *map(len, chains))
-                yield Candidate([node], partial(_build, node, chains), f"{node.op} as {count} pool{'s' * (count > 1)}")
+                summary = f"{node.op} as {counted(max(1, *map(len, chains)), 'pool')}"
+                yield Candidate([node], partial(_build, node, chains, False), summary)
+                if counts:
+                    yield Candidate([node], partial(_build, node, chains, True), summary, {"padding": "counted"})
+            elif counts and not node.attribute("count_include_pad") and _is_unpadded(graph, node):
+                summary = "count the padding of an AveragePool that has none"
+                yield Candidate([node], partial(_count_padding, node), summary, {"padding": "counted"})
+
+
+def _has_whole_windows(node: Node, axis: Axis, length: Dim) -> bool:
+    """Whether `ceil_mode` adds no window. ONNX, ONNX Runtime and TensorRT disagree about some that it would add."""
+    if not node.attribute("ceil_mode"):
+        return True
+    rest = (length + axis.begin + axis.end - axis.span) % axis.stride
+    return axis.end < axis.span and (axis.stride == 1 or rest == 0)
+
+
+def _is_unpadded(graph: Graph, node: Node) -> bool:
+    lengths = (graph.info(node.inputs[0]).shape or ())[2:]
+    axes = window(node, node.attribute("kernel_shape", [1]), lengths)
+    if axes is None or any(axis.begin or axis.end or axis.same for axis in axes):
+        return False
+    return all(_has_whole_windows(node, axis, length) for axis, length in zip(axes, lengths, strict=True))
+
+
+def _count_padding(node: Node, edit: Edit) -> None:
+    edit.replace(node.outputs[0], edit.clone(node, node.inputs, count_include_pad=1)[0])
 
 
 def _factors(size: int, most: int) -> list[int] | None:
@@ -117,9 +147,9 @@ def _pool(graph: Graph, node: Node, limits: Mapping[str, int]) -> list[Chain]:
     if axes is None or any(node.outputs[1:]) or any(a.same or a.dilation > 1 for a in axes):
         raise Refused("unsupported-pool", "it is dilated, gives indices, or pads by a dynamic amount")
     chains, average = [], node.op == "AveragePool"
-    for axis, length, result in zip(axes, lengths, (graph.info(node.outputs[0]).shape or (0,) * 4)[2:], strict=True):
+    for axis, length in zip(axes, lengths, strict=True):
         padded = axis.begin or axis.end
-        if (node.attribute("ceil_mode") and axis.output(length) != result) or (average and padded):
+        if not _has_whole_windows(node, axis, length) or (average and padded):
             raise Refused("unsupported-pool", "some of its windows reach beyond the input")
         if axis.kernel <= most:
             chains.append([axis])
@@ -138,11 +168,11 @@ def _pool(graph: Graph, node: Node, limits: Mapping[str, int]) -> list[Chain]:
     return chains
 
 
-def _build(node: Node, chains: Sequence[Chain], edit: Edit) -> None:
+def _build(node: Node, chains: Sequence[Chain], counts_padding: bool, edit: Edit) -> None:
     op, result, scale = _POOLS[node.op], node.inputs[0], 1.0
     for axes in list(itertools.zip_longest(*chains, fillvalue=Axis())) or [(Axis(), Axis())]:
-        counted = op == "AveragePool" and any(axis.end for axis in axes)
-        if counted:  # the zeros that fill the last window are averaged in, and made up for at the end
+        is_padded = op == "AveragePool" and any(axis.end for axis in axes)
+        if is_padded:  # the zeros that fill the last window are averaged in, and made up for at the end
             pairs = zip(axes, edit.sizes(result)[2:], strict=True)
             scale *= math.prod((n + axis.end) / n for axis, n in pairs if isinstance(n, int))
         result = edit.op(
@@ -151,7 +181,7 @@ def _build(node: Node, chains: Sequence[Chain], edit: Edit) -> None:
             kernel_shape=[axis.kernel for axis in axes],
             strides=[axis.stride for axis in axes],
             pads=[axis.begin for axis in axes] + [axis.end for axis in axes],
-            count_include_pad=1 if counted else None,
+            count_include_pad=1 if is_padded or counts_padding else None,
         )
     if scale != 1:
         result = edit.op("Mul", result, edit.literal(np.full((1, 1, 1, 1), scale), result))

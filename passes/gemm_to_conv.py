@@ -19,8 +19,9 @@ class GemmToConv(Pass):
     traits = Traits(repairs=("dla-matmul",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        limits = context.target.dla_limits
-        for node in graph.nodes if limits else ():
+        if not (limits := context.target.dla_limits):
+            return
+        for node in graph.nodes:
             if node.op in _PRODUCTS:
                 if refusal := _refusal(graph, node):
                     yield refusal

@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, Traits, value_of
 
-Lowering = Callable[[Edit, Node], str]
+Lowering = Callable[[Edit, Node, str], str]  # writes what a node does to the tensor that it is given
 
 
 class LowerActivations(Pass):
@@ -20,9 +20,11 @@ class LowerActivations(Pass):
     traits = Traits(repairs=("dla-clip",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes if context.target.dla_limits else ():
+        if not context.target.dla_limits:
+            return
+        for node in graph.nodes:
             floating = graph.info(node.input(0)).dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
-            if floating and not graph.is_constant(node.input(0)) and (lowering := _lowering(graph, node)):
+            if floating and not graph.is_constant(node.input(0)) and (lowering := lowering_of(graph, node)):
                 yield Candidate([node], partial(_build, node, lowering), f"spell {node.op} with simpler operators")
 
 
@@ -37,7 +39,7 @@ def _bounds(graph: Graph, node: Node) -> list[float] | None:
     return bounds
 
 
-def _lowering(graph: Graph, node: Node) -> Lowering | None:
+def lowering_of(graph: Graph, node: Node) -> Lowering | None:
     if node.op == "Div":
         return _divide if graph.is_constant(node.input(1)) else None
     if node.op == "Pow":
@@ -53,7 +55,7 @@ def _lowering(graph: Graph, node: Node) -> Lowering | None:
 
 
 def _build(node: Node, lowering: Lowering, edit: Edit) -> None:
-    edit.replace(node.outputs[0], lowering(edit, node))
+    edit.replace(node.outputs[0], lowering(edit, node, node.inputs[0]))
 
 
 def _with(edit: Edit, op: str, data: str, value: float) -> str:
@@ -67,46 +69,51 @@ def _ramp(edit: Edit, data: str, slope: float, offset: float) -> str:
     return edit.op("Clip", line, edit.literal(0, line), edit.literal(1, line))
 
 
-def _hard_sigmoid(edit: Edit, node: Node) -> str:
-    return _ramp(edit, node.inputs[0], node.attribute("alpha", 0.2), node.attribute("beta", 0.5))
+def _hard_sigmoid(edit: Edit, node: Node, data: str) -> str:
+    return _ramp(edit, data, node.attribute("alpha", 0.2), node.attribute("beta", 0.5))
 
 
-def _hard_swish(edit: Edit, node: Node) -> str:
-    return edit.op("Mul", node.inputs[0], _ramp(edit, node.inputs[0], 1 / 6, 0.5))
+def _hard_swish(edit: Edit, node: Node, data: str) -> str:
+    return edit.op("Mul", data, _ramp(edit, data, 1 / 6, 0.5))
 
 
-def _swish(edit: Edit, node: Node) -> str:
-    data, alpha = node.inputs[0], node.attribute("alpha", 1.0)
+def _swish(edit: Edit, node: Node, data: str) -> str:
+    alpha = node.attribute("alpha", 1.0)
     return edit.op("Mul", data, edit.op("Sigmoid", data if alpha == 1 else _with(edit, "Mul", data, alpha)))
 
 
-def _negate(edit: Edit, node: Node) -> str:
-    return _with(edit, "Mul", node.inputs[0], -1)
+def _negate(edit: Edit, node: Node, data: str) -> str:
+    return _with(edit, "Mul", data, -1)
 
 
-def _square(edit: Edit, node: Node) -> str:
-    return edit.op("Mul", node.inputs[0], node.inputs[0])
+def _square(edit: Edit, node: Node, data: str) -> str:
+    return edit.op("Mul", data, data)
 
 
-def _gelu(edit: Edit, node: Node) -> str:
+def _gelu(edit: Edit, node: Node, data: str) -> str:
     """The tanh form, by (1 + tanh(y)) / 2 = sigmoid(2y)."""
-    data, root = node.inputs[0], 2 * math.sqrt(2 / math.pi)
-    factor = _with(edit, "Add", _with(edit, "Mul", _square(edit, node), 0.044715 * root), root)
+    root = 2 * math.sqrt(2 / math.pi)
+    factor = _with(edit, "Add", _with(edit, "Mul", _square(edit, node, data), 0.044715 * root), root)
     return edit.op("Mul", data, edit.op("Sigmoid", edit.op("Mul", data, factor)))
 
 
-def _clamp(low: float, high: float, edit: Edit, node: Node) -> str:
-    data = node.inputs[0] if low == -math.inf else _with(edit, "Max", node.inputs[0], low)
+def _clamp(low: float, high: float, edit: Edit, node: Node, data: str) -> str:
+    if low != -math.inf:
+        data = _with(edit, "Max", data, low)
     return data if high == math.inf else _with(edit, "Min", data, high)
 
 
-def _divide(edit: Edit, node: Node) -> str:
-    divisor = value_of(edit, node.inputs[1])
+def reciprocal(edit: Edit, name: str) -> Array:
+    divisor = value_of(edit, name)
     with np.errstate(all="ignore"):
-        reciprocal: Array = np.asarray(1 / divisor.astype(np.float64)).astype(divisor.dtype)
-    if not (np.isfinite(reciprocal) & (abs(reciprocal) >= np.finfo(divisor.dtype).tiny)).all():
+        result: Array = np.asarray(1 / divisor.astype(np.float64)).astype(divisor.dtype)
+    if not (np.isfinite(result) & (abs(result) >= np.finfo(divisor.dtype).tiny)).all():
         raise Refused("out-of-range", "the divisor's reciprocal does not fit its type")
-    return edit.op("Mul", node.inputs[0], edit.store(reciprocal, node.inputs[1]))
+    return result
+
+
+def _divide(edit: Edit, node: Node, data: str) -> str:
+    return edit.op("Mul", data, edit.store(reciprocal(edit, node.inputs[1]), node.inputs[1]))
 
 
 _SIMPLE: dict[str, Lowering] = {"HardSigmoid": _hard_sigmoid, "HardSwish": _hard_swish, "Neg": _negate, "Swish": _swish}

@@ -37,17 +37,30 @@ class MovePads(Pass):
         if not (limits := context.target.dla_limits):
             return
         limit = limits["pad"]
-        for node, conv in (
-            yield from convolutions(graph, lambda c: not c.transposed and any(overpadded(a, limit) for a in c.axes))
-        ):
+
+        def is_wanted(conv: Convolution) -> bool:
+            return not conv.transposed and any(overpadded(axis, limit) for axis in conv.axes)
+
+        for node, conv in (yield from convolutions(graph, is_wanted)):
             if any(axis.same for axis in conv.axes):
                 yield Refusal(node, "unknown-geometry", f"{conv}: its padding depends on a dynamic length")
                 continue
             yield Candidate([node], partial(_pad, node, conv, limit), f"pad ahead of {conv}", {"form": "pad"})
             axes = tuple(replace(a, kernel=a.span, dilation=1) if overpadded(a, limit) else a for a in conv.axes)
-            if not any(overpadded(axis, limit) or axis.kernel > limits["kernel"] for axis in axes):
-                build = partial(_fill, node, conv, replace(conv, axes=axes))
-                yield Candidate([node], build, f"fill the dilated kernel of {conv} with zeros", {"form": "fill"})
+            filled, grown = replace(conv, axes=axes), replace(conv, axes=tuple(map(_grown, axes)))
+            if is_wanted(grown) or max(grown.kernel) > limits["kernel"]:
+                continue
+            if is_wanted(filled):
+                summary, form = f"surround the kernel of {conv} with zeros", "grow"
+            else:
+                summary, form = f"fill the dilated kernel of {conv} with zeros", "fill"
+            yield Candidate([node], partial(_fill, node, conv, grown), summary, {"form": form})
+
+
+def _grown(axis: Axis) -> Axis:
+    """A tap of zero at one end of the kernel takes one more of padding there, and allows one more at both ends."""
+    first, last = max(axis.end - axis.kernel + 1, 0), max(axis.begin - axis.kernel + 1, 0)
+    return replace(axis, kernel=axis.kernel + first + last, begin=axis.begin + first, end=axis.end + last)
 
 
 def _pad(node: Node, conv: Convolution, limit: int, edit: Edit) -> None:

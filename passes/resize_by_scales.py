@@ -16,7 +16,9 @@ class ResizeByScales(Pass):
     traits = Traits(repairs=("dla-resize",))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes if context.target.dla_limits else ():
+        if not context.target.dla_limits:
+            return
+        for node in graph.nodes:
             if node.op == "Resize" and node.input(3):
                 yield _proposal(graph, node)
 

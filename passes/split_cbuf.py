@@ -8,17 +8,19 @@ from functools import partial
 
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, weights_refusal
 
-from .common.channels import input_splits, largest
+from .common.channels import PARTIAL_SUM, input_splits, largest
 from .common.splitting import sum_of_kernel_pieces
 
 
 class SplitCbuf(Pass):
     summary = "Split a convolution that exceeds the DLA's buffer, by input channels, groups or kernel rows"
     order = 80
-    traits = Traits(repairs=("dla-cbuf", "dla-cbuf-grouped"), partial_sums=True)
+    traits = Traits(repairs=("dla-cbuf", "dla-cbuf-grouped"), partial_sums=True, marks=(PARTIAL_SUM,))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes if context.target.dla_limits else ():
+        if not context.target.dla_limits:
+            return
+        for node in graph.nodes:
             conv = graph.convolution(node)
             fits = partial(context.target.buffer_fits, shape=graph.sample(node.input(0)))
             if conv is None or fits(conv):

@@ -7,7 +7,7 @@ from functools import partial
 
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, convolutions
 
-from .common.channels import even_bounds, input_splits, joined, output_pieces
+from .common.channels import PARTIAL_SUM, even_bounds, input_splits, joined, output_pieces
 
 _SPLIT = "split-by-channels"
 
@@ -15,7 +15,7 @@ _SPLIT = "split-by-channels"
 class SplitChannels(Pass):
     summary = "Split a convolution with more than the DLA's 8192 input or output channels"
     order = 78
-    traits = Traits(repairs=("dla-channels",), partial_sums=True, marks=(_SPLIT,))
+    traits = Traits(repairs=("dla-channels",), partial_sums=True, marks=(_SPLIT, PARTIAL_SUM))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not (limit := context.target.dla_limits.get("channels")):

@@ -7,13 +7,14 @@ from functools import partial
 
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, convolutions
 
+from .common.channels import PARTIAL_SUM
 from .common.splitting import sum_of_kernel_pieces
 
 
 class SplitKernel(Pass):
     summary = "Split a kernel larger than the DLA's 32 into a sum of smaller ones"
     order = 72
-    traits = Traits(repairs=("dla-kernel",), partial_sums=True)
+    traits = Traits(repairs=("dla-kernel",), partial_sums=True, marks=(PARTIAL_SUM,))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not (limit := context.target.dla_limits.get("kernel")):

@@ -30,6 +30,17 @@ class Net:
         self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
+    def split(self, data, axis, *sizes):
+        names = [f"split{len(self.nodes)}_{i}" for i in range(len(sizes))]
+        if self.opset < 13:
+            self.nodes.append(helper.make_node("Split", [data], names, axis=axis, split=sizes))
+        else:
+            self.nodes.append(helper.make_node("Split", [data, self.ints(*sizes)], names, axis=axis))
+        return names
+
+    def reshape(self, data, *shape):
+        return self.op("Reshape", data, self.ints(*shape))
+
     def conv(self, data, inputs, outputs, *kernel, group=1, **attributes):
         parameters = self.weight(outputs, inputs // group, *kernel), self.weight(outputs)
         return self.op("Conv", data, *parameters, group=group, **attributes)
@@ -102,6 +113,11 @@ def placed(result):
     """The predicted subgraphs and GPU nodes after the rewrite."""
     dla = result.report.to_dict()["dla"]
     return dla["subgraphs"][1], dla["fallbacks"][1]
+
+
+def left_on_gpu(result):
+    """The operators of the nodes that are predicted to fall back after the rewrite."""
+    return sorted(each["op"] for each in result.report.to_dict()["dla"]["fallback_nodes"][1])
 
 
 def declined(model, name, target="orin-dla", **settings):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from rewriter.pass_api import (
     weights_refusal,
 )
 
+PARTIAL_SUM = "partial-sum"  # the mark of the pieces of a split convolution, which must not be merged again
 _ALIGNMENTS = (32, 16, 1)  # the DLA packs 32 channels in INT8 and 16 in FP16
 _DEEPEST = 12  # nodes between a split convolution and those that produce its input
 
@@ -39,9 +41,10 @@ def largest(count: int, fits: Callable[[int], bool]) -> int:
 
 def even_bounds(count: int, most: int, unit: int = 1) -> list[int]:
     """The fewest runs of at most `most` items of `unit` channels each, aligned where that takes no further run."""
-    even = -(-count // -(-count // most))
-    steps = (next(n for n in range(even, round_up(even, a) + 1) if n * unit % a == 0) for a in _ALIGNMENTS)
-    return [n * unit for n in (*range(0, count, next(step for step in steps if step <= most)), count)]
+    even = math.ceil(count / math.ceil(count / most))
+    aligned = (round_up(even, alignment // math.gcd(alignment, unit)) for alignment in _ALIGNMENTS)
+    step = next(each for each in aligned if each <= most)
+    return [n * unit for n in (*range(0, count, step), count)]
 
 
 def _take(axis: int, start: int, stop: int, array: Array) -> Array:
@@ -169,6 +172,8 @@ def input_splits(graph: Graph, node: Node, conv: Convolution, most: int) -> Iter
         if (at_concat := sorted(set(inner))) != bounds:
             forms["concat"] = at_concat
     for form, cuts in forms.items():
-        summary = f"split {conv} into {len(cuts) - 1} by {by}" + ", with no Slice" * (form != "slice")
+        summary = f"split {conv} into {len(cuts) - 1} by {by}"
+        if form != "slice":
+            summary += ", with no Slice"
         build = partial(_build, node, conv, cuts, form == "slice")
         yield Candidate([node], build, summary, {"form": form, "pieces": len(cuts) - 1})

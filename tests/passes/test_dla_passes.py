@@ -25,8 +25,8 @@ def _whole(value):
 def test_resnet_becomes_one_subgraph(dynamo):
     model, frozen = resnet(dynamo, "batch"), {"shapes": {"x": (1, 3, 56, 56)}, "static": True}
     result = rewritten(model, **frozen)
-    assert ops(result.model)[-3:] == ["AveragePool", "Conv", "Flatten"]
-    assert result.report.to_dict()["dla"]["fallbacks"] == [3, 0]
+    assert ops(result.model)[-3:] == ["AveragePool", "Reshape" if dynamo else "Flatten", "Gemm"]
+    assert result.report.to_dict()["dla"]["subgraphs"] == [2, 1]
     assert placed(result) == (1, 0)
     verified = rewriter.optimize(model, target="orin-dla", **frozen)
     assert verified.report.to_dict()["verification"]["outcome"] == "equivalent"
@@ -40,7 +40,7 @@ def test_dla_passes_offer_nothing_for_a_gpu():
 @pytest.mark.parametrize("op", ["GlobalAveragePool", "GlobalMaxPool"])
 @pytest.mark.parametrize(("size", "pools"), [((1, 1), 1), ((7, 7), 1), ((56, 20), 2), ((13, 67), 3)])
 def test_global_pools(op, size, pools):
-    result = rewritten(between(op, shape=(1, 4, *size)))
+    result = rewritten(between(op, shape=(1, 4, *size)), tensorrt_version="8.6")
     assert ops(result.model).count(op.removeprefix("Global")) == pools
     assert placed(result) == (1, 0)
 
@@ -116,13 +116,13 @@ def test_transposed_convolutions(attributes):
     [
         ((1, 2, 40, 70), 2, (33, 65), {}, "split-kernel"),
         ((1, 2, 80, 4), 2, (65, 1), {"pads": [32, 0, 32, 0]}, "move-pads"),
-        ((1, 3, 32, 32), 8, (16, 16), {"strides": [16, 16]}, "fold-stride"),
+        ((1, 3, 32, 32), 8, (16, 16), {"strides": [16, 16]}, "gather-taps"),
         ((1, 4, 12, 12), 4, (3, 3), {"dilations": [4, 4], "pads": [4] * 4}, "move-pads"),
         ((1, 4, 6, 6), 4, (1, 1), {"pads": [1] * 4}, "move-pads"),
         ((1, 8200, 1, 1), 2, (1, 1), {}, "split-channels"),
         ((1, 2, 1, 1), 8200, (1, 1), {}, "split-channels"),
         ((1, 4, 4, 6, 6), 4, (3, 3, 3), {"pads": [1] * 6}, "conv3d-to-conv2d"),
-        ((1, 1, 1024), 8, (128,), {"strides": [64]}, "fold-stride"),
+        ((1, 1, 1024), 8, (128,), {"strides": [64]}, "gather-taps"),
     ],
 )
 def test_convolutions_beyond_a_limit_end_on_the_dla(shape, outputs, kernel, attributes, first):
@@ -219,12 +219,62 @@ def test_lifting_pays_and_channel_padding_does_not():
 
 def test_no_rewrite_opens_a_subgraph_beyond_the_limit():
     net = Net(1, 4, 2, 2)
-    net.op("MatMul", net.op("Erf", net.op("Flatten", net.conv("x", 4, 4, 1, 1))), net.weight(16, 4))
-    assert declined(net.model(), "gemm-to-conv", dla_limits={"subgraphs": 1}) == ["dla-subgraph-limit"]
+    net.conv(net.op("Erf", net.conv("x", 4, 4, 1, 1)), 4, 4, 1, 1, pads=[1] * 4)
+    assert declined(net.model(), "move-pads", dla_limits={"subgraphs": 1}) == ["dla-subgraph-limit"]
 
 
 def test_a_wide_dilation_is_not_filled_with_zeros():
     model = one_conv((1, 32, 30, 30), 32, 3, 3, dilations=[12, 12], pads=[12] * 4)
     result = rewritten(model)
-    assert ops(result.model) == ["Pad", "Conv"]
-    assert result.model.ByteSize() < 1.1 * model.ByteSize()
+    assert weight_shapes(result.model) == [(32, 1, 25, 1), (32, 1, 1, 25), (32, 32, 3, 3)]
+    assert placed(result) == (1, 0)
+    assert ops(rewritten(model, tensorrt_version="10.4").model) == ["Pad", "Conv"]
+
+
+@pytest.mark.parametrize(("pads", "kernel"), [([1, 1, 1, 1], (3, 3)), ([2, 0, 0, 1], (3, 2))])
+def test_a_kernel_grows_to_take_its_own_padding(pads, kernel):
+    assert weight_shapes(rewritten(one_conv((1, 4, 6, 6), 4, 1, 1, pads=pads)).model) == [(4, 4, *kernel)]
+
+
+@pytest.mark.parametrize(
+    ("pads", "spelled"),
+    [([0, 1, 0, 0, 0, 3, 0, 0], ["Concat"]), ([0, 0, 2, 0, 0, 0, 1, 3], ["Conv", "Conv"])],
+)
+def test_a_pad_of_zeros_stays_on_the_dla(pads, spelled):
+    net = Net(2, 4, 5, 6)
+    net.op("Tanh", net.op("Pad", net.op("Relu", "x"), net.ints(*pads)))
+    result = rewritten(net.model())
+    assert ops(result.model)[1:-1] == spelled
+    assert placed(result) == (1, 0)
+
+
+def test_pads_that_cannot_be_spelled_otherwise():
+    assert declined(padded([0, 0, 1, 1] * 2, mode="edge"), "lower-pads") == ["not-zero-padding"]
+    assert declined(padded([0, 0, -1, 1] * 2), "lower-pads") == ["not-spatial-padding"]
+    assert declined(padded([0, 0, 16, 0] * 2), "lower-pads") == ["pad-exceeds-kernel"]
+    small = {"cbuf_banks": 4, "cbuf_bank_bytes": 256}
+    assert declined(padded([0, 0, 3, 0] * 2), "lower-pads", dla_limits=small) == ["too-wide"]
+
+
+@pytest.mark.parametrize("pool", [{"op": "GlobalAveragePool"}, {"op": "AveragePool", "kernel_shape": [2, 2]}])
+def test_on_xavier_an_average_counts_its_padding(pool):
+    result = rewritten(between(**pool), "xavier-dla")
+    assert result.report.to_dict()["dla"]["subgraphs"] == [2, 1]
+    assert declined(between("AveragePool", kernel_shape=[3, 3], pads=[1] * 4), "chain-pools", "xavier-dla") == []
+
+
+@pytest.mark.parametrize("length", [10, 13])
+def test_a_window_that_ceil_mode_may_add_is_left_alone(length):
+    pool = {"kernel_shape": [9, 2], "strides": [1, 3], "pads": [0, 0, 0, 1], "ceil_mode": 1}
+    net = Net(1, 4, 12, length - 1)
+    net.op("MaxPool", "x", **pool)
+    assert declined(net.model(), "chain-pools", force=True) == ["unsupported-pool"]
+
+
+def test_a_bias_is_folded_into_its_transposed_convolution():
+    net = Net(1, 4, 5, 5)
+    net.op("Add", net.op("ConvTranspose", "x", net.weight(4, 4, 2, 2), strides=[2, 2]), net.weight(1, 4, 1, 1))
+    assert [(f.code, f.severity) for f in rewriter.check(net.model(), target="orin-dla").findings] == [
+        ("dla-deconv-bias", "error")
+    ]
+    assert ops(rewritten(net.model()).model) == ["ConvTranspose"]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.tensors import Shape
+from rewriter.text import counted
 
 _KERNEL_GROUP_BYTES = 32  # 16 kernels in FP16 or 32 in INT8
 _ATOM_BYTES = 32
@@ -30,5 +31,4 @@ def excess(conv: Convolution, shape: Shape | None, limits: Mapping[str, int]) ->
     weights, data = banks(conv, shape, limits)
     if weights + data <= limits["cbuf_banks"]:
         return ""
-    need = f"{weights} weight bank{'s' * (weights != 1)} + {data} data bank{'s' * (data != 1)}"
-    return f"CBUF: {need} > {limits['cbuf_banks']}"
+    return f"CBUF: {counted(weights, 'weight bank')} + {counted(data, 'data bank')} > {limits['cbuf_banks']}"

@@ -61,6 +61,11 @@ class Hardware:
         return self.orin and self.version >= (8, 5)
 
     @property
+    def has_later_operators(self) -> bool:
+        """Those that NVIDIA lists from 8.6.12, a release for DRIVE. JetPack went from 8.6.2 to 10."""
+        return self.orin and self.version >= (10, 0)
+
+    @property
     def has_pad(self) -> bool:
         return self.version >= (10, 4)
 
@@ -76,13 +81,15 @@ def _show(version: Version) -> str:
 def _version(name: str, text: str | None) -> Version:
     default, ranges = _RELEASES[name]
     text = default if text is None else text
-    match = isinstance(text, str) and re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(\.[0-9]+)*", text.strip())
+    match = isinstance(text, str) and re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(\.[0-9]+)?(\.[0-9]+)*", text.strip())
     if not match:
         raise InputError(f"cannot read the TensorRT version {text!r}: write it as text, like '{default}'")
     version = int(match[1]), int(match[2])
     if not any(first <= version <= last for first, last in ranges):
         known = ", ".join(_show(a) if a == b else f"{_show(a)} to {_show(b)}" for a, b in ranges)
         raise InputError(f"TensorRT {_show(version)} is not known to support {name}; these releases do: {known}")
+    if version == (11, 4) and match[3] == ".0":
+        raise InputError(f"TensorRT 11.4.0 does not support {name}; 11.4.1 does")
     return version
 
 
@@ -90,7 +97,11 @@ def hardware(name: str, precision: str, tensorrt_version: str | None, overrides:
     if precision not in ("fp16", "int8"):
         raise InputError(f"the DLA runs fp16 or int8, not {precision}")
     version, int8 = _version(name, tensorrt_version), precision == "int8"
-    limits = LIMITS | {"cbuf_element_bytes": 1 if int8 else 2} | ({"subgraphs": 8} if version < (8, 5) else {})
+    limits = dict(LIMITS)
+    if int8:
+        limits["cbuf_element_bytes"] = 1
+    if version < (8, 5):
+        limits["subgraphs"] = 8
     if not isinstance(overrides, Mapping):
         raise InputError("the DLA limits must map names to whole numbers")
     for given, value in overrides.items():

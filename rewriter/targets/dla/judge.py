@@ -1,7 +1,11 @@
-"""Decides whether an edit moves work onto the DLA or joins subgraphs.
+"""Decides whether an edit is worth making for the DLA.
+
+Each passage between DLA and GPU is a copy and a wait. So an edit may add a subgraph or a fallback only if it moves a
+real share of the model's work, and may add to the bytes that cross only if the work that it moves outweighs them.
 
 A convolution that a later pass is sure to repair counts as nearly placed, so that repairs of several steps happen.
-Every accepted edit lowers the stranded FLOPs, the repairs left to do or the number of GPU layers, so runs converge.
+Every accepted edit lowers the stranded FLOPs, the repairs left to do, the GPU layers, the doubts or the number of
+nodes, so runs converge.
 """
 
 from __future__ import annotations
@@ -10,19 +14,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rewriter.graph.change import Change
-from rewriter.graph.node import Node
+from rewriter.graph.model import Scope
 from rewriter.graph.operators import RESHAPES
 from rewriter.targets.base import Verdict
 from rewriter.targets.dla.hardware import Hardware
-from rewriter.targets.dla.layer import Layer
+from rewriter.targets.dla.layer import Layer, View
 from rewriter.targets.dla.subgraphs import subgraphs
-from rewriter.targets.dla.verdicts import Prediction, predict
+from rewriter.targets.dla.surroundings import Surroundings, crossing_bytes
+from rewriter.targets.dla.verdicts import Prediction, doubts
+from rewriter.text import counted
 
 # The order of repairs: each may bring about, or multiply, only those after it.
 _REPAIRS = ("deconv-pad", "deconv-groups", "pad", "kernel", "channels", "cbuf-grouped", "cbuf")
 # The weight of a GPU layer. A bare reshape is lighter, and lighter still than the pair hidden around a 1D convolution.
 _RESHAPE, _LAYER, _HIDDEN_PAIR = 1, 2, 3
 _NODES_PER_LAYER = 8  # a further convolution counts as this many other nodes
+_PIECE = "partial-sum"  # the mark of a split's pieces; a repair that has begun is finished
+
+# The share of the model's FLOPs that must move for each further subgraph, and for each further GPU node.
+_SHARE_PER_SUBGRAPH, _SHARE_PER_FALLBACK = 0.03, 0.005
+# In a public profile of YOLO11n on an Orin, the DLA computes about this many FLOPs in the time that a byte takes to
+# cross (https://github.com/IntelligentSystemsLabUTV/yolo11_dla, docs/analysis/layer_profile.csv).
+_FLOPS_PER_BYTE = 16
+_FREE_BYTES = 2**16  # a copy of this size takes less time than its launch
+_MAIN_SHARE = 0.5  # to leave this much of the work on the GPU for its copies would defeat the choice of target
 
 
 def _hopeful(each: Prediction) -> bool:
@@ -31,7 +46,7 @@ def _hopeful(each: Prediction) -> bool:
 
 def _weight(each: Prediction) -> int:
     if _hopeful(each):
-        return _HIDDEN_PAIR * each.alone
+        return _HIDDEN_PAIR if each.alone else 0
     if each.place != "gpu":
         return 0
     return _RESHAPE if each.node.op in RESHAPES else _LAYER
@@ -39,10 +54,13 @@ def _weight(each: Prediction) -> int:
 
 @dataclass(frozen=True)
 class _Tally:
+    """One side of an edit."""
+
+    nodes: Sequence[Prediction]
     placed: int  # FLOPs on the DLA, or nearly
-    stranded: int
+    stranded: int  # the other FLOPs
     repairs: list[list[int]]  # for each nearly placed node, worst first, the steps left under each rule
-    gpu: int
+    gpu: int  # the weight of the GPU layers
 
     @staticmethod
     def of(found: Sequence[Prediction]) -> _Tally:
@@ -53,60 +71,151 @@ class _Tally:
             if each.repairable
         ]
         stranded = sum(each.flops for each in found) - placed
-        return _Tally(placed, stranded, sorted(repairs, reverse=True), sum(map(_weight, found)))
+        return _Tally(found, placed, stranded, sorted(repairs, reverse=True), sum(map(_weight, found)))
+
+    @property
+    def waiting(self) -> list[Prediction]:
+        return [each for each in self.nodes if each.repairable]
+
+    @property
+    def transposes(self) -> int:
+        return sum(1 for each in self.nodes if each.node.op == "Transpose")
+
+    @property
+    def size(self) -> int:
+        return len(self.nodes) + _NODES_PER_LAYER * sum(1 for each in self.nodes if each.flops)
 
 
-def _rank(old: _Tally, new: _Tally, removed: Sequence[Prediction], added: Sequence[Prediction]) -> tuple[float, ...]:
-    """Alternatives rank by the work moved, then by what they leave to do, then by their size."""
-    layers = sum(bool(each.flops) for each in added) - sum(bool(each.flops) for each in removed)
-    growth = _NODES_PER_LAYER * layers + len(added) - len(removed)
-    moved = (old.stranded - new.stranded) / (old.stranded + 1)
-    work = new.placed / (old.placed + old.stranded + 1)
-    return moved, old.gpu - new.gpu, -len(new.repairs), -(growth + work)
+@dataclass(frozen=True)
+class _Effect:
+    """What an edit does to the partition around it. The last three are increases."""
+
+    work: int  # the FLOPs that come onto the DLA
+    subgraphs: int
+    fallbacks: int
+    crossing: int
+
+
+@dataclass(frozen=True)
+class _Opinion:
+    pays: bool
+    code: str
+    message: str
+
+
+_NO_GAIN = _Opinion(False, "dla-no-gain", "predicted to move no work onto the DLA")
+_PLACED = _Opinion(True, "dla-placed", "predicted to move it onto the DLA")
 
 
 class Scales:
     def __init__(self, dla: Hardware) -> None:
         self.dla = dla
-        self._known: dict[Node, Prediction] = {}
-
-    def _current(self, change: Change, node: Node) -> Prediction:
-        if node not in self._known or node.op in RESHAPES:  # a reshape's place depends on its neighbours
-            self._known[node] = predict(Layer(change.scope, node), self.dla)
-        return self._known[node]
-
-    def _subgraphs(self, change: Change, removed: list[Prediction], added: list[Prediction]) -> tuple[int, int]:
-        kept = [self._current(change, node) for node in change.scope.members if node not in change.gone]
-        return len(subgraphs(kept + removed, _hopeful)), len(subgraphs(kept + added, _hopeful))
+        self._surroundings = Surroundings(dla)
+        self._flops: dict[Scope, int] = {}
+        self._least_subgraphs: dict[Scope, int] = {}  # the last full count, less every join that was approved since
 
     def __call__(self, change: Change) -> Verdict:
-        removed = [self._current(change, node) for node in change.removed]
-        added = [predict(Layer(change, node), self.dla) for node in change.added]
-        old, new = _Tally.of(removed), _Tally.of(added)
-        moved = new.stranded < old.stranded and new.placed > old.placed
-        rank = _rank(old, new, removed, added)
+        old, new = map(_Tally.of, self._surroundings.edited(change))
+        opinion, opened = self._weigh(change, old, new)
+        if opinion.pays and opened < 0 and change.scope in self._least_subgraphs:
+            self._least_subgraphs[change.scope] += opened
+        # Alternatives rank by the work moved, then by what they leave to do, then by their size and their arithmetic.
+        moved = (old.stranded - new.stranded) / (old.stranded + 1)
+        rank = moved, -opened, old.gpu - new.gpu, -len(new.repairs), old.size - new.size, -new.placed
+        return Verdict(opinion.pays, rank, opinion.code, opinion.message)
 
-        def verdict(pays: bool, code: str, message: str) -> Verdict:
-            return Verdict(pays, rank, code, message)
+    def _weigh(self, change: Change, old: _Tally, new: _Tally) -> tuple[_Opinion, int]:
+        """The opinion, and the number of subgraphs that the edit adds."""
+        if new.stranded > old.stranded:
+            return _NO_GAIN, 0
+        work = old.stranded - new.stranded if new.placed > old.placed else 0
+        if not work and new.repairs < old.repairs:
+            codes = {f"dla-{obstacle.code}" for each in old.waiting for obstacle in each.obstacles}
+            if codes.isdisjoint(change.traits.repairs) and new.gpu >= old.gpu:
+                return _Opinion(False, "dla-better-repair", f"left to the repair for {' and '.join(sorted(codes))}"), 0
+            if any(each.alone for each in new.waiting):
+                return _Opinion(False, "dla-no-gain", "as a 1D convolution, each of its pieces would be a subgraph"), 0
+            work = sum(each.flops for each in old.waiting)
+        elif not work and not any(each.alone for each in new.waiting):  # lifting clears the way for a repair
+            work = sum(each.flops for each in old.waiting if each.alone)
+        if not work and new.gpu >= old.gpu:
+            return self._on_form(change, old, new), 0
+        effect = self._effect(change, old, new, work)
+        if work and any(_PIECE in each.node.marks for each in old.waiting):
+            return _PLACED, effect.subgraphs
+        return self._on_effect(change.scope, effect), effect.subgraphs
 
-        codes = {f"dla-{obstacle.code}" for each in removed if each.repairable for obstacle in each.obstacles}
-        if not moved and new.stranded <= old.stranded and new.repairs < old.repairs:
-            if codes.intersection(change.traits.repairs):
-                return verdict(True, "dla-placed", "predicted to move it onto the DLA")
-            if new.gpu >= old.gpu:
-                return verdict(False, "dla-better-repair", f"left to the repair for {' and '.join(sorted(codes))}")
-        if not moved and (new.stranded > old.stranded or new.gpu >= old.gpu):
-            return verdict(False, "dla-no-gain", "predicted to move no work onto the DLA")
-        if any(each.alone and _hopeful(each) for each in removed) and not any(each.alone for each in added):
-            return verdict(True, "dla-joined", "predicted to remove the reshapes that part DLA subgraphs")
-        before, after = self._subgraphs(change, removed, added)
-        limit = self.dla.limits["subgraphs"]
-        if after > max(before, limit):
-            return verdict(False, "dla-subgraph-limit", f"predicted to need {after} DLA subgraphs > {limit}")
-        if moved:
-            return verdict(True, "dla-placed", "predicted to move it onto the DLA")
-        if after < before:
-            return verdict(True, "dla-joined", "predicted to join DLA subgraphs")
-        if after == before and any(map(_hopeful, added)):
-            return verdict(True, "dla-placed", "predicted to take a layer off the GPU")
-        return verdict(False, "dla-no-gain", "predicted to join no DLA subgraphs")
+    def _on_form(self, change: Change, old: _Tally, new: _Tally) -> _Opinion:
+        """For an edit that moves nothing between the processors."""
+
+        def doubted(view: View, tally: _Tally) -> int:
+            found = (why for each in tally.nodes for why in doubts(Layer(view, each.node), each, self.dla))
+            return sum(1 for why in found if f"dla-{why.code}" in change.traits.repairs)
+
+        if new.gpu > old.gpu or new.repairs > old.repairs:
+            return _NO_GAIN
+        if change.traits.repairs and doubted(change.scope, old) > doubted(change, new):
+            return _Opinion(True, "dla-safer", "it removes a form that has broken a real build")
+        if new.transposes < old.transposes and new.size < old.size and new.placed <= old.placed:
+            effect = self._effect(change, old, new, 0)
+            if effect.subgraphs <= 0 and effect.crossing <= 0:
+                return _Opinion(True, "dla-fewer-copies", "it removes Transposes, and is predicted to add no subgraph")
+        return _NO_GAIN
+
+    def _effect(self, change: Change, old: _Tally, new: _Tally, work: int) -> _Effect:
+        near = self._surroundings.around(change.scope, old.nodes)
+        before, after = [*near, *old.nodes], [*near, *new.nodes]
+        coming = {each.node for each in new.nodes}
+
+        def is_placed(each: Prediction) -> bool:
+            return each.place == "dla" or (each.repairable and each.node in coming)
+
+        if work:
+            opened = len(subgraphs(after, is_placed)) - len(subgraphs(before))
+        else:
+            opened = len(subgraphs(after, _hopeful)) - len(subgraphs(before, _hopeful))
+        if work and opened > 0:  # neighbours that await a repair will share the new subgraph
+            for group in subgraphs(after, _hopeful):
+                if any(each.node in coming for each in group):
+                    work += sum(each.flops for each in group if each.repairable and each.node not in coming)
+        left = sum(1 for each in new.nodes if each.place == "gpu" and not each.repairable)
+        fallbacks = left - sum(1 for each in old.nodes if each.place == "gpu")
+        if any(each.alone for each in old.nodes):  # its reshapes were there all along, though in no node
+            fallbacks = min(fallbacks, new.gpu - old.gpu)
+        crossing = crossing_bytes(change, after, self.dla) - crossing_bytes(change.scope, before, self.dla)
+        return _Effect(work, opened, fallbacks, crossing)
+
+    def _on_effect(self, scope: Scope, effect: _Effect) -> _Opinion:
+        if effect.subgraphs < 0:
+            return _PLACED if effect.work else _Opinion(True, "dla-joined", "predicted to join DLA subgraphs")
+        if effect.subgraphs and not effect.work:
+            return _Opinion(False, "dla-no-gain", "predicted to add a DLA subgraph, and to move no work into it")
+        needed = _SHARE_PER_SUBGRAPH * effect.subgraphs + _SHARE_PER_FALLBACK * max(effect.fallbacks, 0)
+        share = effect.work / max(self._all_flops(scope), 1)
+        if share < needed:
+            cost = (
+                counted(effect.subgraphs, "DLA subgraph") if effect.subgraphs else counted(effect.fallbacks, "GPU node")
+            )
+            return _Opinion(False, "dla-too-little-work", f"predicted to add {cost} for {share:.2%} of the FLOPs")
+        if share < _MAIN_SHARE and effect.crossing > max(_FREE_BYTES, effect.work / _FLOPS_PER_BYTE):
+            message = f"predicted to copy {effect.crossing:,} more bytes between DLA and GPU, for {effect.work:,} FLOPs"
+            return _Opinion(False, "dla-costly-crossing", message)
+        if effect.subgraphs and not self._has_room(scope, effect.subgraphs):
+            message = f"predicted to need more than {counted(self.dla.limits['subgraphs'], 'DLA subgraph')}"
+            return _Opinion(False, "dla-subgraph-limit", message)
+        return _PLACED if effect.work else _Opinion(True, "dla-placed", "predicted to take a layer off the GPU")
+
+    def _everything(self, scope: Scope) -> list[Prediction]:
+        return [self._surroundings.current(scope, node) for node in scope.members]
+
+    def _all_flops(self, scope: Scope) -> int:
+        if scope not in self._flops:
+            self._flops[scope] = sum(each.flops for each in self._everything(scope))
+        return self._flops[scope]
+
+    def _has_room(self, scope: Scope, more: int) -> bool:
+        """Whether further subgraphs stay within the limit. The whole graph is counted only if they may."""
+        most = self.dla.limits["subgraphs"] - more
+        if self._least_subgraphs.get(scope, 0) <= most:
+            self._least_subgraphs[scope] = len(subgraphs(self._everything(scope)))
+        return self._least_subgraphs[scope] <= most

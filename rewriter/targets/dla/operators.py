@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable, Iterator
 
 from rewriter.graph.geometry import window
+from rewriter.targets.dla.convolutions import quantized_weights
 from rewriter.targets.dla.hardware import Hardware
-from rewriter.targets.dla.layer import Layer
-from rewriter.targets.dla.rules import Obstacle
+from rewriter.targets.dla.layer import Layer, is_per_channel
+from rewriter.targets.dla.rules import AT_AN_END, Obstacle
 
 Check = Callable[[Layer, Hardware], Iterator[Obstacle]]
 COMPARISONS = ("Equal", "Greater", "Less")
 _CLIP_BOUNDS = (1, 127)
+_RESIZES = "train with a nearest resize, or a bilinear one with half-pixel coordinates"
 _NEAREST = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
 
 
@@ -27,19 +29,40 @@ def _constant_parameters(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
 
 def _elementwise(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     result = layer.result
-    allowed = [result, (*result[:2], 1, 1), (*result[:1], 1, 1, 1)] if dla.orin else [result]
-    for shape in map(layer.view.sample, layer.operands):
-        if shape not in allowed and shape is not None and len(shape) == len(result) == 4:
+    if len(result) != 4:
+        return
+    allowed = [result]
+    if dla.orin:
+        allowed += [(*result[:2], 1, 1), (result[0], 1, 1, 1)]
+    for name in layer.node.inputs:
+        shape = layer.view.sample(name)
+        if shape is None:
+            continue
+        if name in layer.operands:
+            fits = shape in allowed or len(shape) != 4
+        else:  # a constant is a Scale layer's, or a whole operand
+            fits = is_per_channel(shape, 4) or math.prod(shape[-3:]) == math.prod(result[1:]) or shape in allowed
+        if not fits:
             yield Obstacle("broadcast", f"it broadcasts {list(shape)} to {list(result)}")
 
 
 def _since_11(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     if not dla.strongly_typed:
-        yield Obstacle("operator", f"the DLA has no {layer.node.op} under TensorRT {dla.release}")
+        message = f"the DLA has no {layer.node.op} under TensorRT {dla.release}"
+        if layer.node.op == "Div" and dla.has_later_operators:
+            message += " (sources conflict: NVIDIA's operator table has it from 8.6.12, but the 10.3 header does not)"
+        yield Obstacle("operator", message)
     yield from _elementwise(layer, dla)
 
 
+def _since_10(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
+    if not dla.has_later_operators:
+        yield Obstacle("operator", f"{layer.node.op} needs Orin and TensorRT 10")
+
+
 def _comparison(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
+    if layer.node.op != "Equal":
+        yield from _since_10(layer, dla)
     if not dla.int8 or not layer.readers or any(reader.op != "Cast" for reader in layer.readers):
         yield Obstacle("type", "the DLA compares only in INT8, and only directly before a Cast")
     yield from _elementwise(layer, dla)
@@ -55,26 +78,43 @@ def _pool(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     node, limits = layer.node, dla.limits
     axes = window(node, node.attribute("kernel_shape", [1]), layer.data[2:])
     if axes is None or any(axis.dilation > 1 for axis in axes) or any(node.outputs[1:]):
-        yield Obstacle("pool", "the DLA pools with no dilation and gives no indices")
+        yield Obstacle("pool", "the DLA pools with no dilation and gives no indices", advice="use a plain pool")
         return
+    if node.op == "AveragePool" and not dla.orin and not node.attribute("count_include_pad"):
+        advice = "set count_include_pad=1, which changes the result only if the pool pads"
+        yield Obstacle("pool", "Xavier's DLA averages only with the padding counted", advice=advice)
     for what, size in (
         ("window", max(axis.kernel for axis in axes)),
         ("stride", max(axis.stride for axis in axes)),
         ("pad", max(max(axis.begin, axis.end) for axis in axes)),
     ):
         if size > limits[f"pool_{what}"]:
-            yield Obstacle("pool", f"pooling {what} {size} > {limits[f'pool_{what}']}")
+            yield Obstacle("pool", f"pooling {what} {size} > {limits[f'pool_{what}']}", advice=f"use a smaller {what}")
 
 
-def _global_pool(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    yield Obstacle("global-pool", f"{layer.node.op} becomes a reduction, which TensorRT keeps off the DLA")
+def _reduction(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
+    op, data, result = layer.node.op, layer.data, layer.result
+    if op.endswith(("MaxPool", "Max")) and dla.has_later_operators and len(result) == 4 and data[:1] == result[:1]:
+        return
+    axes = [2, 3] if op.startswith("Global") else layer.values(1, "axes")
+    spatial = len(data) == 4 and axes and all(axis % 4 > 1 for axis in axes)
+    message = f"{op} becomes a reduction, which TensorRT keeps off the DLA"
+    yield Obstacle("global-pool", message, advice="" if spatial else AT_AN_END)
 
 
 def _matrix_product(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    if len(layer.operands) > 1:
-        yield Obstacle("weights", "the DLA multiplies only by constant matrices")
+    """TensorRT itself turns a fully connected layer into a 1x1 convolution."""
+    node, most = layer.node, dla.limits["channels"]
+    if node.input(1) in layer.operands:
+        yield Obstacle("weights", "the DLA multiplies only by a constant matrix on the right", advice=AT_AN_END)
+    elif layer.operands != [node.input(0)]:
+        yield Obstacle("weights", "its bias is computed at run time", advice="add the bias in a node of its own")
+    elif len(layer.data) != 2 or len(layer.result) != 2 or node.attribute("transA"):
+        yield Obstacle("matmul", f"the DLA runs {node.op} only as a fully connected layer, on a batch of vectors")
+    elif (widest := max(layer.data[1], layer.result[1])) > most:
+        yield Obstacle("matmul", f"{widest} features > {most}", advice="use a convolution over the unflattened map")
     else:
-        yield Obstacle("matmul", f"the DLA runs {layer.node.op} only as a 1x1 convolution on NCHW tensors")
+        yield from quantized_weights(layer, dla)
 
 
 def _concat(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
@@ -85,7 +125,9 @@ def _concat(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
 def _slice(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     steps = layer.values(4) if layer.node.op == "Slice" else []
     if not dla.has_slice:
-        yield Obstacle("slice", f"the DLA has no {'INT8 ' * dla.int8}Slice under TensorRT {dla.release}")
+        what, release = ("INT8 Slice", "8.6") if dla.int8 else ("Slice", "8.4")
+        message = f"the DLA has no {what} under TensorRT {dla.release}"
+        yield Obstacle("slice", message, advice=f"split the layer ahead of it; Orin has one from TensorRT {release}")
     elif len(layer.operands) > 1 or steps is None or any(step != 1 for step in steps):
         yield Obstacle("slice", "the DLA slices only by constant bounds and a step of 1")
     elif layer.data[:1] != layer.result[:1]:
@@ -98,8 +140,13 @@ def _shuffle(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
         yield Obstacle("shuffle", f"{node.op} needs Orin and TensorRT 8.5 or later")
     elif layer.data[:1] != layer.result[:1] or (node.op == "Transpose" and node.attribute("perm", [3])[:1] != [0]):
         yield Obstacle("shuffle", "it changes the batch")
-    elif node.op == "Reshape" and any(n.op in ("Slice", "Split", "Concat") for n in layer.sources + layer.readers):
-        yield Obstacle("shuffle", "a Reshape directly beside a Slice or a Concat is refused")
+    elif node.op == "Reshape" and len(layer.data) == len(layer.result) == 4 and _is_beside_a_cut(layer):
+        conflict = "sources conflict: build logs refuse it, but one 10.3 profile has it on the DLA"
+        yield Obstacle("shuffle", f"a Reshape directly beside a Slice or a Concat is refused ({conflict})")
+
+
+def _is_beside_a_cut(layer: Layer) -> bool:
+    return any(each.op in ("Slice", "Split", "Concat") for each in layer.sources + layer.readers)
 
 
 def _softmax(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
@@ -123,18 +170,24 @@ def _resize(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     if not scales or len(scales) != 4:
         yield Obstacle("resize", "the DLA resizes by 4 constant scales, not by sizes")
     elif not ((grid, rounding) in _NEAREST if mode == "nearest" else (mode, grid) == ("linear", "half_pixel")):
-        yield Obstacle("resize", f"the DLA has no {mode} resize with {grid} coordinates and this rounding")
+        yield Obstacle(
+            "resize", f"the DLA has no {mode} resize with {grid} coordinates and this rounding", advice=_RESIZES
+        )
     elif scales[:2] != [1, 1] or any(s % 1 or not 1 <= s <= dla.limits[f"resize_{mode}"] for s in scales):
         most = dla.limits[f"resize_{mode}"]
         yield Obstacle("resize", f"scales {scales}: the DLA takes whole ones from 1 to {most}, on H and W")
 
 
 def _pad(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    fill, constant = layer.values(2, "value"), layer.node.attribute("mode", "constant") == "constant"
-    if not dla.has_pad:
+    fill, mode = layer.values(2, "value"), layer.node.attribute("mode", "constant")
+    if mode != "constant" or fill is None or any(fill):
+        how = "with another value" if mode == "constant" else f"in {mode} mode"
+        advice = "no release has this padding; the model would have to be trained without it"
+        yield Obstacle("pad-layer", f"the DLA pads only with zeros, not {how}", advice=advice)
+    elif len(layer.operands) > 1 or layer.data[:1] != layer.result[:1]:
+        yield Obstacle("pad-layer", "the DLA pads only C, H and W, by constant amounts", advice=AT_AN_END)
+    elif not dla.has_pad:
         yield Obstacle("pad-layer", "Pad needs TensorRT 10.4 or later")
-    elif not constant or fill is None or any(fill) or len(layer.operands) > 1 or layer.data[:1] != layer.result[:1]:
-        yield Obstacle("pad-layer", "the DLA pads only C, H and W, by constant amounts, with zeros")
 
 
 def _lrn(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
@@ -150,6 +203,7 @@ def _quantizer(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
 _FAMILIES: dict[str, Check] = {
     "Abs Cast LeakyRelu Relu Sigmoid Tanh": _always,
     "Add Max Min Mul Sub Sum": _elementwise,
+    "Atanh Cos Sin": _since_10,
     "AveragePool MaxPool": _pool,
     "BatchNormalization PRelu": _constant_parameters,
     "Clip": _clip,
@@ -158,7 +212,7 @@ _FAMILIES: dict[str, Check] = {
     "Div Pow": _since_11,
     "Equal Greater Less": _comparison,
     "Gemm MatMul": _matrix_product,
-    "GlobalAveragePool GlobalMaxPool ReduceMax ReduceMean": _global_pool,
+    "GlobalAveragePool GlobalMaxPool ReduceMax ReduceMean": _reduction,
     "LRN": _lrn,
     "Pad": _pad,
     "Reshape Transpose": _shuffle,

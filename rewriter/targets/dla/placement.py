@@ -4,27 +4,45 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from onnx import TensorProto
+
 from rewriter.graph.inputs import real_inputs, show
 from rewriter.graph.model import Model
 from rewriter.graph.node import Node
-from rewriter.targets.dla import convolutions
+from rewriter.graph.operators import QUANTIZERS
 from rewriter.targets.dla.hardware import Hardware
-from rewriter.targets.dla.layer import Layer
+from rewriter.targets.dla.layer import Layer, bytes_of
 from rewriter.targets.dla.rules import Obstacle
 from rewriter.targets.dla.subgraphs import subgraphs
-from rewriter.targets.dla.verdicts import Prediction, predict
+from rewriter.targets.dla.verdicts import Prediction, doubts, predict
 
 DYNAMIC = Obstacle("dynamic-shape", "it has a dynamic dimension")
-_BORDER = Obstacle("border-reshape", "it only trims an output's shape, so it is not counted as a fallback")
+FP32 = Obstacle("strong-types", "it computes in FP32")
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`subgraphs` counts all that the model needs; the nodes of those beyond the limit are predicted to fall back."""
+    """Where a model's nodes run. It stays true of the model as it was, whatever is rewritten later.
+
+    Attributes:
+        predictions: for the nodes of all scopes, constants aside.
+        main: those of the main graph, in topological order.
+        groups: the nodes of each subgraph that the model needs. Those beyond the limit are predicted to fall back.
+        doubts: what may go wrong with nodes that are predicted to cause no fallback.
+        sizes: the bytes that the DLA would need for each tensor that the main graph computes.
+        outputs: the model's outputs.
+    """
 
     predictions: list[Prediction]
-    subgraphs: int
+    main: list[Prediction]
+    groups: list[list[Node]]
     doubts: list[tuple[Node, Obstacle]]
+    sizes: dict[str, int]
+    outputs: tuple[str, ...]
+
+    @property
+    def subgraphs(self) -> int:
+        return len(self.groups)
 
     @property
     def fallbacks(self) -> list[Prediction]:
@@ -44,26 +62,35 @@ def _sent_back(prediction: Prediction, why: Obstacle) -> Prediction:
 def place(model: Model, dla: Hardware, frozen: bool = False) -> Placement:
     """With `frozen`, as if the sample shapes were the declared ones."""
     found: dict[Node, Prediction] = {}
-    doubts: list[tuple[Node, Obstacle]] = []
+    doubted: list[tuple[Node, Obstacle]] = []
+    needs_fp16 = dla.strongly_typed and not any(node.op in QUANTIZERS for node in model.graph.members)
     for graph in model.scopes():
         for node in graph.nodes:
             layer = Layer(graph, node)
             each = predict(layer, dla)
-            if each.place == "dla":
-                doubts += [(node, doubt) for doubt in convolutions.doubts(layer, dla)]
-            elif each.place == "border":
-                doubts.append((node, _BORDER))
-            dynamic = not frozen and any(graph.info(name).static is None for name in layer.tensors)
-            if dynamic and each.place in ("dla", "gpu"):
-                each = _sent_back(each, DYNAMIC)
-            if each.place != "constant":
-                found[node] = each
-    groups = subgraphs((found[n] for n in model.graph.nodes if n in found), lambda each: each.place == "dla")
+            if each.place == "constant":
+                continue
+            doubted += [(node, doubt) for doubt in doubts(layer, each, dla)]
+            if each.place in ("dla", "gpu"):
+                if not frozen and any(graph.info(name).static is None for name in layer.tensors):
+                    each = _sent_back(each, DYNAMIC)
+                if needs_fp16 and any(graph.info(name).dtype == TensorProto.FLOAT for name in layer.tensors):
+                    each = _sent_back(each, FP32)
+            found[node] = each
+    main = [node for node in model.graph.nodes if node in found]
+    groups = subgraphs(found[node] for node in main)
     limit = dla.limits["subgraphs"]
     for number, group in enumerate(groups[limit:], limit + 1):
         why = Obstacle("subgraphs", f"it is in DLA subgraph {number} > {limit}")
         found.update((each.node, _sent_back(each, why)) for each in group)
-    return Placement(list(found.values()), len(groups), doubts)
+    return Placement(
+        predictions=list(found.values()),
+        main=[found[node] for node in main],
+        groups=[[each.node for each in group] for group in groups],
+        doubts=doubted,
+        sizes={name: bytes_of(model.graph, name, dla) for node in main for name in node.outputs if name},
+        outputs=model.graph.outputs,
+    )
 
 
 def freezing_advice(model: Model) -> str:

@@ -12,6 +12,11 @@ _FORUM = "NVIDIA developer forum, 'Fail at runing conv layer on DLA', September 
 _NVDLA = "https://github.com/nvdla/sw (umd/core/src/compiler)"
 _PARSER = "https://github.com/onnx/onnx-tensorrt"
 _LOGS = "https://github.com/ultralytics/ultralytics/issues/23488"
+_TUTORIAL = "https://github.com/NVIDIA-AI-IOT/jetson_dla_tutorial"
+_STRONG_TYPES = (
+    "https://docs.nvidia.com/deeplearning/tensorrt/11.4.1/inference-library/dla-strongly-typed-networks.html"
+)
+AT_AN_END = "keep it at either end of the model"
 
 
 @dataclass(frozen=True)
@@ -25,18 +30,19 @@ class Rule:
 
 RULES = {
     "batch": Rule(_GUIDE, True, "use a smaller batch"),
-    "border-reshape": Rule(_SAMPLES, False, "for a build with no GPU fallback at all, make its input the output"),
+    "border-reshape": Rule(_SAMPLES, False, "for a build with no GPU layer at all, end the model at an NCHW tensor"),
     "broadcast": Rule(_GUIDE, False, "give both operands the same shape"),
     "cbuf": Rule(f"{_FORUM}; {_GUIDE_2022}", True, "use fewer input channels or a narrower input"),
     "cbuf-deconv": Rule(_NVDLA, False, "if the build rejects it, rewrite it as a Conv and a pixel shuffle"),
     "cbuf-fp16": Rule("https://github.com/NVIDIA/TensorRT/issues/3499", False, "plan with --precision fp16"),
     "cbuf-grouped": Rule(_NVDLA, False, "use fewer channels or a narrower input"),
     "channels": Rule(_GUIDE, True, "use fewer channels"),
-    "clip": Rule(_GUIDE, True, "clip from 0"),
+    "clip": Rule(_GUIDE, True, "clip from 0, or use Max and Min"),
     "concat": Rule(_GUIDE, True, "concatenate along the channels"),
     "control-flow": Rule(_SAMPLES, False, "export without branches and loops, and inline local functions"),
     "conv1d": Rule(_PARSER, False, "export it as a 2D convolution"),
     "conv3d": Rule(_GUIDE, True, "use 2D convolutions"),
+    "deconv-bias": Rule("https://github.com/onnx/tensorflow-onnx/pull/2454", False, "make it the layer's own bias"),
     "deconv-groups": Rule(_GUIDE, True, "use one group"),
     "deconv-kernel": Rule(_GUIDE, True, "use a smaller kernel and stride"),
     "deconv-pad": Rule(_GUIDE, True, "use no padding or dilation"),
@@ -46,20 +52,23 @@ RULES = {
     "global-pool": Rule(_SAMPLES, True, "use pools with small windows"),
     "kernel": Rule(_GUIDE, True, "use a smaller kernel"),
     "lrn": Rule(_GUIDE, True, "use a window of 3, 5, 7 or 9"),
-    "matmul": Rule(_SAMPLES, False, "use a 1x1 convolution"),
+    "matmul": Rule(f"{_SAMPLES}; {_TUTORIAL}", False, "use a 1x1 convolution"),
     "operator": Rule(_SAMPLES, True, "replace it, or keep it at either end of the model"),
+    "outputs": Rule(_SAMPLES, True, "cut the model with --outputs"),
     "pad": Rule(_GUIDE, True, "use less padding"),
-    "pad-layer": Rule(_HEADERS, True, "pad inside a convolution"),
+    "pad-layer": Rule(_HEADERS, True, "pad inside a convolution, or concatenate channels of zeros"),
     "pool": Rule(_GUIDE_2022, True, "use a smaller window"),
-    "qdq": Rule(_SAMPLES, True, "move the scales into a calibration cache with NVIDIA's qdq-translator"),
+    "qdq": Rule(_SAMPLES, True, "move the scales into a cache with `optimize --calibration-cache FILE`"),
     "rank": Rule(_LOGS, False, "keep tensors in NCHW"),
     "resize": Rule(_HEADERS, True, "resize by whole scales"),
-    "shuffle": Rule(f"{_SAMPLES}; {_LOGS}", False, "keep it at either end of the model"),
+    "shuffle": Rule(f"{_SAMPLES}; {_LOGS}", False, AT_AN_END),
     "slice": Rule(_HEADERS, True, "slice C, H or W by constant bounds and a step of 1"),
     "softmax": Rule(_HEADERS, True, "keep it at the end of the model"),
     "stride": Rule(_GUIDE, True, "use a smaller stride"),
+    "strong-types": Rule(_STRONG_TYPES, True, "convert the file with `optimize --to-fp16`"),
     "subgraphs": Rule(_GUIDE, True, "remove the fallbacks between the subgraphs"),
-    "type": Rule(_GUIDE, True, "keep it at either end of the model"),
+    "type": Rule(_GUIDE, True, AT_AN_END),
+    "unused": Rule(_GUIDE, True, "remove the causes that the other findings name, or build for the GPU"),
     "weights": Rule(_SAMPLES, True, "store the weights as constants"),
 }
 
@@ -68,9 +77,15 @@ RULES = {
 class Obstacle:
     """A rule that a node breaks, with the numbers.
 
-    `steps` is above 0 if a pass is sure to repair it, and falls with each rewrite that this takes.
+    `steps` is above 0 if a pass is sure to repair it, and falls with each rewrite that this takes. `advice`
+    replaces the rule's where that would not be true of the node.
     """
 
     code: str
     message: str
     steps: int = 0
+    advice: str = ""
+
+    @property
+    def fix(self) -> str:
+        return self.advice or RULES[self.code].advice

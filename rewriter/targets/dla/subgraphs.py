@@ -9,7 +9,13 @@ from rewriter.graph.node import Node, reads_of
 from rewriter.targets.dla.verdicts import Prediction
 
 
-def subgraphs(predictions: Iterable[Prediction], placed: Callable[[Prediction], bool]) -> list[list[Prediction]]:
+def is_on_dla(each: Prediction) -> bool:
+    return each.place == "dla"
+
+
+def subgraphs(
+    predictions: Iterable[Prediction], placed: Callable[[Prediction], bool] = is_on_dla
+) -> list[list[Prediction]]:
     """The subgraphs that the `placed` nodes of one scope form, in the order of their first nodes."""
     by_node = {each.node: each for each in predictions if each.place != "constant"}
     makers = {name: node for node in by_node for name in node.outputs if name}
@@ -25,7 +31,10 @@ def subgraphs(predictions: Iterable[Prediction], placed: Callable[[Prediction], 
 
     exits: dict[Node, int] = {}  # the most times that a path to a node has left the DLA
     for node in TopologicalSorter(sources).static_order():
-        exits[node] = max((exits[s] + (s in joins and node not in joins) for s in sources[node]), default=0)
+        exits[node] = 0
+        for source in sources[node]:
+            leaves = source in joins and node not in joins
+            exits[node] = max(exits[node], exits[source] + 1 if leaves else exits[source])
         for source in sources[node]:
             if node in joins and source in joins and exits[source] == exits[node]:
                 leaders[leader(source)] = leader(node)

@@ -8,15 +8,19 @@ from typing import Any
 from rewriter.graph.change import Change
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.model import Model
+from rewriter.graph.operators import QUANTIZERS
 from rewriter.graph.tensors import Shape
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.dla import cbuf
-from rewriter.targets.dla.explain import totals
 from rewriter.targets.dla.hardware import Hardware
 from rewriter.targets.dla.judge import Scales
 from rewriter.targets.dla.placement import freezing_advice, place
+from rewriter.targets.dla.rules import RULES
+from rewriter.targets.dla.summary import described
+
+_HEAD = "level-by-level"  # the mark of nodes that decode a detector's boxes and scores
 
 
 class DlaJudge(Judge):
@@ -32,7 +36,7 @@ class DlaJudge(Judge):
         return self._scales(change)
 
     def placement(self, model: Model) -> dict[str, Any]:
-        return totals(place(model, self.hardware))
+        return described(place(model, self.hardware))
 
     def notes(self, model: Model, applied: Collection[Traits]) -> list[str]:
         notes = [f"DLA placement is a prediction for TensorRT {self.hardware.release}; confirm it with a build"]
@@ -40,6 +44,10 @@ class DlaJudge(Judge):
             notes.append(f"the DLA takes no dynamic dimension: {advice}")
         if any(traits.partial_sums for traits in applied):
             notes.append("a split adds tensors that need INT8 scales of their own: calibrate again for an INT8 build")
+        if self.hardware.int8 and any(_HEAD in traits.marks for traits in applied):
+            notes.append("in INT8, a head's boxes and scores would share one scale: keep its last layers in FP16")
+        if not self.hardware.strongly_typed and any(node.op in QUANTIZERS for node in model.graph.members):
+            notes.append(f"the DLA takes no Q/DQ nodes before TensorRT 11.4.1: {RULES['qdq'].advice}")
         if (count := place(model, self.hardware).subgraphs) > (limit := self.hardware.limits["subgraphs"]):
             notes.append(f"{count} DLA subgraphs > {limit}: those beyond the limit are predicted to run on the GPU")
         return notes

@@ -17,6 +17,7 @@ from rewriter.targets.dla.rules import Obstacle
 
 # "constant": computed at build time. "alias": passes its input on. "border": an output's view of a DLA tensor.
 Place = Literal["dla", "gpu", "constant", "alias", "border"]
+_PRODUCTS = ("Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,47 @@ def _is_border(layer: Layer) -> bool:
     return layer.node.op in RESHAPES and trims and not layer.readers
 
 
+def _is_fully_connected(layer: Layer, node: Node, dla: Hardware) -> bool:
+    """Whether a neighbour is a matrix product that stays on the DLA."""
+    return node.op in _PRODUCTS and predict(Layer(layer.view, node), dla).place == "dla"
+
+
+def _is_absorbed(layer: Layer, dla: Hardware) -> bool:
+    """Whether a node only drops the ones of (N, C, 1, 1) for fully connected layers, which would put them back."""
+    if layer.node.op not in RESHAPES or layer.data != (*layer.result, 1, 1) or len(layer.result) != 2:
+        return False
+    readers = layer.readers
+    return bool(readers) and all(_is_fully_connected(layer, reader, dla) for reader in readers)
+
+
+def _is_bias(layer: Layer, dla: Hardware) -> bool:
+    """Whether a node adds a constant to the result of a fully connected layer."""
+    if layer.node.op != "Add" or len(layer.result) != 2 or len(layer.operands) != 1:
+        return False
+    return any(_is_fully_connected(layer, source, dla) for source in layer.sources)
+
+
+def depends_on_neighbours(node: Node) -> bool:
+    """Whether a node's place can change while the node itself stays."""
+    return node.op in RESHAPES or node.op in COMPARISONS or node.op in ("Add", "Cast")
+
+
+def doubts(layer: Layer, each: Prediction, dla: Hardware) -> Iterator[Obstacle]:
+    """What a real build may hold against a node that is predicted to cause no fallback."""
+    if each.place == "border":
+        yield Obstacle("border-reshape", "it only trims an output's shape, so it is not counted as a fallback")
+    elif each.place == "dla" and len(layer.result) == 2 and not layer.readers:
+        yield Obstacle("border-reshape", "TensorRT adds a reshape after it, which runs on the GPU")
+    elif each.place == "dla":
+        yield from convolutions.doubts(layer, dla)
+
+
 def _general(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     """The limits that hold for every operator."""
     node, limits, convolution = layer.node, dla.limits, layer.node.op in CONVOLUTIONS
     shapes = [layer.view.sample(name) for name in layer.tensors]
-    if not convolution and (ranks := [len(s) for s in shapes if s is not None and len(s) != 4]):
+    ranks = [len(shape) for shape in shapes if shape is not None and len(shape) != 4]
+    if ranks and not convolution and node.op not in _PRODUCTS:
         yield Obstacle("rank", f"a tensor of rank {ranks[0]}; the DLA takes rank 4")
         return
     if None in shapes:
@@ -55,7 +92,8 @@ def _general(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
         yield Obstacle("type", "it works on integers or booleans; the DLA takes floating-point or quantized data")
     if (batch := max((s[0] for s in shapes if s), default=0)) > limits["batch"]:
         yield Obstacle("batch", f"batch {batch} > {limits['batch']}")
-    if (size := max((n for s in shapes if s for n in s[1 + convolution :]), default=0)) > limits["dimension"]:
+    first = 2 if convolution else 1  # a convolution's channels have a rule of their own
+    if (size := max((n for s in shapes if s for n in s[first:]), default=0)) > limits["dimension"]:
         yield Obstacle("dimension", f"dimension {size} > {limits['dimension']}")
 
 
@@ -72,10 +110,15 @@ def predict(layer: Layer, dla: Hardware) -> Prediction:
         return Prediction(node, "gpu", (why,), layer.flops)
     if _is_border(layer):
         return Prediction(node, "border")
+    if _is_absorbed(layer, dla):
+        return Prediction(node, "alias")
+    if _is_bias(layer, dla):
+        return Prediction(node, "dla")
     check = convolutions.obstacles if node.op in CONVOLUTIONS else CHECKS.get(node.op)
     if check is None:
         return Prediction(node, "gpu", (Obstacle("operator", f"the DLA has no {node.op}"),))
     found = list(check(layer, dla))
-    found += [] if found and node.op not in CONVOLUTIONS else _general(layer, dla)
+    if not found or node.op in CONVOLUTIONS:
+        found += _general(layer, dla)
     alone = node.op in CONVOLUTIONS and len(layer.data) == 3
     return Prediction(node, "gpu" if found else "dla", tuple(found), layer.flops, alone)

@@ -1,0 +1,99 @@
+"""Spells a Pad of zeros with operators that the DLA has under every release."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from onnx import TensorProto
+
+from rewriter.pass_api import (
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Target,
+    Traits,
+    integers,
+)
+
+Amounts = list[tuple[int, int]]  # before and after, on each axis
+
+
+class LowerPads(Pass):
+    summary = "Spell a Pad of zeros as a Concat of zeros or as a convolution that only pads, for the DLA"
+    order = 85
+    traits = Traits(repairs=("dla-pad-layer",))
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        if not context.target.dla_limits:
+            return
+        for node in graph.nodes:
+            if node.op != "Pad" or graph.is_constant(node.inputs[0]):
+                continue
+            data = graph.info(node.inputs[0])
+            if data.rank == 4 and data.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16):
+                yield _proposal(graph, node, context.target)
+
+
+def _amounts(graph: Graph, node: Node) -> Amounts | None:
+    pads, axes = integers(graph, node, 1, "pads"), integers(graph, node, 3, "axes")
+    if pads is None or axes is None or len(pads) != 2 * (len(axes) or 4):
+        return None
+    by_axis = {axis % 4: (pads[i], pads[i + len(pads) // 2]) for i, axis in enumerate(axes or range(4))}
+    return [by_axis.get(axis, (0, 0)) for axis in range(4)]
+
+
+def _proposal(graph: Graph, node: Node, target: Target) -> Candidate | Refusal:
+    fill = graph.constant(node.inputs[2]) if node.input(2) else node.attribute("value", 0.0)
+    if node.attribute("mode", "constant") != "constant" or fill is None or fill != 0:
+        return Refusal(node, "not-zero-padding", "it does not fill with zeros")
+    amounts, shape = _amounts(graph, node), graph.info(node.inputs[0]).static
+    if amounts is None or shape is None:
+        return Refusal(node, "dynamic-shape", "its input's shape or its amounts are not constant; use --static")
+    if amounts[0] != (0, 0) or min(map(min, amounts)) < 0 or 0 in shape:
+        return Refusal(node, "not-spatial-padding", "it crops, or pads the batch")
+    for index, total in enumerate(map(sum, amounts[2:])):
+        if total > min(target.dla_limits["pad"], target.dla_limits["kernel"] - 1):
+            return Refusal(node, "pad-exceeds-kernel", "no kernel that the DLA takes can pad that much")
+        if total and not target.buffer_fits(_copying(shape[1], index, total), shape):
+            return Refusal(node, "too-wide", "a convolution that pads that much would exceed the buffer")
+    neighbours = [graph.producer(node.inputs[0]), *graph.consumers(node.outputs[0])]
+    if any(each and each.op in ("QuantizeLinear", "DequantizeLinear") for each in neighbours):
+        return Refusal(node, "quantization-would-change", "it would put a layer with no scales among Q/DQ nodes")
+    return Candidate([node], partial(_build, node, shape[1], amounts), "spell Pad with simpler operators")
+
+
+def _copying(channels: int, index: int, total: int) -> Convolution:
+    """Pads one axis by `total` in all. The DLA pads by less than the kernel, so the kernel spans that amount."""
+    axes = [Axis(), Axis()]
+    axes[index] = Axis(total + 1, begin=total, end=total)
+    return Convolution(channels, channels, channels, tuple(axes))
+
+
+def _padding_convolution(edit: Edit, data: str, channels: int, index: int, before: int, after: int) -> str:
+    conv, taps = _copying(channels, index, before + after), np.zeros((channels, before + after + 1))
+    taps[:, after] = 1
+    return edit.op("Conv", data, edit.literal(taps.reshape(channels, 1, *conv.kernel), data), **conv.attributes())
+
+
+def _zeros(edit: Edit, like: str, channels: int) -> list[str]:
+    batch, _, *grid = edit.info(like).static or ()
+    return [edit.literal(np.zeros((batch, channels, *grid)), like)] if channels else []
+
+
+def _build(node: Node, channels: int, amounts: Amounts, edit: Edit) -> None:
+    data = node.inputs[0]
+    for index, (before, after) in enumerate(amounts[2:]):
+        if before or after:
+            data = _padding_convolution(edit, data, channels, index, before, after)
+    before, after = amounts[1]
+    if before or after:
+        data = edit.op("Concat", *_zeros(edit, data, before), data, *_zeros(edit, data, after), axis=1)
+    edit.replace(node.outputs[0], data)
