@@ -1,4 +1,4 @@
-"""Tune from the default target with an empty cache, and compare with the `tensorrt-rtx` rules.
+"""Tune from the default target with an empty cache, and compare with the rules of the installed engine.
 
     python benchmarks/tuning.py OUT.json [--models A,B] [--budget SECONDS]
 
@@ -33,9 +33,9 @@ LOSERS = {
 }
 
 
-def tune_model(name: str, budget: float, folder: Path) -> dict[str, Any]:
+def tune_model(name: str, engine: str, budget: float, folder: Path) -> dict[str, Any]:
     source, shapes = models.fetch(name), models.shapes(name)
-    rules = rewriter.optimize(source, target="tensorrt-rtx", shapes=shapes, static=True, verify=False)
+    rules = rewriter.optimize(source, target=engine, shapes=shapes, static=True, verify=False)
     rules.save(folder / f"{name}.rules.onnx")
     started = time.monotonic()
     tuned = rewriter.optimize(
@@ -87,7 +87,10 @@ def main() -> None:
             print({key: value for key, value in row.items() if key not in ("plan", "remarks", "sha256")}, flush=True)
 
         for model in args.models.split(","):
-            rows.append(tune_layer(model, folder) if model in LOSERS else tune_model(model, args.budget, folder))
+            if model in LOSERS:
+                rows.append(tune_layer(model, folder))
+            else:
+                rows.append(tune_model(model, backend.identity["engine"], args.budget, folder))
             record(rows[-1])
         whole = [row for row in rows if row["model"] not in LOSERS]
         for row, figures in zip(

@@ -36,9 +36,8 @@ def bottlenecks(*widths):
 
 def widths(model):
     shapes = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    return [
-        shapes[node.input[1]][0] for node in model.graph.node if node.op_type == "Conv" and node.name.startswith("down")
-    ]
+    convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
+    return [shapes[node.input[1]][0] for node in convolutions if node.name.startswith("down")]
 
 
 class Fake:
