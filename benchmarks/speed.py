@@ -4,9 +4,14 @@
     python benchmarks/speed.py verify WORK VERIFIED.json
     python benchmarks/speed.py time WORK TIMED.json [--profile]
 
-`prepare` writes each variant of each model into WORK, and may be run again to add more. Only `time` needs a GPU. Both
-results hold each file's SHA-256, so the steps may run on different machines; benchmarks/chart.py joins them. A model's
-variants are built by one process, and timed in one job, in interleaved rounds.
+Classic builds take minutes, so they can also be made apart from the timing, by several processes with one queue:
+
+    python benchmarks/speed.py build WORK --queue MODEL:VARIANT,VARIANT ...
+    python benchmarks/speed.py time WORK TIMED.json --stored --builders PROCESSES      # once no build is running
+
+`prepare` writes each variant of each model into WORK, and may be run again to add more. It needs no GPU, nor does
+`verify`. Both results hold each file's SHA-256, so the steps may run on different machines; benchmarks/chart.py joins
+them. A model's variants are timed in one job, in interleaved rounds.
 """
 
 from __future__ import annotations
@@ -143,17 +148,24 @@ def _figures(timing: Timing, baseline: Timing | None) -> dict[str, Any]:
     return figures
 
 
-def _timed(backend: Backend, cell: Cell, args: argparse.Namespace) -> dict[str, Any]:
+def _timed(backend: Backend, cell: Cell, args: argparse.Namespace) -> dict[str, Any] | None:
+    """None if the original's engine should be stored, and is not."""
+    from stored_engines import engine_path
+
     from rewriter.measure.jobs import Job
 
     found = {name: facts for name, facts in cell.variants().items() if not args.only or name in (ORIGINAL, *args.only)}
     made = {name: facts for name, facts in found.items() if "error" not in facts}
+    sets = cell.shape_sets()
+    if args.skip_unchanged and len({facts["sha256"] for facts in made.values()}) == 1:
+        return {"shapes": sets, "notes": ["not timed, as all variants are the same file"], "variants": found}
+    if args.stored:
+        found = made = {name: facts for name, facts in made.items() if engine_path(cell.work, facts["sha256"]).exists()}
+        if ORIGINAL not in made:
+            return None
     files: dict[str, Path] = {}  # by hash, so that equal files are built once
     for name, facts in made.items():
         files.setdefault(facts["sha256"], cell.path(name))
-    sets = cell.shape_sets()
-    if len(files) == 1 and args.skip_unchanged:
-        return {"shapes": sets, "notes": ["not timed, as all variants are the same file"], "variants": found}
     data = models.inputs(cell.model, sets[0], cell.source.with_name("inputs.npz"))
     job = Job(tuple(files.values()), tuple(sets), "fp16", data, args.profile, ROUNDS, (), ROUND_US, args.build_limit)
     timings = dict(zip(files, backend.run(job), strict=True))
@@ -181,19 +193,29 @@ def measure(args: argparse.Namespace) -> None:
     cells, rows, started = _prepared_cells(args), {}, time.monotonic()
     os.environ["XDG_CACHE_HOME"] = str(args.work / "cache")  # parallel builds must not write the user's timing cache
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # a build left running would disturb the next run
-    backend = LocalBackend(workers=args.builders)
-    method = {"builders": backend.workers, "rounds": ROUNDS, "round_us": ROUND_US}
+    backend = LocalBackend("stored_engines", workers=1) if args.stored else LocalBackend(workers=args.builders)
+    method = {"builders": args.builders or backend.workers, "rounds": ROUNDS, "round_us": ROUND_US}
     with futures.ThreadPoolExecutor(backend.workers) as timers, backend:  # the backend closes first, ending all jobs
         pending = {timers.submit(_timed, backend, cell, args): cell for cell in cells}
         try:
             for done in futures.as_completed(pending, args.deadline):
                 cell = pending[done]
                 failure = done.exception()
-                rows[cell] = {"notes": [repr(failure)], "variants": {}} if failure else done.result()
+                row = {"notes": [repr(failure)], "variants": {}} if failure else done.result()
+                if row is None:
+                    print(f"{cell.model} {cell.column}: left out, as the original has no stored engine")
+                    continue
+                rows[cell] = row
                 _save(args.output, rows, cells, backend=backend.identity, method=method)
                 print(f"{time.monotonic() - started:.0f} s, {cell.model} {cell.column}: {_summary(rows[cell])}")
         except futures.TimeoutError:
             print("not finished by the deadline:", ", ".join(cell.model for cell in cells if cell not in rows))
+
+
+def build(args: argparse.Namespace) -> None:
+    from stored_engines import build_queue
+
+    build_queue(args.work, args.column, args.queue)
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -219,6 +241,12 @@ def _parser() -> argparse.ArgumentParser:
     preparing.add_argument("--file", metavar="NAME=PATTERN", help="copy a file, such as old/{model}.onnx", **repeated)
     preparing.add_argument("--onnxslim", action="store_true", help="add its output, as the baseline if it is faster")
     preparing.add_argument("--spell-out-norms", action="store_true", help="for TensorRT 8 without cuDNN")
+    building = steps.add_parser("build")
+    building.set_defaults(run=build)
+    building.add_argument("work", type=Path)
+    building.add_argument("--column", choices=COLUMNS, default="static")
+    building.add_argument("--queue", nargs="+", required=True, metavar="MODEL[:VARIANT,...]")
+    timing.add_argument("--stored", action="store_true", help="time the engines that `build` stored, and no others")
     timing.add_argument("--only", nargs="+", metavar="VARIANT", help="time these against the original")
     timing.add_argument("--profile", action="store_true", help="also record each layer's time")
     timing.add_argument("--skip-unchanged", action="store_true", help="do not time a model that no variant changes")

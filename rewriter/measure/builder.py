@@ -8,7 +8,6 @@ import importlib
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Shape
 from rewriter.measure.jobs import Job
 from rewriter.measure.process import ENGINES
-from rewriter.measure.timing_cache import TimingCache
+from rewriter.measure.timing_cache import CacheFile, TimingCache
 
 _OLDEST = (8, 5)
 
@@ -45,7 +44,7 @@ class Builder:
         if not self.rtx and (major, minor) < _OLDEST:
             raise MeasureError(f"TensorRT {self.version} is too old; install 8.5 or later, or use --trtexec")
         self._before_10 = not self.rtx and major < 10
-        self._timing_cache = None if self.rtx or gpu is None else TimingCache(gpu, self.version)
+        self.cache_file = None if self.rtx or gpu is None else CacheFile(gpu, self.version)
         self.strongly_typed = self.rtx or major >= 11
         self._plugins: set[str] = set()
         G_LOGGER.colors = False
@@ -98,7 +97,9 @@ class Builder:
             if not self.strongly_typed:
                 quantized = any(layer.type == self.trt.LayerType.DEQUANTIZE for layer in network)
                 flags = {"fp16": job.precision == "fp16", "int8": quantized}
+            cache = TimingCache(self.cache_file, Path(folder)) if self.cache_file else None
             config = polygraphy_trt.CreateConfig(
+                load_timing_cache=cache.copy if cache else None,
                 tf32=True,  # TensorRT's default, which Polygraphy would turn off
                 profiles=[_profile(network, job.shapes, feeds)],
                 profiling_verbosity=self.trt.ProfilingVerbosity.DETAILED,
@@ -106,8 +107,10 @@ class Builder:
             )(builder, network)
             if self._before_10:
                 self._drop_library_tactics(config, network)
-            with self._timing_cache.used_by(config) if self._timing_cache else nullcontext():
-                return polygraphy_trt.engine_bytes_from_network((builder, network, parser), config)
+            serialized = polygraphy_trt.engine_bytes_from_network((builder, network, parser), config)
+            if cache:
+                cache.store(config)
+            return serialized
 
     def _drop_library_tactics(self, config: Any, network: Any) -> None:
         """Build without cuBLAS and cuDNN kernels, as TensorRT 10 does by default.

@@ -5,8 +5,9 @@ from __future__ import annotations
 import gzip
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from polygraphy.util import LockFile
@@ -42,25 +43,29 @@ class CacheFile:
 
 
 class TimingCache:
-    """The cache of a process that builds. It is merged into the file after each build."""
+    """One build's use of the file.
 
-    def __init__(self, gpu: str, version: str) -> None:
-        self._file = CacheFile(gpu, version)
-        self._cache: Any = None  # outlives a build, since TensorRT 8.6 cannot read back all that it writes
+    The cache is attached only by Polygraphy, from `copy`, and is read back from the configuration. With TensorRT 8.6,
+    a cache that was attached after Polygraphy's own stayed empty.
+    """
 
-    @contextmanager
-    def used_by(self, config: Any) -> Iterator[None]:
-        """Give the cache to a builder's configuration, and store what the block adds to it."""
-        if self._cache is None:
-            self._cache = config.create_timing_cache(self._file.read())
-        if self._cache is None or not config.set_timing_cache(self._cache, False):
-            self._cache = config.create_timing_cache(b"")
-            config.set_timing_cache(self._cache, False)
-        yield
+    def __init__(self, file: CacheFile, folder: Path) -> None:
+        self._file, self._loaded = file, file.read()
+        self.copy: str | None = None  # for `CreateConfig(load_timing_cache=...)`
+        if self._loaded:
+            self.copy = str(folder / "timing.cache")
+            Path(self.copy).write_bytes(self._loaded)
+
+    def store(self, config: Any) -> None:
+        """Keep what the finished build has added."""
         self._file.update(lambda stored: self._merged(config, stored))
 
     def _merged(self, config: Any, stored: bytes) -> bytes:
-        other = config.create_timing_cache(stored) if stored else None
-        if other is not None:
-            self._cache.combine(other, False)
-        return bytes(self._cache.serialize())
+        cache = config.get_timing_cache()
+        if cache is None:  # TensorRT rejected the file; the next build starts afresh
+            return b""
+        if stored and stored != self._loaded:  # another process has written meanwhile
+            other = config.create_timing_cache(stored)
+            if other is not None:
+                cache.combine(other, False)
+        return bytes(cache.serialize())

@@ -1,5 +1,6 @@
 """The benchmark's scripts, on a tiny model and a fake backend. No figure here is a measurement."""
 
+import hashlib
 import importlib
 import json
 import signal
@@ -33,7 +34,7 @@ def normed(opset):
 class Fake:
     workers, identity = 2, {"gpu": "fake", "engine": "tensorrt", "version": "0", "driver": "0"}
 
-    def __init__(self, workers):
+    def __init__(self, *module, workers):
         pass
 
     def __enter__(self):
@@ -100,3 +101,16 @@ def test_a_failure_costs_only_its_own_figure_and_is_not_averaged_away(script):
     assert old["variants"]["original"]["samples_us"] == [[100, 100, 100]]
     with pytest.raises(SystemExit, match="broken static ours: not timed"):
         script("chart", "timed.json", "--variants", "ours")
+
+
+def test_only_stored_engines_are_timed(script):
+    script("speed", "prepare", "work", "--models", "old,new", "--variant", "lifted=--force --passes conv1d-to-conv2d")
+    stored_engines = importlib.import_module("stored_engines")
+    original = Path("work/static/old/original.onnx")
+    Path("work/engines").mkdir()
+    stored_engines.engine_path(Path("work"), hashlib.sha256(original.read_bytes()).hexdigest()).write_bytes(b"engine")
+    assert stored_engines.load(original) == b"engine"
+    script("speed", "time", "work", "timed.json", "--models", "old,new", "--stored", "--builders", "3")
+    result = json.loads(Path("timed.json").read_text())
+    assert [(row["model"], list(row["variants"])) for row in result["rows"]] == [("old", ["original"])]
+    assert result["method"]["builders"] == 3

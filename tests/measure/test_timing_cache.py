@@ -1,5 +1,8 @@
 """The timing cache's file, with a stand-in for TensorRT's object: a set of words."""
 
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from rewriter.measure.timing_cache import CacheFile, TimingCache
@@ -14,12 +17,16 @@ class Words(set):
 
 
 class Config:
+    """As Polygraphy makes it."""
+
+    def __init__(self, path):
+        self.cache = Words(Path(path).read_bytes().split() if path else ())
+
     def create_timing_cache(self, data):
         return Words(data.split())
 
-    def set_timing_cache(self, cache, ignore_mismatch):
-        self.cache = cache
-        return b"foreign" not in cache
+    def get_timing_cache(self):
+        return None if b"foreign" in self.cache and len(self.cache) > 1 else self.cache
 
 
 @pytest.fixture(autouse=True)
@@ -28,12 +35,15 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def build(word, gpu="A/B 100", version="8.6.0"):
-    """One build in a new process. Returns what it found in the cache."""
-    config = Config()
-    with TimingCache(gpu, version).used_by(config):
-        found = set(config.cache)
-        config.cache.add(word)
+def build(word, gpu="A/B 100", version="8.6.0", meanwhile=lambda: None):
+    """Returns what the build found in the cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        cache = TimingCache(CacheFile(gpu, version), Path(folder))
+        config = Config(cache.copy)
+    found = set(config.cache)
+    config.cache.add(word)
+    meanwhile()
+    cache.store(config)
     return found
 
 
@@ -44,10 +54,7 @@ def test_each_gpu_and_version_has_a_cache_that_outlives_the_process(home):
 
 
 def test_overlapping_builds_lose_nothing():
-    config = Config()
-    with TimingCache("A/B 100", "8.6.0").used_by(config):
-        build(b"quick")
-        config.cache.add(b"slow")
+    build(b"slow", meanwhile=lambda: build(b"quick"))
     assert build(b"next") == {b"quick", b"slow"}
 
 
@@ -60,8 +67,9 @@ def test_a_damaged_file_is_replaced(damage):
     assert build(b"next") == {b"pool"}
 
 
-def test_a_cache_that_tensorrt_rejects_is_not_used():
+def test_a_cache_that_tensorrt_rejects_is_dropped():
     build(b"foreign")
+    build(b"rejected")
     assert build(b"conv") == set()
 
 
