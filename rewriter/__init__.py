@@ -9,12 +9,14 @@ import importlib
 import os
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
 
 from rewriter.errors import InputError, MeasureError, NotEquivalentError, PassError, RewriterError, UnverifiedError
 from rewriter.version import __version__
 
+TYPE_CHECKING = False  # importing `typing` would widen the moment in which Ctrl-C gives a traceback
 if TYPE_CHECKING:
+    from typing import Any
+
     from rewriter.api.check import check
     from rewriter.api.optimize import optimize
     from rewriter.api.result import Result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -40,6 +39,8 @@ class MeasureError(RewriterError):
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name outside a known set, suggesting the nearest one."""
+    import difflib  # here, so that the command starts sooner
+
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     hint = f"did you mean '{nearest[0]}'? " if nearest else ""

@@ -20,6 +20,7 @@ class _Judged:
     number: int  # of the candidate, in its site
     verdict: Verdict
     removed: frozenset[Node]
+    closed: frozenset[Node]  # those of them that other rewrites can no longer serve afterwards
 
     @property
     def merit(self) -> tuple[bool, tuple[float, ...]]:
@@ -41,6 +42,12 @@ def _surroundings(scope: Scope, nodes: Collection[Node]) -> list[object]:
     earlier = [scope.producer(maker.input(0)) for maker in makers if maker]
     shared = [len(scope.readers.get(name, ())) for node in nodes for name in node.inputs]
     return [makers, earlier, shared, [scope.consumers(name) for node in nodes for name in node.outputs]]
+
+
+def _closed(change: Change) -> frozenset[Node]:
+    """A node stays open to other rewrites if an operator of its type takes its place, and has no mark."""
+    successors = set() if change.traits.marks else {node.op for node in change.added}
+    return frozenset(node for node in change.removed if node.op not in successors and node.op != "Constant")
 
 
 def _identity(site: Site) -> object:
@@ -88,7 +95,7 @@ class _ByCost:
                 continue
             verdict = self._judge(change)
             touched.update(dict.fromkeys([*change.removed, *verdict.context]))
-            ranked.append(_Judged(number, verdict, change.gone))
+            ranked.append(_Judged(number, verdict, change.gone, _closed(change)))
             ranked.sort(key=lambda each: each.merit, reverse=True)
             if ranked[0].number == number:  # changes are large, so only one is kept
                 whole = {} if change.is_sketch else {number: change}
@@ -101,15 +108,15 @@ class _ByCost:
 
         The better goes first. The other is offered again in the next round, and is applied then if it still pays.
         """
-        if own.verdict.gain_us <= 0 or own.verdict.code != "pays":
+        if not own.closed or own.verdict.gain_us <= 0 or own.verdict.code != "pays":
             return None
-        for rivals in site.rivals(own.removed):
+        for rivals in site.rivals(own.closed):
             offers = [(ranked[0], rival) for rival in rivals if (ranked := self._ranked(rival)[0])]
             offers.sort(key=lambda offer: -offer[0].verdict.gain_us)
             taken: set[Node] = set()
             gain, best = 0.0, ""
             for offer, rival in offers:
-                if offer.verdict.pays and not offer.removed.isdisjoint(own.removed) and offer.removed.isdisjoint(taken):
+                if offer.verdict.pays and not offer.removed.isdisjoint(own.closed) and offer.removed.isdisjoint(taken):
                     taken |= offer.removed
                     gain += offer.verdict.gain_us
                     best = best or rival.pass_name

@@ -28,6 +28,7 @@ _LAUNCH_US, _COPY_LAUNCH_US = 2.0, 3.0
 _MASK_US = 15.0  # to spread out the condition of a Where, which TensorRT does at run time
 _UNIT_AXIS = 1.4  # how much slower a shuffle is with a last axis of size 1
 _POSITION_US = 0.05  # a global pool walks the positions of a packed tensor one by one
+_LONGEST_WALK_US = 25.0  # beyond this, a reformat and a linear pool are plainly faster, and TensorRT picks them
 _COPY_DOUBT = 0.25  # the share by which new copies may take longer than estimated
 _LAYER_DOUBT_US = 3.0  # a small layer that TensorRT runs in FP32 takes this much longer
 _LEAST_GAIN_US = 1.0
@@ -119,7 +120,7 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
         return Work.OTHER, _LAUNCH_US + (sum(reads) + written) * _STREAM
     if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
         walked = math.prod((side.sample(node.inputs[0]) or ())[2:]) if packed else 0
-        return Work.OTHER, _LAUNCH_US + max(sum(reads) * 2 * _STREAM, walked * _POSITION_US)
+        return Work.OTHER, _LAUNCH_US + max(sum(reads) * 2 * _STREAM, min(walked * _POSITION_US, _LONGEST_WALK_US))
     if node.op == "Concat":
         return Work.COPIES, _concat_us(layouts, node, scale)
     if node.op in ("Slice", "Split"):
