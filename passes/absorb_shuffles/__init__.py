@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
 from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, counted, operators, round_up
 
+from ..common.traits import only_on_classic
 from ..merge_siblings import KEPT_APART
 from . import lanes
 from .families import Analysis, Family
@@ -21,7 +23,14 @@ _SLACK = 4  # see Form.slack; without a limit, the work of a chain of units woul
 class AbsorbShuffles(Pass):
     summary = "Absorb channel shuffles, Gathers, Splits and Slices into the weights of the convolutions around them"
     order = 4
-    traits = Traits(marks=(KEPT_APART,))
+    traits = Traits(marks=(KEPT_APART,), margin=0.05)
+    traits_by_kind = MappingProxyType(
+        {
+            "cuts": only_on_classic(Traits(marks=(KEPT_APART,))),
+            "joined": only_on_classic(traits),
+            "growing": replace(traits, proven_on=(), doubt="nested Concats may each cost a copy"),
+        }
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op in operators.CONVOLUTIONS for node in graph.nodes):
@@ -49,10 +58,15 @@ def _mixers(analysis: Analysis, families: Sequence[Family]) -> list[Node]:
     return [node for family in families for node in (*family.heads, *family.readers) if node in analysis.mixers]
 
 
+def _reorders(region: Sequence[Node]) -> bool:
+    """Whether it has a shuffle or a Gather, and not only cuts."""
+    return any(node.op in ("Reshape", "Gather") for node in region)
+
+
 def _has_weights(analysis: Analysis, region: Sequence[Node]) -> bool:
     """A shuffle or a Gather beside a convolution may also become a convolution itself. A cut is cheaper left."""
     families = _families(analysis, region)
-    if not any(node.op in ("Reshape", "Gather") for node in region):
+    if not _reorders(region):
         families = [family for family in families if not family.pinned]
     return bool(_mixers(analysis, families))
 
@@ -122,4 +136,10 @@ def _candidates(
             branches = [node for bypass in form.bypasses.values() for node in bypass.branch]
             nodes = list(dict.fromkeys([*selecting, *form.nodes, *branches]))
             summary = f"absorb {counted(len(own), 'channel selection')} into the weights{_SUMMARIES[name]}"
-            yield Candidate(nodes, partial(build, analysis, form), summary, {"form": name, "multiple": multiple})
+            yield Candidate(
+                nodes,
+                partial(build, analysis, form),
+                summary,
+                {"form": name, "multiple": multiple},
+                name if _reorders(region) else "cuts",
+            )

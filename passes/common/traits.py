@@ -12,3 +12,7 @@ SCALED = "scaled"  # the node's weights have absorbed a scale and a shift
 
 def only_on_rtx(traits: Traits) -> Traits:
     return replace(traits, proven_on=("tensorrt-rtx",), doubt="it was only seen to win under TensorRT for RTX")
+
+
+def only_on_classic(traits: Traits) -> Traits:
+    return replace(traits, proven_on=("tensorrt",), doubt="it was not seen to win under TensorRT for RTX")

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from rewriter.graph.draft import Refused
 from rewriter.graph.node import Node
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph
@@ -134,8 +135,10 @@ class Carrier:
     def close(self) -> None:
         """Give all readers outside the region their original tensors, and remove the old nodes."""
         graph = self.edit.graph
-        for node in self._nodes:
-            for name in filter(None, node.outputs):
-                if graph.is_output(name) or any(reader not in self._nodes for reader in graph.consumers(name)):
-                    self.edit.replace(name, self.plain(name))
+        results = [name for node in self._nodes for name in node.outputs if name]
+        seen = [n for n in results if graph.is_output(n) or any(r not in self._nodes for r in graph.consumers(n))]
+        if not seen:
+            raise Refused("unused", "nothing reads what these nodes compute")
+        for name in seen:
+            self.edit.replace(name, self.plain(name))
         self.edit.remove(self._nodes)

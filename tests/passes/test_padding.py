@@ -136,3 +136,11 @@ def test_groups_that_cannot_follow_a_concat_keep_their_inputs():
     for after in found:
         oracle.assert_equivalent(net.model(y), after, net.feeds())
         assert oracle.weight_shapes(after)[2][1] == 3
+
+
+def test_layers_that_lead_nowhere_are_not_padded():
+    net = Net()
+    x = net.input(1, 8, 6, 6)
+    net.op("Relu", net.conv(x, 5))
+    model = net.model(net.conv(x, 8))
+    assert oracle.forced(model, PASS) == model
