@@ -22,10 +22,9 @@ _DEFAULTS = Settings()
 # The settings that a suggested command repeats.
 _OF_THE_TARGET = ("target", "precision", "tensorrt_version", "dla_limits")
 _OF_A_MEASUREMENT = ("precision", "shapes", "inputs", "plugins", "trtexec")
-_OF_A_REWRITING = (
-    *(*_OF_THE_TARGET, "passes", "skip", "multiple", "shapes", "static", "outputs", "inputs"),
-    *("rtol", "atol", "constant_weights", "to_fp16", "force", "tune", "plugins", "trtexec"),
-)
+_OF_THE_MODEL = ("shapes", "static", "outputs", "constant_weights", "to_fp16")
+_OF_THE_CHOICE = ("passes", "skip", "multiple", "force", "tune", "plugins", "trtexec")
+_OF_A_REWRITING = (*_OF_THE_TARGET, *_OF_THE_MODEL, "inputs", "rtol", "atol", *_OF_THE_CHOICE)
 _FLAGS = {"shapes": "--shape", "dla_limits": "--dla-limit"}
 
 

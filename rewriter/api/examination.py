@@ -25,11 +25,9 @@ from rewriter.targets.dla.rules import RULES, Obstacle
 from rewriter.targets.dla.target import DlaJudge
 from rewriter.text import counted
 
-CODES = (
-    *("assumed-shape", "lfs-pointer", "opset", "outputs", "static", "worth-tuning"),
-    *(parsing.CODE, tracking.CODE, unlocking.CODE, *demands.CODES, *blockers.CODES),
-    *(*explain.LOG_CODES, *(f"dla-{code}" for code in RULES)),
-)
+_OWN_CODES = ("assumed-shape", "lfs-pointer", "opset", "outputs", "static", "worth-tuning")
+_DLA_CODES = (*demands.CODES, *explain.LOG_CODES, *(f"dla-{code}" for code in RULES))
+CODES = (*_OWN_CODES, *_DLA_CODES, *blockers.CODES, parsing.CODE, tracking.CODE, unlocking.CODE)
 
 
 def read_log(settings: Settings) -> BuildLog | None:

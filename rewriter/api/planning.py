@@ -42,10 +42,8 @@ def recorded(settings: Settings, model: Model) -> dict[str, Any]:
 
 def overridden(asked: Settings, plan: Recording) -> list[str]:
     """The settings that were given, and that the plan decides otherwise."""
-    differing = [
-        key for key in _DECIDED if getattr(asked, key) not in (getattr(_DEFAULTS, key), plan.settings.get(key))
-    ]
-    return [key for key in differing if getattr(asked, key)]
+    given = {key: getattr(asked, key) for key in _DECIDED if getattr(asked, key)}
+    return [key for key, value in given.items() if value not in (getattr(_DEFAULTS, key), plan.settings.get(key))]
 
 
 def replaying(asked: Settings, plan: Recording) -> Settings:

@@ -18,7 +18,8 @@ def _verdict(result: Record) -> str:
     if errors:
         return counted(len(errors), "error")
     if result["dla"] and (share := result["dla"]["flops_share"]) < _LITTLE:
-        return f"passed, but {f'only {percent(share)}' if share else 'none'} of its FLOPs is predicted on the DLA"
+        amount = f"only {percent(share)}" if share else "none"
+        return f"passed, but {amount} of its FLOPs is predicted on the DLA"
     if any(finding["code"] == "worth-tuning" for finding in result["findings"]):
         return "passed, but it is worth tuning"
     return "passed"

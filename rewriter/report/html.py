@@ -19,6 +19,12 @@ def _card(value: object, caption: str, tone: str = "neutral") -> Markup:
     return tag(f"div.card.{tone}", tag("strong", value), tag("span", caption))
 
 
+def _tone(speedup: Record) -> str:
+    if speedup["low"] > 1:
+        return "good"
+    return "bad" if speedup["high"] < 1 else "neutral"
+
+
 def _effect_cards(report: Record) -> list[Markup]:
     if placements := outcome.placements(report):
         before, after = placements
@@ -30,9 +36,8 @@ def _effect_cards(report: Record) -> list[Markup]:
             _card(after["subgraphs"], f"DLA subgraphs, predicted; {before['subgraphs']} before"),
         ]
     if speedup := outcome.measured_speedup(report):
-        tone = "good" if speedup["low"] > 1 else "bad" if speedup["high"] < 1 else "neutral"
         times = " to ".join(map(html_bench.duration, report["benchmark"]["runs"][0]["median_us"]))
-        return [_card(f"{speedup['value']:.2f}x", f"measured: {times}", tone)]
+        return [_card(f"{speedup['value']:.2f}x", f"measured: {times}", _tone(speedup))]
     estimate = outcome.estimated_speedup(report["estimate"])
     if estimate is None or report["tuning"] or not report["rewrites"]:
         return []
@@ -42,13 +47,11 @@ def _effect_cards(report: Record) -> list[Markup]:
 def _cards(report: Record) -> Markup:
     count, verification = len(report["rewrites"]), report["verification"]
     verdict = verification["outcome"] if verification else "not verified"
-    return tag(
-        "div.cards",
-        *([_card("blocked", "TensorRT cannot build it", "bad")] if outcome.blocked_line(report) else []),
-        *_effect_cards(report),
-        _card(count, "rewrite applied" if count == 1 else "rewrites applied"),
-        _card(verdict, "verification", "good" if verdict == "equivalent" else "bad"),
-    )
+    cards = [_card("blocked", "TensorRT cannot build it", "bad")] if outcome.blocked_line(report) else []
+    cards += _effect_cards(report)
+    cards.append(_card(count, "rewrite applied" if count == 1 else "rewrites applied"))
+    cards.append(_card(verdict, "verification", "good" if verdict == "equivalent" else "bad"))
+    return tag("div.cards", *cards)
 
 
 def _changes(report: Record) -> Markup:
@@ -106,10 +109,11 @@ def _rewrites(report: Record) -> Markup:
 
 
 def _remark(remark: Record) -> Markup:
-    tone = "applied" if remark["kind"] == "applied" else "missed" if outcome.is_open(remark) else "refused"
-    label = {"applied": "applied", "missed": "open", "refused": "left"}[tone]
+    label = "open" if outcome.is_open(remark) else "left"
+    if remark["kind"] == "applied":
+        label = "applied"
     text = join([tag("b", remark["pass"]), " ", remark["message"], " ", tag("code.muted", f"[{remark['code']}]")])
-    return tag("div.remark", tag(f"span.chip.{tone}", label), tag("span", text))
+    return tag("div.remark", tag(f"span.chip.{label}", label), tag("span", text))
 
 
 def _matters(remark: Record) -> bool:
