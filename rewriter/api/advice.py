@@ -72,15 +72,18 @@ def _optimize(source: str, output: str, settings: Settings) -> str:
     return _command("optimize", [source, "-o", output], settings, _OF_A_REWRITING)
 
 
-def _improved(run: Run, findings: Collection[Finding]) -> tuple[Settings, list[str]]:
-    """The settings that would give a better result, and a phrase for each difference."""
+def _improved(run: Run, codes: Collection[str]) -> tuple[Settings, list[str]]:
+    """The settings that would mend what the `codes` stand for, and a phrase for each difference."""
     settings, reasons = replace(run.settings, precision=run.given_precision), []
     if run.assumed:
         settings = replace(settings, shapes=shape_sets(run.model, settings.shapes))
         reasons.append("with your real sizes in place of the assumed ones")
-    if any(finding.code == unlocking.CODE for finding in findings) and not settings.constant_weights:
+    if unlocking.CODE in codes and not settings.constant_weights:
         settings = replace(settings, constant_weights=True)
         reasons.append("with its weights made constant")
+    if "dla-strong-types" in codes and not settings.to_fp16:
+        settings = replace(settings, to_fp16=True)
+        reasons.append("converted to FP16, which is lossy")
     is_dynamic = any(info.static is None for info in real_inputs(run.model).values())
     if isinstance(run.judge, DlaJudge) and is_dynamic:
         settings = replace(settings, static=True, shapes=shape_sets(run.model, settings.shapes)[:1])
@@ -95,7 +98,7 @@ def _tuning(run: Run, source: str, output: str, settings: Settings) -> list[Advi
 
 
 def _dla_build(judge: DlaJudge, model: str, settings: Settings) -> list[Advice]:
-    types = ["--fp16"]
+    types = [] if judge.hardware.strongly_typed else ["--fp16"]
     if types and judge.target.precision == "int8":
         types.append("--int8")
     build = shlex.join(["trtexec", f"--onnx={model}", "--useDLACore=0", "--allowGPUFallback", *types, "--verbose"])
@@ -103,19 +106,34 @@ def _dla_build(judge: DlaJudge, model: str, settings: Settings) -> list[Advice]:
     return [Advice("build it on the device", f"{build} > build.log 2>&1"), Advice("compare with the prediction", check)]
 
 
+def _cut(names: list[str], model: str, settings: Settings) -> list[Advice]:
+    if not names:
+        return []
+    operands = [model, "-o", f"{os.path.splitext(model)[0]}.cut.onnx"]
+    command = _command("optimize", operands, replace(settings, outputs=names), (*_OF_THE_TARGET, "outputs"))
+    return [Advice("or, to need no GPU, cut off the end and compute that yourself", command)]
+
+
 def after_optimize(run: Run) -> list[Advice]:
     """Nothing, unless both the model and the output are files."""
     if run.source is None or run.settings.output is None:
         return []
     source, output = _operand(run.source), _operand(run.settings.output)
-    settings, reasons = _improved(run, run.facts.findings)
+    dla = run.facts.sections.get("dla")
+    codes = {finding.code for finding in run.facts.findings}
+    if dla:
+        codes.update(why["code"] for node in dla["fallback_nodes"][-1] for why in node["reasons"])
+    settings, reasons = _improved(run, codes)
     advice = []
     if reasons and run.plan is None:
         advice.append(Advice(f"rewrite it again, {' and '.join(reasons)}", _optimize(source, output, settings)))
     if not run.builds:
         return advice
-    if isinstance(run.judge, DlaJudge):
-        return advice or _dla_build(run.judge, output, settings)
+    if dla and isinstance(run.judge, DlaJudge):
+        return advice or [
+            *_dla_build(run.judge, output, settings),
+            *_cut(dla["suggested_outputs"][-1], output, settings),
+        ]
     is_comparable = run.output.changed and not settings.outputs and not is_same_file(source, output)
     if not settings.bench and is_comparable and not needed_repairs(run):
         advice.append(Advice("measure the speedup", _command("bench", [source, output], settings, _OF_A_MEASUREMENT)))
@@ -130,7 +148,7 @@ def after_check(run: Run, findings: Collection[Finding]) -> list[Advice]:
         return []
     source, suffix = _operand(run.source), "dla" if isinstance(run.judge, DlaJudge) else "fast"
     output = _operand(f"{Path(source).stem}.{suffix}.onnx")
-    settings, reasons = _improved(run, findings)
+    settings, reasons = _improved(run, {finding.code for finding in findings})
     advice = []
     if reasons or any(finding.fixable and finding.severity == "error" for finding in findings):
         why = ", ".join(["rewrite and verify it", *reasons])

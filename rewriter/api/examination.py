@@ -36,7 +36,7 @@ def read_log(settings: Settings) -> BuildLog | None:
     if not is_dla(settings.target):
         raise InputError("--trtexec-log explains DLA fallbacks; give --target orin-dla or xavier-dla")
     log = build_log.parse(read_text(path, "replace"))
-    if not log.has_sections and not log.refused:
+    if not log.says_anything:
         raise InputError(
             f"{path} says nothing of layers on a DLA; build with --useDLACore=0 --allowGPUFallback --verbose"
         )
@@ -91,7 +91,7 @@ def of_the_rewrites(
     summary = None
     if before is not None and isinstance(run.judge, DlaJudge):
         after = place(run.model, run.judge.hardware) if run.outcome.steps else before
-        found += explain.fallbacks(before, after, rewrites)
+        found += [*explain.fallbacks(before, after, rewrites), *explain.overall(before, after)]
         found += demands.unmet(run.settings, explain.totals(before), explain.totals(after))
         if log is not None:
             found += explain.against_log(before, log, discovery.repairers(run.passes))

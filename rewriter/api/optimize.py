@@ -80,15 +80,14 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
     if settings.tune:
         stages.tune(run)
     rewrite(run, keep_cutouts=settings.verify)
-    stages.survey(run)
     run.facts.sections["estimate"] = estimate(run, before_us)
     run.facts.steps = run.outcome.steps
-    run.facts.notes += run.judge.notes(run.model, run.outcome.traits)
     if settings.verify:
         stages.verify(run)
     if settings.to_fp16:
         stages.convert_to_fp16(run)
     parsing.require_parsing(run)
+    stages.survey(run)
     stages.list_conversions(run)
     stages.review(run)
     if settings.bench:

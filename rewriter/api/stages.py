@@ -13,6 +13,7 @@ from rewriter.graph.model import Model
 from rewriter.graph.node import id_of, origins_of
 from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.opsets import conversion_note
+from rewriter.graph.sampling import assume
 from rewriter.report.records import Finding
 from rewriter.targets import blockers
 from rewriter.text import counted
@@ -33,7 +34,7 @@ def read_inputs(run: Run) -> None:
 
 
 def survey(run: Run) -> None:
-    """Add the model as it is now to the report's columns. It is called before the rewriting, and after."""
+    """Add the output as it is now to the report's columns. It is called before the rewriting, and after."""
     facts = run.facts
     if not facts.counts:
         facts.layers = {
@@ -42,9 +43,9 @@ def survey(run: Run) -> None:
             for node in scope.nodes
             if origins_of(node)
         }
-    for key, count in _counts(run.model).items():
+    for key, count in _counts(run.output).items():
         facts.counts.setdefault(key, []).append(count)
-    for key, value in (run.judge.placement(run.model) or {}).items():
+    for key, value in (run.judge.placement(run.output) or {}).items():
         facts.sections.setdefault("dla", {}).setdefault(key, []).append(value)
 
 
@@ -74,6 +75,7 @@ def review(run: Run) -> None:
         facts.findings += demands.unmet(run.settings, placement, placement)
     facts.findings += unlocking.constant_weights_hint(run)
     facts.findings.sort(key=lambda finding: finding.severity)
+    facts.notes += run.judge.notes(run.output, run.outcome.traits)
     if note := conversion_note(run.output):
         facts.notes.append(note)
 
@@ -122,7 +124,9 @@ def convert_to_fp16(run: Run) -> None:
     from rewriter.verify.halving import halved
 
     run.output, notes = halved(run.model, _request(run), run.settings.verify)
-    run.output.unconverted = run.model.unconverted
+    if run.output is not run.model:
+        run.output.unconverted = run.model.unconverted
+        assume(run.output, run.settings.shapes)
     run.facts.notes += notes
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib.resources import files
 
-from rewriter.report import html_bench, outcome
+from rewriter.report import html_bench, html_dla, outcome
 from rewriter.report.markup import SHOWN, Markup, folded, join, section, table, tag
 from rewriter.report.outcome import Record
 from rewriter.report.terminal import percent
@@ -151,6 +151,7 @@ def render(report: Record) -> str:
         tag("div.pair", _changes(report), _left(report)),
         _next(report["next"]) if report["next"] else "",
         *(tag("p.note", note) for note in outcome.notes(report)),
+        *html_dla.sections(report),
         *html_bench.sections(report),
         tag("div.pair", _comparison(report), _verification(report)),
         _rewrites(report) if report["rewrites"] else "",

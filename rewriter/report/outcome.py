@@ -138,7 +138,7 @@ def sentence(finding: Record, whole: bool = True) -> str:
 
 def left_lines(report: Record) -> list[str]:
     """What still slows the model, beside the findings."""
-    lines = [fallback_line(each.get("fallback_nodes", ())) for each in placements(report)[1:]]
+    lines = [fallback_line(each["fallback_nodes"]) for each in placements(report)[1:]]
     lines += [slowest_line(report["estimate"]), *open_lines(report["remarks"])]
     return [line for line in lines if line]
 
@@ -170,5 +170,7 @@ def written_line(report: Record) -> str:
     written = report["written"]
     if not written:
         return ""
-    data = f", which needs {', '.join(written['data'])} beside it" if written["data"] else ""
-    return f"wrote {written['model']}{data}"
+    if not (data := written["data"]):
+        return f"wrote {written['model']}"
+    needed = counted(len(data), "data file") if data[1:] else data[0]
+    return f"wrote {written['model']}, which needs {needed} beside it"

@@ -60,7 +60,7 @@ def _remarks(remarks: Sequence[Record], verbose: bool) -> str:
 
 
 def _fallbacks(report: Record) -> str:
-    nodes = [node for placement in outcome.placements(report)[1:] for node in placement.get("fallback_nodes", ())]
+    nodes = [node for placement in outcome.placements(report)[1:] for node in placement["fallback_nodes"]]
     rows = [[node["node"], node["op"], "; ".join(why["message"] for why in node["reasons"])] for node in nodes]
     return table(["on the GPU (predicted)", "operator", "why"], rows) if rows else ""
 

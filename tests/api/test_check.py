@@ -65,14 +65,13 @@ def test_it_goes_on_after_a_bad_file_and_skips_a_pointer(capsys):
     assert [finding["code"] for finding in pointer["findings"]] == ["lfs-pointer"]
     assert [(f["code"], f["node"], f["basis"]) for f in model["findings"] if f["severity"] == "error"] == [
         ("dla-global-pool", "pool", "documented"),
-        ("dla-matmul", "fc", "inferred"),
     ]
     assert model["dla"]["optimized"] == {"flops_share": 1, "subgraphs": 1, "fallbacks": 0}
 
 
 def test_a_name_cannot_forge_an_annotation(capsys):
     Path("erf.onnx").rename("a,b.onnx")
-    assert main(["check", "a,b.onnx", "--format", "github", *DLA]) == 0
+    assert main(["check", "a,b.onnx", "--format", "github", "--ignore", "dla-unused", *DLA]) == 0
     first, summary = capsys.readouterr().out.splitlines()
     assert first.startswith("::notice file=a%2Cb.onnx,title=dla-operator::a,b%25\\n")
     assert summary.startswith("::notice ")
@@ -81,7 +80,7 @@ def test_a_name_cannot_forge_an_annotation(capsys):
 def test_fix_rewrites_only_what_needs_it():
     untouched = Path("erf.onnx").stat().st_mtime_ns
     assert main(["check", "--fix", "resnet.onnx", "erf.onnx", *DLA]) == 1
-    assert "Gemm" not in ops(onnx.load("resnet.onnx"))
+    assert "GlobalAveragePool" not in ops(onnx.load("resnet.onnx"))
     assert Path("erf.onnx").stat().st_mtime_ns == untouched
     assert main(["check", "--fix", "resnet.onnx", "erf.onnx", *DLA]) == 0
 

@@ -34,4 +34,4 @@ def test_try_repo(tmp_path):
     assert "files were modified" not in checked
     assert "files were modified" in fixed
     assert "My Model.ONNX: passed" in fixed
-    assert "Gemm" not in ops(onnx.load(project / "My Model.ONNX", format="protobuf"))
+    assert "GlobalAveragePool" not in ops(onnx.load(project / "My Model.ONNX", format="protobuf"))

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import onnx
 import pytest
+from dla_models import Net as DlaNet
 from nets import Net
 from samples import FLAGS, command, ragged, write
-from test_html import Page
+from test_html import HOSTILE, Page
 
 import rewriter
 from rewriter.pass_api import Candidate, Pass, Traits
@@ -89,6 +90,38 @@ def test_check_says_when_tuning_is_worth_it():
     assert str(rewriter.check(path, passes=[Doubtful()], ignore=["worth-tuning"])).splitlines()[0] == "m.onnx: passed"
 
 
+def test_a_model_that_is_wholly_off_the_dla_does_not_just_pass(capsys):
+    net = Net()
+    weights = net.quantized_weight((32, 32, 1, 1), stored=False)
+    path = write(net.model(net.op("Conv", net.qdq(net.input(1, 32, 8, 8)), weights)), "m.onnx")
+    status, printed, _ = command(capsys, "check", path, *DLA)
+    assert status == 0 and printed.splitlines()[0] == "m.onnx: passed, but none of its FLOPs is predicted on the DLA"
+    assert "--calibration-cache" in "".join(printed.splitlines()[:8])
+
+
+def test_the_page_draws_the_partition_and_lists_every_fallback():
+    net = DlaNet(1, 32, 32, 32)
+    x = net.conv("x", 32, 32, 3, 3)
+    for i in range(20):
+        x = net.op("Erf", x, name=f"{HOSTILE}{i}")
+    net.conv(x, 32, 32, 3, 3)
+    report = rewriter.optimize(net.model(), target="orin-dla", verify=False).report
+    page = Page(report.to_dict())
+    assert page.text.count("DLA 1|") == page.text.count("GPU|20 nodes|") == page.text.count("DLA 2|") == 2
+    assert page.text.count("[dla-operator]|") >= 20 and page.text.count("<script>alert(1)") == 20
+    assert "script" not in page.tags and "on the GPU: 20 Erf [dla-operator]" in str(report)
+
+
+def test_check_suggests_a_cut_that_needs_no_gpu(capsys):
+    net = DlaNet(1, 32, 32, 32)
+    net.op("Erf", net.conv("x", 32, 32, 3, 3))
+    [cut] = [each for each in rewriter.check(net.model(), target="orin-dla").findings if each.code == "dla-outputs"]
+    flags = shlex.split(cut.fix)[1:]
+    printed = command(capsys, "optimize", write(net.model(), "m.onnx"), "-o", "o.onnx", *DLA, *flags)[1]
+    assert "1 DLA subgraph, 0 nodes on the GPU" in printed
+    assert [node.op_type for node in onnx.load("o.onnx").graph.node] == ["Conv"]
+
+
 def test_the_data_file_is_named(capsys):
     printed = command(capsys, "optimize", write(ragged(), "m.onnx", True), "-o", "o.onnx", *FLAGS)[1]
     [data] = Path().glob("o.onnx.*.data")
@@ -129,3 +162,13 @@ def test_what_flags_changed_is_part_of_the_outcome():
     lines = str(result.report).splitlines()
     assert [line.split()[0] for line in lines[1:4]] == ["--outputs", "--static", "--to-fp16"]
     assert "freeze x:1x16x8" in lines[2] and "unchanged" not in str(result.report)
+
+
+def test_the_placement_is_that_of_the_converted_model(capsys):
+    net = DlaNet(1, 32, 32, 32)
+    net.conv("x", 32, 32, 3, 3)
+    run = "optimize", write(net.model(), "m.onnx"), "-o", "o.onnx", *DLA, "--tensorrt-version", "11.4"
+    [again] = suggested(command(capsys, *run)[1])
+    status, printed, _ = command(capsys, *shlex.split(again)[1:], "--min-dla-share", "0.99")
+    assert "--to-fp16" in again and status == 0
+    assert "  trtexec --onnx=o.onnx --useDLACore=0 --allowGPUFallback --verbose > build.log 2>&1" in printed
