@@ -35,7 +35,7 @@ _MOST_ELEMENTS = 20_000
 _BATCH = 500  # models that one process of TensorRT's parser is given
 _TARGETS = ("tensorrt", "tensorrt", "tensorrt-rtx", "orin-dla", "orin-dla", "xavier-dla")
 _LOW_LIMITS = {"cbuf_bank_bytes": 128, "channels": 8, "kernel": 3, "pad": 1, "pool_window": 2}  # for small layers
-_COMPUTED_WEIGHTS = {FP32: oracle.TOLERANCE, FP16: 1e-2, BF16: 8e-2}  # the error, as they are rounded to their type
+_COMPUTED_WEIGHTS = {FP32: oracle.TOLERANCE, FP16: 5e-3, BF16: 4e-2}  # ten roundings in their type
 _MOVES = [name for name in vars(Grower) if not name.startswith("_")] + ["conv"] * 6 + ["same_conv"] * 5
 _MOVES += ["unary", "binary", "with_constant", "reshape", "concat", "shared_weights", "pooling", "pooling", "pooling"]
 _PATTERNS = [name for name in vars(Patterns) if not name.startswith("_")]
@@ -103,6 +103,16 @@ def _is_on_an_edge(model, feed, expected, error, size):
     return any(oracle.difference(expected, outputs) > error / 2 for outputs in oracle.run(model, nudged))
 
 
+def _has_new_weights(before, after):
+    """Whether a rewrite computed values, which it had to round, and did not only move them."""
+
+    def values(model):
+        arrays = [a.astype(np.float64).ravel() for a in oracle.stored(model).values() if a.dtype.kind not in "iub"]
+        return np.abs(np.concatenate([[0, 1], *arrays]))
+
+    return not np.isin(values(after), values(before)).all()
+
+
 @functools.cache
 def _all_passes():
     return tuple(discovery.select(None))
@@ -139,7 +149,7 @@ def trial(seed, applied=None):
         again = oracle.rewrite(after, *passes, **settings)[1].steps
         assert not again, f"a second run applies {again[0].pass_name} after {where}"
     only_moves_weights = set(used) <= set(oracle.GPU_PASSES)
-    tolerance = oracle.TOLERANCE if only_moves_weights else _COMPUTED_WEIGHTS[net.dtype]
+    tolerance = _COMPUTED_WEIGHTS[net.dtype] if _has_new_weights(before, after) else oracle.TOLERANCE
     oracle.assert_well_formed(before, after)
     assert bool(outcome.steps) == (after != before)
     for feed, expected, actual in zip(feeds, references, oracle.run(after, feeds), strict=True):
@@ -152,14 +162,8 @@ def trial(seed, applied=None):
     return before, after
 
 
-def _is_misread(node):
-    """TensorRT's parser drops this padding, so it gives even the original another shape than ONNX does."""
-    return oracle.attribute(node, "auto_pad") == b"VALID" and any(oracle.attribute(node, "output_padding", []))
-
-
 def parser_errors(pairs, folder):
     """For each seed whose original TensorRT parses: its error on the rewritten model, or None."""
-    pairs = {seed: pair for seed, pair in pairs.items() if not any(map(_is_misread, oracle.nodes(pair[0])))}
     paths = [Path(folder) / f"{seed}-{side}.onnx" for seed in pairs for side in ("before", "after")]
     for path, model in zip(paths, (model for pair in pairs.values() for model in pair), strict=True):
         path.write_bytes(model.SerializeToString())

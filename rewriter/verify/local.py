@@ -25,7 +25,7 @@ from rewriter.verify.runtime import RunError, Runner, quiet
 from rewriter.verify.sizes import Size, Sizer, is_long_enough, least_length
 
 Sizes = dict[tuple[str, str], Info]  # every tensor of one run, by scope and name
-_MOST_SIZES = 14
+_MOST_SIZES = 18
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from rewriter.verify.steps import Replacement, Steps
 from rewriter.verify.variants import mended
 
 _AVERAGING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "BatchNormalization", "Resize"}
-_SHAKEN = operators.WEIGHTED | _AVERAGING | APPROXIMATED
+_SUMS = operators.WEIGHTED | {"STFT"}
+_SHAKEN = _SUMS | _AVERAGING | APPROXIMATED
 _NORMS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization", "Softmax"}
 # Their last bit can depend on an element's place, as vector and scalar code round differently.
 _INEXACT = APPROXIMATED | _NORMS | {"Exp", "Pow", "GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum"}
@@ -45,13 +46,13 @@ def jittered(size: float, seed: int, base: Replacement) -> Replacement:
     """
 
     def replace(graph: Scope, node: Node) -> list[NodeProto] | None:
-        dtype = _noisy_type(graph, node, operators.WEIGHTED | _INEXACT)
+        dtype = _noisy_type(graph, node, _SUMS | _INEXACT)
         if not dtype:
             return list(base(graph, node) or ())
         steps, data = Steps(node.outputs[0] + ":noise"), node.inputs[0]
         result = steps.cast(mended(graph, node, steps, data) or steps.copy(node, data))
         magnitude = steps.op("Min", steps.op("Abs", result), steps.constant(1e30))
-        if node.op in operators.WEIGHTED:
+        if node.op in _SUMS:
             magnitude = steps.op("ReduceMean", magnitude, keepdims=0)
         else:  # a whole number is exact, and may be a count
             fraction = steps.op("Sub", magnitude, steps.op("Floor", magnitude))
@@ -92,6 +93,9 @@ def shaken(size: float, seed: int, base: Replacement) -> Replacement:
 
         data = shake(node.inputs[0])
         result = mended(graph, node, steps, data) or steps.copy(node, data)
+        if node.op == "STFT":  # each bin has the rounding error of its whole frame, also one that is zero by symmetry
+            level = steps.op("ReduceMean", steps.op("Abs", steps.cast(result)), keepdims=0)
+            result = steps.op("Add", steps.cast(result), steps.op("Mul", level, steps.constant(size)))
         shake(result, APPROXIMATION if node.op in APPROXIMATED else 0.0)
         return steps.giving(node.outputs[0])
 

@@ -148,8 +148,10 @@ class Sizer:
 
     def guesses(self) -> Iterator[Sized]:
         """For a model that cannot be run: shapes at which its parts may run."""
-        for size in self.round_sizes():
-            yield self.shapes(next(self.odd_sizes(size)))
+        first, *longer = (size for size in self.round_sizes() if not size.only_last)
+        yield self.shapes(next(self.odd_sizes(first)))
+        yield self.shapes(first)
+        for size in longer:
             yield self.shapes(size)
 
 

@@ -162,3 +162,11 @@ def test_damage_anywhere_in_an_npz_gives_a_clean_error(tmp_path, method):
             except rewriter.InputError as error:
                 refused += "inputs.npz" in str(error)
     assert refused > len(whole) / 2
+
+
+def test_a_region_in_a_branch_that_needs_long_inputs_is_reached():
+    text = """(float[1,1,t] x) => (float[1,C,u] y) { top = ReduceMax<keepdims=0>(x)  never = Greater(top, large)
+        y = If(never) <then_branch = a () => (float[1,2,u] p) { p = Conv(x, w) },
+        else_branch = b () => (float[1,1,u] q) { q = Neg(x) }> }"""
+    result = rewriter.optimize(parsed(text, w=noise(2, 1, 1000), large=1e4), passes=["conv1d-to-conv2d"], force=True)
+    assert [step["evidence"] for step in result.report.to_dict()["rewrites"]] == [["region"]]
