@@ -87,7 +87,7 @@ def _improved(run: Run, codes: Collection[str]) -> tuple[Settings, list[str]]:
     is_dynamic = any(info.static is None for info in real_inputs(run.model).values())
     if isinstance(run.judge, DlaJudge) and is_dynamic:
         settings = replace(settings, static=True, shapes=shape_sets(run.model, settings.shapes)[:1])
-        reasons.append("frozen, as the DLA takes no dynamic dimension")
+        reasons.append("with static shapes, which the DLA needs")
     return settings, reasons
 
 
@@ -151,7 +151,7 @@ def after_check(run: Run, findings: Collection[Finding]) -> list[Advice]:
     settings, reasons = _improved(run, {finding.code for finding in findings})
     advice = []
     if reasons or any(finding.fixable and finding.severity == "error" for finding in findings):
-        why = ", ".join(["rewrite and verify it", *reasons])
+        why = f"rewrite it {' and '.join(reasons)}" if reasons else "rewrite and verify it"
         advice.append(Advice(why, _optimize(source, output, settings)))
     if any(finding.code == "worth-tuning" for finding in findings):
         advice += _tuning(run, source, output, settings)

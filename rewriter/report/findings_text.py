@@ -48,7 +48,10 @@ def as_text(result: Record, verbose: bool = False) -> str:
     """The verdict, the outlook and the next commands come first, and then the findings."""
     outlook = [*_placements(result), *_estimates(result), *advice_lines(result["next"])]
     lines = [f"{result['model']}: {_verdict(result)}", *(f"  {line}" for line in outlook)]
-    lines += finding_lines(result["findings"], verbose, f"{result['model']}: ")
+    shown = [each for each in result["findings"] if verbose or each["severity"] == "error" or not each["fixable"]]
+    lines += finding_lines(shown, verbose, f"{result['model']}: ")
+    if mended := len(result["findings"]) - len(shown):
+        lines.append(f"{result['model']}: note: the rewrites also settle {counted(mended, 'note')}; -v lists them")
     text = "\n".join(map(plain, lines))
     if not verbose or not result["dla"]:
         return text

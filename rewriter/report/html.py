@@ -28,12 +28,13 @@ def _tone(speedup: Record) -> str:
 def _effect_cards(report: Record) -> list[Markup]:
     if placements := outcome.placements(report):
         before, after = placements
+        subgraphs = "DLA subgraph" if after["subgraphs"] == 1 else "DLA subgraphs"
         return [
             _card(
                 percent(after["flops_share"]),
                 f"of FLOPs on the DLA, predicted; {percent(before['flops_share'])} before",
             ),
-            _card(after["subgraphs"], f"DLA subgraphs, predicted; {before['subgraphs']} before"),
+            _card(after["subgraphs"], f"{subgraphs}, predicted; {before['subgraphs']} before"),
         ]
     if speedup := outcome.measured_speedup(report):
         times = " to ".join(map(html_bench.duration, report["benchmark"]["runs"][0]["median_us"]))

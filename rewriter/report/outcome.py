@@ -18,6 +18,7 @@ _OPEN = {
     "dla-subgraph-limit": "would need more DLA subgraphs than the limit",
 }
 _LEAST_SHARE = 0.05  # of the time, for a kind of work to be named
+_KINDS = 3  # of operators, that are named for one reason
 _REASONS = 3  # for falling back, that are named
 
 
@@ -102,19 +103,33 @@ def effect_lines(report: Record) -> list[str]:
     return [f"predicted before: {before}", f"predicted after:  {after}"]
 
 
-def fallback_line(nodes: Sequence[Record]) -> str:
-    """The commonest reasons for falling back, each with the operators that it concerns."""
-    operators: dict[str, list[str]] = {}
-    for node in nodes:
-        operators.setdefault(node["reasons"][0]["code"], []).append(node["op"])
-    ranked = sorted(operators.items(), key=lambda item: -len(item[1]))
-    parts = []
-    for code, ops in ranked[:_REASONS]:
-        kinds = [f"{count} {op}" for op, count in Counter(ops).most_common()]
-        parts.append(f"{', '.join(kinds[:3])}{' and others' if kinds[3:] else ''} [{code}]")
-    if rest := sum(len(ops) for _, ops in ranked[_REASONS:]):
-        parts.append(f"{rest} more")
-    return f"on the GPU: {'; '.join(parts)}" if parts else ""
+def _work(records: Iterable[Record]) -> int:
+    return sum(each["flops"] for each in records)
+
+
+def _fallback_line(nodes: Sequence[Record], total: int) -> str:
+    """Nodes that break one rule, with the reason of the heaviest."""
+    kinds = [f"{count} {op}" for op, count in Counter(node["op"] for node in nodes).most_common()]
+    if kinds[_KINDS:]:
+        kinds[_KINDS:] = ["others"]
+    share = f" ({percent(_work(nodes) / total)} of FLOPs)" if _work(nodes) else ""
+    why = max(nodes, key=lambda node: node["flops"])["reasons"][0]
+    example = "" if all(node["reasons"][0] == why for node in nodes) else "for example, "
+    fix = f"; fix: {why['advice']}" if why["advice"] else ""
+    return f"on the GPU: {', '.join(kinds)}{share}: {example}{why['message']}{fix} [{why['code']}]"
+
+
+def fallback_lines(placement: Record) -> list[str]:
+    """The reasons for falling back that hold the most work."""
+    by_code: dict[str, list[Record]] = {}
+    for node in placement["fallback_nodes"]:
+        by_code.setdefault(node["reasons"][0]["code"], []).append(node)
+    ranked = sorted(by_code.values(), key=lambda nodes: (_work(nodes), len(nodes)), reverse=True)
+    total = max(_work(placement["partition"]), _work(placement["fallback_nodes"]))
+    lines = [_fallback_line(nodes, total) for nodes in ranked[:_REASONS]]
+    if rest := sum(map(len, ranked[_REASONS:])):
+        lines.append(f"on the GPU: {counted(rest, 'more node')}; -v and the HTML report list them all")
+    return lines
 
 
 def open_lines(remarks: Iterable[Record]) -> list[str]:
@@ -138,7 +153,7 @@ def sentence(finding: Record, whole: bool = True) -> str:
 
 def left_lines(report: Record) -> list[str]:
     """What still slows the model, beside the findings."""
-    lines = [fallback_line(each["fallback_nodes"]) for each in placements(report)[1:]]
+    lines = [line for after in placements(report)[1:] for line in fallback_lines(after)]
     lines += [slowest_line(report["estimate"]), *open_lines(report["remarks"])]
     return [line for line in lines if line]
 

@@ -109,7 +109,7 @@ def test_the_page_draws_the_partition_and_lists_every_fallback():
     page = Page(report.to_dict())
     assert page.text.count("DLA 1|") == page.text.count("GPU|20 nodes|") == page.text.count("DLA 2|") == 2
     assert page.text.count("[dla-operator]|") >= 20 and page.text.count("<script>alert(1)") == 20
-    assert "script" not in page.tags and "on the GPU: 20 Erf [dla-operator]" in str(report)
+    assert "script" not in page.tags and "on the GPU: 20 Erf: the DLA has no Erf" in str(report)
 
 
 def test_check_suggests_a_cut_that_needs_no_gpu(capsys):
