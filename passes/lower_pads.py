@@ -24,12 +24,14 @@ from rewriter.pass_api import (
 )
 
 Amounts = list[tuple[int, int]]  # before and after, on each axis
+_PADS = "only-pads"
+_LONGEST_SHUFFLE = 6  # nodes between a Pad and the convolution that it serves
 
 
 class LowerPads(Pass):
     summary = "Spell a Pad of zeros as a Concat of zeros or as a convolution that only pads, for the DLA"
     order = 85
-    traits = Traits(repairs=("dla-pad-layer",))
+    traits = Traits(repairs=("dla-pad-layer",), marks=(_PADS,))
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not context.target.dla_limits:
@@ -38,8 +40,21 @@ class LowerPads(Pass):
             if node.op != "Pad" or graph.is_constant(node.inputs[0]):
                 continue
             data = graph.info(node.inputs[0])
-            if data.rank == 4 and data.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16):
+            if data.rank != 4 or data.dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+                continue
+            if not node.made_by or not _serves_a_lowered_pad(graph, node):
                 yield _proposal(graph, node, context.target)
+
+
+def _serves_a_lowered_pad(graph: Graph, node: Node) -> bool:
+    """Whether another pass has added this Pad for one of our convolutions. To lower it too would never end."""
+    nodes = {node}
+    for _ in range(_LONGEST_SHUFFLE):
+        nodes = {reader for each in nodes for name in each.outputs for reader in graph.consumers(name)}
+        if any(each.op == "Conv" and _PADS in each.marks for each in nodes):
+            return True
+        nodes = {each for each in nodes if each.op != "Conv"}
+    return False
 
 
 def _amounts(graph: Graph, node: Node) -> Amounts | None:

@@ -40,6 +40,8 @@ class SplitBeforeReshape(Pass):
             reshape = graph.sole_consumer(node.outputs[0]) if conv and len(conv.axes) == 2 else None
             if conv is None or reshape is None or reshape.op != "Reshape" or graph.is_output(reshape.outputs[0]):
                 continue
+            if reshape.made_by:  # it is where another pass wants it
+                continue
             cuts = [reader for reader in graph.consumers(reshape.outputs[0]) if reader.op != "Shape"]
             if cuts and all(each.op in ("Slice", "Split") for each in cuts):
                 yield weights_refusal(graph, node) or _proposal(graph, node, conv, reshape, cuts)

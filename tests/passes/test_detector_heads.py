@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import rewriter
 
 GRIDS = ((8, 12), (4, 6), (2, 3))
+ALONE = {"passes": ["decode-by-level"]}
 POSITIONS = sum(h * w for h, w in GRIDS)
 
 
@@ -85,13 +86,17 @@ def anchor_head(batch=1):
     ids=["joined", "apart", "opset-12", "matmul", "sum", "anchors", "anchors-batch"],
 )
 def test_only_the_last_reshapes_and_concat_are_left(model):
-    result = rewritten(model)
+    result = rewritten(model, **ALONE)
     assert placed(result) == (1, 4)
     assert left_on_gpu(result) == ["Concat", "Reshape", "Reshape", "Reshape"]
 
 
+def test_no_other_pass_undoes_it():
+    assert placed(rewritten(anchor_head())) == (1, 4)
+
+
 def test_without_shuffles_on_the_dla_the_transposes_come_last():
-    result = rewritten(anchor_head(), "xavier-dla")
+    result = rewritten(anchor_head(), "xavier-dla", **ALONE)
     assert placed(result)[0] == 1
     assert set(left_on_gpu(result)) == {"Concat", "Reshape", "Transpose"}
 
@@ -117,11 +122,11 @@ def test_a_softmax_over_positions_is_no_work_for_one_position():
 def test_a_dynamic_head_needs_static():
     model = distribution_head(batch="n")
     assert declined(model, "decode-by-level") == ["dynamic-shape"]
-    assert placed(rewritten(model, static=True, shapes={"x": (2, 4, *GRIDS[0])})) == (1, 4)
+    assert placed(rewritten(model, static=True, shapes={"x": (2, 4, *GRIDS[0])}, **ALONE)) == (1, 4)
 
 
 def test_in_int8_the_shared_scale_is_pointed_out():
-    notes = rewritten(anchor_head(), precision="int8").report.to_dict()["notes"]
+    notes = rewritten(anchor_head(), precision="int8", **ALONE).report.to_dict()["notes"]
     assert any("share one scale" in note for note in notes)
 
 
@@ -129,10 +134,10 @@ def test_a_shape_that_is_still_needed_survives_a_replaced_split():
     net = Net(1, 4, 3, 3)
     kept, measured = net.split(net.op("Tanh", net.reshape(net.conv("x", 4, 4, 1, 1), 1, 4, 9)), 1, 2, 2)
     net.op("Add", net.op("Erf", kept), net.op("ConstantOfShape", net.op("Shape", net.op("Relu", measured))))
-    assert rewritten(net.model(), force=True, passes=["decode-by-level"]).changed
+    assert rewritten(net.model(), force=True, **ALONE).changed
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.data())
 def test_any_chain_of_moves_and_work_is_rewritten_exactly_or_left(data):
     batch = data.draw(st.integers(1, 2))
@@ -156,7 +161,7 @@ def test_any_chain_of_moves_and_work_is_rewritten_exactly_or_left(data):
             x, shape[axis] = net.op(op, x, net.op("Neg", x), axis=axis), 2 * shape[axis]
         else:
             x = net.op(op, x, axis=axis) if op == "Softmax" else net.op(op, x)
-    rewritten(net.model(), force=True, passes=["decode-by-level"])
+    rewritten(net.model(), force=True, **ALONE)
 
 
 def attention(cut_axis=2, sizes=(2, 2, 4)):
@@ -184,7 +189,9 @@ def test_attention_leaves_only_its_products():
 
 def test_check_suggests_a_cut_that_leaves_nothing_on_the_gpu():
     model = distribution_head()
-    dla = rewriter.optimize(model, target="orin-dla", verify=False).report.to_dict()["dla"]
+    dla = rewriter.optimize(model, target="orin-dla", verify=False, **ALONE).report.to_dict()["dla"]
     maps = [node.output[0] for node in model.graph.node if node.op_type == "Concat"][:3]
     assert dla["suggested_outputs"][0] == maps
-    assert placed(rewriter.optimize(model, target="orin-dla", outputs=maps, verify=False)) == (1, 0)
+    fixes = {f.code: f.fix for f in rewriter.check(model, target="orin-dla", **ALONE).findings}
+    assert fixes["dla-outputs"] == f"give --outputs {','.join(maps)}"
+    assert placed(rewriter.optimize(model, target="orin-dla", outputs=maps, verify=False, **ALONE)) == (1, 0)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from dla_models import Net, one_conv
+from onnx import TensorProto, helper
 
 import rewriter
 from rewriter.engine import discovery
@@ -48,9 +49,13 @@ def sliced(net, axis=1):
     return net.op("Slice", "x", net.ints(0), net.ints(1), net.ints(axis))
 
 
-def quantized(net):
+def quantized(net, name="x"):
     scale = net.const(0.1), net.const(0, np.int8)
-    return net.op("DequantizeLinear", net.op("QuantizeLinear", "x", *scale), *scale)
+    return net.op("DequantizeLinear", net.op("QuantizeLinear", name, *scale), *scale)
+
+
+def compared(net):
+    return net.op("Cast", net.op("Greater", "x", net.const(0)), to=TensorProto.FLOAT)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +80,16 @@ def quantized(net):
         (lambda n: n.op("Mul", "x", sliced(n)), {}, ["broadcast"]),
         (lambda n: n.op("Reshape", sliced(n), n.ints(2, 4, 4, 4)), {}, ["shuffle"]),
         (lambda n: n.op("Reshape", "x", n.ints(2, 16, 4, 4)), {}, []),
+        (lambda n: n.op("Mul", "x", n.weight(8, 8)), {}, ["broadcast"]),
+        (lambda n: n.op("Mul", "x", n.weight(4, 8, 8)), {}, []),
+        (lambda n: n.op("GlobalMaxPool", "x"), {}, []),
+        (lambda n: n.op("GlobalMaxPool", "x"), {"tensorrt_version": "8.6"}, ["global-pool"]),
+        (lambda n: n.op("ReduceMax", "x", axes=[0]), {}, ["global-pool"]),
+        (compared, {"precision": "int8"}, []),
+        (compared, {"precision": "int8", "tensorrt_version": "8.6"}, ["operator"]),
+        (lambda n: n.op("AveragePool", "x", kernel_shape=[2, 2]), {"target": "xavier-dla"}, ["pool"]),
+        (lambda n: n.op("AveragePool", "x", kernel_shape=[2, 2], count_include_pad=1), {"target": "xavier-dla"}, []),
+        (lambda n: n.op("Relu", "x"), {"tensorrt_version": "11.4"}, ["strong-types"]),
         (lambda n: n.op("Erf", "x"), {}, ["operator"]),
         (lambda n: n.deconv("x", 4, 1, 24, 24), {}, ["deconv-kernel"]),
         (lambda n: n.deconv("x", 4, 1, 64, 1), {}, []),
@@ -84,6 +99,76 @@ def quantized(net):
 )
 def test_operators(build, settings, expected):
     assert codes(single(build), **settings) == expected
+
+
+@pytest.mark.parametrize("product", ["Gemm", "MatMul"])
+def test_a_plain_classifier_passes(product):
+    net = Net(2, 3, 2, 2)
+    x = net.op("Flatten", net.op("AveragePool", net.conv("x", 3, 16, 1, 1), kernel_shape=[2, 2]))
+    net.op("Add", net.op(product, x, net.weight(16, 10)), net.weight(10))
+    result = rewriter.check(net.model(), target="orin-dla")
+    assert result.passed
+    assert (result.dla["subgraphs"], result.dla["fallbacks"]) == (1, 0)
+    assert [finding.code for finding in result.findings] == ["dla-border-reshape"]
+
+
+def test_weights_that_are_listed_as_inputs_are_constants():
+    net = Net(1, 4, 4, 4)
+    net.op("Clip", net.conv("x", 4, 4, 1, 1), net.const(0), net.const(6))
+    model = net.model()
+    model.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in net.constants)
+    assert (predicted(model)["flops_share"], codes(model)) == (1, [])
+
+
+def quantized_chain():
+    net, x = Net(1, 4, 4, 4), "x"
+    for _ in range(3):
+        x = net.op("Conv", quantized(net, x), quantized(net, net.weight(4, 4, 1, 1)))
+    return net.model()
+
+
+def test_a_quantizer_of_weights_is_no_subgraph():
+    found = predicted(quantized_chain(), precision="int8", tensorrt_version="11.4.1")
+    assert (found["subgraphs"], found["flops_share"], len(found["nodes"])) == (1, 1, 9)
+
+
+def test_a_quantized_model_is_told_of_the_cache():
+    findings = rewriter.check(quantized_chain(), target="orin-dla", precision="int8").findings
+    whole = {finding.code: finding.fix for finding in findings if not finding.node}
+    assert whole.keys() == {"dla-qdq", "dla-unused"}
+    assert "--calibration-cache" in whole["dla-qdq"]
+
+
+@pytest.mark.parametrize(
+    ("build", "said", "unsaid"),
+    [
+        (lambda n: n.op("MatMul", "x", "x"), "either end", "constants"),
+        (lambda n: n.op("Pad", "x", n.ints(*[0, 0, 1, 1] * 2), mode="reflect"), "reflect mode", "10.4"),
+        (lambda n: n.op("ReduceMean", "x", axes=[1]), "either end", "pools"),
+        (lambda n: n.op("Div", "x", "x"), "sources conflict", "constants"),
+    ],
+)
+def test_advice_is_true_of_the_node(build, said, unsaid):
+    (text,) = (f"{f.message} {f.fix}" for f in rewriter.check(single(build), target="orin-dla").findings if f.node)
+    assert said in text
+    assert unsaid not in text
+
+
+def test_the_partition_is_in_running_order():
+    net = Net(1, 4, 4, 4)
+    x = net.conv(net.op("Exp", "x", name="first"), 4, 8, 1, 1, name="a")
+    net.op("Add", net.op("Erf", net.op("Identity", x), name="between"), net.op("Relu", x, name="b"), name="c")
+    dla = rewriter.optimize(net.model(), target="orin-dla", passes=[], verify=False).report.to_dict()["dla"]
+    assert [tuple(segment.values()) for segment in dla["partition"][0]] == [
+        ("gpu", ["first"], 0, 0),
+        ("dla", ["a", "b"], 1024, 128),
+        ("gpu", ["between"], 0, 256),
+        ("dla", ["c"], 0, 256),
+    ]
+    assert [(each["node"], each["reasons"][0]["code"]) for each in dla["fallback_nodes"][0]] == [
+        ("first", "dla-operator"),
+        ("between", "dla-operator"),
+    ]
 
 
 def test_a_path_through_the_gpu_parts_neighbours():
@@ -114,6 +199,7 @@ def test_dynamic_shapes_name_the_flags():
         ({"precision": "tf32"}, "fp16 or int8"),
         ({"tensorrt_version": "11.1"}, "not known to support orin-dla"),
         ({"target": "xavier-dla", "tensorrt_version": "10.3"}, "8.2 to 8.5"),
+        ({"tensorrt_version": "11.4.0"}, "11.4.1 does"),
         ({"tensorrt_version": "new"}, "cannot read the TensorRT version"),
         ({"dla_limits": {"cbuf_bank": 3}}, "did you mean 'cbuf_banks'"),
         ({"dla_limits": {"kernel": 0}}, "whole number from 1"),

@@ -138,7 +138,7 @@ def _warning(log: BuildLog, line: str, previous: str) -> None:
 def _placement(log: BuildLog, line: str) -> bool:
     """Take in a line that says where layers went. False if it is no such line."""
     if "[DlaLayer] " in line:
-        log.dla.append(line.partition("[DlaLayer] ")[2])
+        log.dla.append(_LAYER_TYPE.sub("", line.partition("[DlaLayer] ")[2]))
     elif "[GpuLayer] " in line:
         entry = line.partition("[GpuLayer] ")[2]
         if not entry.startswith("CONSTANT: ") and not entry.endswith("[Constant]"):

@@ -180,8 +180,6 @@ class Scales:
                     work += sum(each.flops for each in group if each.repairable and each.node not in coming)
         left = sum(1 for each in new.nodes if each.place == "gpu" and not each.repairable)
         fallbacks = left - sum(1 for each in old.nodes if each.place == "gpu")
-        if any(each.alone for each in old.nodes):  # its reshapes were there all along, though in no node
-            fallbacks = min(fallbacks, new.gpu - old.gpu)
         crossing = crossing_bytes(change, after, self.dla) - crossing_bytes(change.scope, before, self.dla)
         return _Effect(work, opened, fallbacks, crossing)
 
