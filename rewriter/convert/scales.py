@@ -1,0 +1,162 @@
+"""Keeps INT8 scales with their tensors while a model is rewritten, and derives those that the graph implies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rewriter.convert.bounds import FIXED, MAXIMA, MOVES, is_mixing
+from rewriter.convert.quantizers import INT8_MAX
+from rewriter.graph.change import Change
+from rewriter.graph.model import Scope
+from rewriter.graph.node import Node
+from rewriter.graph.operators import CONVOLUTIONS, WEIGHTED
+from rewriter.graph.tensors import FLOATS
+
+_Graph = Scope | Change
+# Rounding and saturating ahead of these gives the same as doing so after them.
+_COMMUTING = MOVES | MAXIMA | {"Relu"}
+_ONE_OPERAND = _COMMUTING | {"Clip", "Pad", "Resize", "Upsample"}
+_ROUNDING = 1e-5
+
+
+def _operands(graph: _Graph, node: Node) -> list[str]:
+    """The activations that a node reads."""
+    names = node.inputs[:1] if node.op in _ONE_OPERAND else node.inputs
+    return [name for name in names if name and _is_activation(graph, name)]
+
+
+def _is_activation(graph: _Graph, name: str) -> bool:
+    scope = graph.scope if isinstance(graph, Change) else graph
+    return graph.info(name).dtype in FLOATS and not graph.is_constant(name) and name not in scope.initializers
+
+
+def _is_zero(graph: _Graph, name: str) -> bool:
+    """Whether an input is absent, or a constant of zeros."""
+    if not name:
+        return True
+    value = graph.constant(name)
+    return value is not None and not value.any()
+
+
+def _selects(graph: _Graph, node: Node) -> bool:
+    """Whether each element of the output is zero or one of the first input's."""
+    if node.op == "Pad":
+        return _is_zero(graph, node.input(2)) and not node.attribute("value")
+    if node.op in ("Resize", "Upsample"):
+        return is_mixing(node) and node.attribute("mode", "nearest") == "nearest"
+    if node.op == "Concat":
+        return len({name for name in node.inputs if not _is_zero(graph, name)}) == 1
+    return node.op in _COMMUTING
+
+
+def _cannot_grow(graph: _Graph, node: Node) -> bool:
+    """Whether no element of the output is larger than the largest of its operands'."""
+    if node.op in ("Concat", "Max", "Min"):
+        return all(_is_activation(graph, name) or _is_zero(graph, name) for name in node.inputs)
+    if node.op in CONVOLUTIONS and node.made_by and _is_zero(graph, node.input(2)):  # it may only move channels
+        weights = graph.constant(node.input(1))
+        if weights is None:
+            return False
+        rows = weights if node.op == "Conv" else np.swapaxes(weights, 0, 1)
+        return bool(np.abs(rows).reshape(len(rows), -1).sum(axis=1).max() <= 1 + _ROUNDING)
+    return is_mixing(node)
+
+
+def _saturates_alike(graph: _Graph, node: Node) -> bool:
+    return node.op in ("Clip", "Concat") or _selects(graph, node)
+
+
+class Scales:
+    """The scale of each tensor that has one. A rewrite never gives a name to other values, so names are safe keys."""
+
+    def __init__(self, graph: Scope, given: Mapping[str, float]) -> None:
+        self._graph, self._known = graph, dict(given)
+        self._own = frozenset((*graph.inputs, *graph.producers))  # the tensors that no rewrite made
+        self._spread(graph, graph.nodes)
+
+    def on(self, graph: Scope) -> Scales:
+        """The same scales for a part of the graph."""
+        return Scales(graph, self._known)
+
+    def follow(self, change: Change) -> None:
+        """Give scales to the tensors that a change adds. Call it before the change is made."""
+        if change.scope is not self._graph:
+            return
+        self._spread(change, change.added)
+        if change.traits.partial_sums:  # a copy then computes only a part of its original's sum
+            return
+        for copy, original in change.copies.items():
+            for name, source in zip(copy.outputs, original.outputs, strict=False):
+                if source in self._known and name not in self._known and self._is_stand_in(change, name):
+                    self._known[name] = self._known[source]
+        self._spread(change, change.added)
+
+    def _is_stand_in(self, change: Change, name: str) -> bool:
+        """Whether the output of a copy is used as its original's was: no new node computes with it."""
+        readers = change.consumers(name)
+        return name not in change.replaced and all(n in change.copies or _saturates_alike(change, n) for n in readers)
+
+    def _spread(self, graph: _Graph, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if _selects(graph, node):
+                self._from_operands(graph, node)
+        for node in reversed(nodes):
+            for name in _operands(graph, node):
+                self._from_readers(graph, name)
+
+    def _from_operands(self, graph: _Graph, node: Node) -> None:
+        operands = _operands(graph, node)
+        if operands and all(name in self._known for name in operands):
+            for name in node.outputs:
+                if name and _is_activation(graph, name):
+                    self._known.setdefault(name, max(self._known[operand] for operand in operands))
+
+    def _from_readers(self, graph: _Graph, name: str) -> None:
+        """A tensor needs no wider range than its readers' outputs, if they would saturate its values anyway."""
+        if name in self._known or graph.is_output(name):
+            return
+        readers = [node for node in graph.consumers(name) if node.op not in ("Shape", "Size")]
+        results = [out for node in readers for out in node.outputs if out and _is_activation(graph, out)]
+        is_covered = results and all(result in self._known for result in results)
+        if is_covered and all(_saturates_alike(graph, node) for node in readers):
+            self._known[name] = max(self._known[result] for result in results)
+
+    def missing(self) -> list[str]:
+        """The tensors that lead to a quantized one and have no scale, in the graph's order.
+
+        The input of a layer that the Q/DQ model left in floating point is not among them, nor is what only leads there.
+        """
+        graph = self._graph
+        wanted: dict[str, None] = {}
+        for node in reversed(graph.nodes):
+            if any(name in self._known or name in wanted for name in node.outputs):
+                for name in _operands(graph, node):
+                    if name not in self._known and not (node.op in WEIGHTED and name in self._own):
+                        wanted[name] = None
+        return list(reversed(wanted))
+
+    def complete(self) -> None:
+        """After the last rewrite: fill in the missing scales that have a proven bound."""
+        graph = self._graph
+        self._spread(graph, graph.nodes)
+        wanted = set(self.missing())
+        for node in graph.nodes:
+            if wanted.isdisjoint(node.outputs):
+                continue
+            if node.op in FIXED:
+                self._known[node.outputs[0]] = 1 / INT8_MAX
+            elif _selects(graph, node) or _cannot_grow(graph, node):
+                self._from_operands(graph, node)
+        self._spread(graph, graph.nodes)
+
+    def add_peaks(self, peaks: Mapping[str, float]) -> None:
+        """Take scales from the largest magnitudes that were seen."""
+        self._known.update({name: peak / INT8_MAX for name, peak in peaks.items()})
+
+    def current(self) -> dict[str, float]:
+        """The scales of the tensors that the model has now, in its order."""
+        graph = self._graph
+        names = [*graph.inputs, *(name for node in graph.nodes for name in node.outputs)]
+        return {name: self._known[name] for name in names if name in self._known}
