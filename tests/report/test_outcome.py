@@ -31,7 +31,7 @@ def suggested(printed):
 def transposed(depth=1):
     """Aligned convolutions, and between the first two a pair of Transposes that cancel."""
     net = Net()
-    x = net.conv(net.input((1, 8), 64, 56, 56, name="x"), 64, 1)
+    x = net.same(net.input((1, 8), 64, 56, 56, name="x"), 64)
     x = net.op("Transpose", net.op("Relu", net.op("Transpose", x, perm=[0, 2, 3, 1])), perm=[0, 3, 1, 2])
     for _ in range(depth):
         x = net.op("Relu", net.same(x, 64))
