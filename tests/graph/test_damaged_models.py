@@ -1,6 +1,5 @@
 """Models that are damaged, or that ask for more than their size justifies, are refused quickly."""
 
-import contextlib
 import json
 import subprocess
 import sys
@@ -169,7 +168,12 @@ def test_corrupted_bytes_give_a_model_or_an_input_error(tmp_path_factory, change
     for place, byte in changes:
         data[place] = byte
     path.write_bytes(data)
-    with contextlib.suppress(rewriter.InputError):
+    try:
         result = rewriter.optimize(path, **FORCED)
-        assert result.model.graph.output == onnx.load(path).graph.output
-        assert json.loads(json.dumps(result.report.to_dict()))["counts"] and str(result.report)
+    except rewriter.InputError:
+        return
+    except rewriter.PassError as error:  # TensorRT cuts a name at a NUL, so the names made from it then clash
+        assert "parses the model, but not after" in str(error) and "\0" in str(error)
+        return
+    assert result.model.graph.output == onnx.load(path).graph.output
+    assert json.loads(json.dumps(result.report.to_dict()))["counts"] and str(result.report)

@@ -142,6 +142,15 @@ def test_stft_becomes_a_convolution(signal, call, bins):
     assert oracle.weight_shapes(after) == [(2 * bins, int(signal[-1]), 60)]
 
 
+@pytest.mark.parametrize("tail", ["Abs(i)", "Atan(ratio)"])
+def test_the_exact_zeros_of_the_nyquist_bin_raise_no_false_alarm(tail):
+    text = f"""(float[1,400,1] x) => (float[1,77,11] y) {{ s = STFT<onesided=1>(x, hop, window)
+        r = Gather<axis=3>(s, zero)  i = Gather<axis=3>(s, one)  ratio = Div(i, r)  y = {tail} }}"""
+    before = written(text, hop=np.int64(5), window=np.hanning(20), zero=np.int64(0), one=np.int64(1))
+    report = rewriter.optimize(before, passes=["stft-to-conv"]).report.to_dict()
+    assert report["rewrites"] and report["verification"]["outcome"] == "equivalent"
+
+
 @pytest.mark.parametrize(("release", "code"), [("10.3", "required"), ("10.5", "neutral")])
 def test_stft_is_then_folded_like_a_convolution(release, code):
     text = "(float[8,64000,1] x) => (float[8,497,257,2] y) { y = STFT<onesided=1>(x, hop, window, size) }"
