@@ -29,7 +29,14 @@ class Conv1dToConv2d(Pass):
     traits = Traits(repairs=("dla-conv1d",), proven_on=("tensorrt",), doubt="on this engine it gains or loses 1 or 2%")
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        convs = [n for n in graph.nodes if n.op in operators.CONVOLUTIONS and _is_1d(graph, n)]
+        convs = []
+        for node in graph.nodes:
+            if node.op not in operators.CONVOLUTIONS or not _is_1d(graph, node):
+                continue
+            if graph.has_default(node.input(1)):  # TensorRT 8 takes those as they are, but not reshaped
+                yield Refusal(node, "weights-not-constant", f"'{node.inputs[1]}' is an input that can be overridden")
+            else:
+                convs.append(node)
         if not convs:
             return
         seeds = set(convs)

@@ -63,6 +63,11 @@ class Graph:
         """Whether `constant` can be expected to give a value; computes none."""
         return self._scope.is_constant(name)
 
+    def has_default(self, name: str) -> bool:
+        """Whether a tensor is an input that has a stored value for the case that none is fed."""
+        owner = self._scope.owner(name)
+        return name in owner.initializers and owner.stored(name) is None
+
     def constant(self, name: str) -> Array | None:
         """The value of an initializer, a Constant node or a constant subgraph. Do not modify it."""
         return self._scope.constant(name)

@@ -2,6 +2,7 @@
 
 import oracle
 import pytest
+import zoo
 from nets import FP32, Net
 from onnx import TensorProto, helper
 
@@ -177,3 +178,8 @@ def test_every_alternative_is_equivalent(name):
 def test_a_region_with_nothing_that_it_slows_has_one_candidate():
     net, y = between_convolutions(17, lambda n, x: n.op("Relu", x))
     assert [params for params, _ in oracle.every_candidate(net.model(y), PASS)] == [{}]
+
+
+def test_weights_that_are_listed_as_inputs_are_not_reshaped():
+    text = "(float[1,8,50] x, float[8,8,3] w) => (float[1,8,48] y) { y = Conv(x, w) }"
+    assert oracle.refusals(zoo.model_from(text, w=(8, 8, 3)), PASS) == {"weights-not-constant"}

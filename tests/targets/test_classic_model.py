@@ -1,0 +1,98 @@
+"""The classic cost model takes what was measured to win there, and leaves what was measured to lose."""
+
+import csv
+import math
+import statistics
+
+import pytest
+from fit_classic import PROFILER_US, layer_in
+from samples import ROOT
+from zoo import model_from
+
+import rewriter
+from rewriter.pass_api import Candidate, Pass
+from rewriter.targets.gpu.classic_kernels import layer_us
+
+
+def applied(model, **options):
+    result = rewriter.optimize(model, verify=False, **options)
+    return [remark.pass_name for remark in result.report.remarks if remark.kind == "applied"]
+
+
+def causal_block(dilation):
+    return model_from(
+        f"""(float[8,64,16384] x) => (float[8,64,16384] y) {{ s = Conv(x, stem)  p = Pad(s, pads)
+        a = Conv<dilations=[{dilation}]>(p, u)  r = Relu(a)  q = Pad(r, pads)  b = Conv<dilations=[{dilation}]>(q, v)
+        c = Add(b, s)  d = Relu(c)  y = Conv(d, head) }}""",
+        pads=[0, 0, 2 * dilation, 0, 0, 0], stem=(64, 64, 1), u=(64, 64, 3), v=(64, 64, 3), head=(64, 64, 1),
+    )  # fmt: skip
+
+
+def test_the_rates_fit_the_profiled_layers():
+    rows = csv.DictReader((ROOT / "benchmarks" / "results" / "classic-layers.csv").read_text().splitlines())
+    errors = [abs(math.log(layer_us(layer_in(row), "fp16") / (float(row["us"]) - PROFILER_US))) for row in rows]
+    assert statistics.median(errors) < math.log(1.2)
+
+
+def test_lifting_is_applied_where_it_lets_pads_fuse():
+    assert applied(causal_block(4)) == ["conv1d-to-conv2d"]
+
+
+def test_no_dilation_is_folded_where_that_parts_a_layer_from_its_sum_and_activation():
+    assert applied(causal_block(32), target="tensorrt-rtx") == ["fold-pad", "fold-pad"]
+
+
+LEFT_ALONE = {
+    "a 1D classifier, which TensorRT fuses as it is": model_from(
+        """(float[32,16,8192] x) => (float[32,64,1] y) { a = Conv<pads=[4,4]>(x, u)  b = Relu(a)
+        c = MaxPool<kernel_shape=[2], strides=[2]>(b)  d = Conv<pads=[4,4]>(c, v)  e = Relu(d)
+        y = GlobalAveragePool(e) }""", u=(32, 16, 9), v=(64, 32, 9),
+    ),
+    "long depthwise kernels, whose folds add copies": model_from(
+        """(float[8,256,1000] x) => (float[8,256,1000] y) { a = Conv<pads=[31,31], group=256>(x, u)  b = Conv(a, v)
+        y = Relu(b) }""", u=(256, 1, 63), v=(256, 256, 1),
+    ),
+    "an image's stem, which has a kernel of its own": model_from(
+        "(float[32,3,224,224] x) => (float[32,64,112,112] y) { y = Conv<pads=[3,3,3,3], strides=[2,2]>(x, u) }",
+        u=(64, 3, 7, 7),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_what_was_measured_to_lose_is_left_alone(name):
+    assert applied(LEFT_ALONE[name]) == []
+
+
+def test_a_rewrite_must_lose_at_none_of_the_given_shapes():
+    model = model_from(
+        "(float[n,64,h,w] x) => (float[n,3,h,w] y) { y = Conv<pads=[1,1,1,1]>(x, u) }", u=(3, 64, 3, 3)
+    )  # fmt: skip
+    large, small, options = {"x": (1, 64, 1024, 1024)}, {"x": (1, 64, 16, 16)}, {"passes": ["fold-outputs"]}
+    assert applied(model, shapes=[large, {"x": (2, 64, 1024, 1024)}], **options) == ["fold-outputs"]
+    result = rewriter.optimize(model, shapes=[large, small], verify=False, **options)
+    assert [remark.code for remark in result.report.remarks] == ["loses-at-a-shape"]
+
+
+class Shortcut(Pass):
+    """Drops the last `count` Transposes of a chain of four, with the nodes between them."""
+
+    def __init__(self, name, order, count):
+        self.name, self.order, self.count = name, order, count
+
+    def propose(self, graph, context):
+        nodes = [node for node in graph.nodes if node.op == "Transpose"]
+        if len(nodes) == 4:
+            first, last = nodes[-self.count], nodes[-1]
+            yield Candidate(
+                nodes[-self.count :], lambda edit: edit.replace(last.outputs[0], first.inputs[0]), "cut it short"
+            )
+
+
+def test_of_two_rewrites_that_exclude_each_other_the_better_is_applied_whichever_comes_first():
+    model = model_from(
+        """(float[64,64,64] x) => (float[64,64,64] y) { a = Transpose(x)  b = Abs(a)  c = Transpose(b)  d = Abs(c)
+        e = Transpose(d)  f = Abs(e)  g = Transpose(f)  y = Abs(g) }"""
+    )
+    for orders in ((1, 2), (2, 1)):
+        assert applied(model, passes=[Shortcut("small", orders[0], 2), Shortcut("large", orders[1], 4)]) == ["large"]
