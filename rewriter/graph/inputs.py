@@ -56,7 +56,8 @@ def _assumed(info: Info, axis: int) -> int:
 
 def _checked(name: str, shape: Sequence[int], inputs: Mapping[str, Info]) -> Shape:
     if name not in inputs:
-        raise unknown("input", name, inputs)
+        listed = (f"{each}:{show(info.shape)}" for each, info in inputs.items() if info.shape is not None)
+        raise InputError(f"{unknown('input', name, inputs)}; declared as {', '.join(listed) or 'of any shape'}")
     if not isinstance(shape, Sequence) or not all(isinstance(d, numbers.Integral) and d > 0 for d in shape):
         raise InputError(f"the shape of '{name}' must be a sequence of positive whole numbers, not {shape!r}")
     given, declared = tuple(map(int, shape)), inputs[name].shape
@@ -65,7 +66,8 @@ def _checked(name: str, shape: Sequence[int], inputs: Mapping[str, Info]) -> Sha
     if declared is not None and (
         len(declared) != len(given) or any(isinstance(d, int) and d != g for d, g in zip(declared, given, strict=True))
     ):
-        raise InputError(f"the shape {show(given)} does not fit input '{name}', declared as {show(declared)}")
+        advice = "only a dynamic size (?) can be chosen; for another, export the model again"
+        raise InputError(f"the shape {show(given)} does not fit input '{name}', declared as {show(declared)}: {advice}")
     return given
 
 

@@ -54,7 +54,7 @@ def test_a_bad_model_file_is_named_with_its_cause(tmp_path, capsys, model, verb,
     [
         (["--passes", "pad-chanels"], "did you mean 'pad-channels'"),
         (["--skip", "nothing"], "unknown pass 'nothing'"),
-        (["--shape", "input:1x16x8"], "unknown input 'input'"),
+        (["--shape", "input:1x16x8"], "unknown input 'input'; known: x; declared as x:?x16x?"),
         (["--shape", "x:1x17x8"], "does not fit input 'x'"),
         (["--shape", "x:1x16"], "does not fit input 'x'"),
         (["--shape", "x:1x16x0"], "cannot read the shape"),
