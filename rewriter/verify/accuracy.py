@@ -86,7 +86,9 @@ def compare(reference: Outputs, other: Outputs, agrees: Callable[[str, Array, Ar
         results.append((side, [IterationResult({name: outputs[name] for name in numeric}, runner_name=side)]))
 
     def each_output(first: Any, second: Any) -> dict[str, bool]:
-        return {name: agrees(name, first[name], second[name]) for name in numeric}
+        """One verdict for all. For each output that it names, the comparator would work out statistics to log."""
+        verdicts = [agrees(name, first[name], second[name]) for name in numeric]
+        return {"": all(verdicts)}
 
     if numeric:
         Comparator.compare_accuracy(results, compare_func=each_output)

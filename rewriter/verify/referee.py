@@ -113,6 +113,7 @@ class Referee:
     def _shake(self, shaken: Noisy) -> None:
         """Raise the scales, and pardon the elements that noise tips the same way, as at a tie in an ArgMax."""
         size, few = self.precision.tolerance, max(2, _MOST_TIPPED * self.expected.size)
+        nearness = min(100 * size, 0.25)  # share of the jump; the noise also moves the value that it jumps to
         while self.pairs < _SHAKEN_PAIRS and self.error() > self.allowed:
             beyond = self.coarse_errors(self.distances) > self.allowed
             if np.count_nonzero(beyond) > few:
@@ -121,6 +122,8 @@ class Referee:
                 if noisy is not None:
                     moved = accuracy.distances(self.expected, noisy)
                     self.scales = np.maximum(self.scales, np.minimum(_HEADROOM * moved / size, self.whole))
-                    tipped = beyond & (accuracy.distances(self.actual, noisy) < 0.01 * self.distances)
+                    tipped = beyond & (accuracy.distances(self.actual, noisy) < nearness * self.distances)
                     self.distances = np.where(tipped, 0, self.distances)
             self.pairs += 1
+            if beyond.any() and self.distances[beyond].all():  # none tipped, so see first what jitter explains
+                return

@@ -13,6 +13,7 @@ from rewriter.graph.tensors import Array
 from rewriter.verify import accuracy, noise, variants
 from rewriter.verify.accuracy import Outputs
 from rewriter.verify.pair import Pair
+from rewriter.verify.precision import APPROXIMATION
 from rewriter.verify.referee import History, Referee, Verdict
 from rewriter.verify.runtime import RunError
 from rewriter.verify.steps import Replacement
@@ -53,11 +54,20 @@ class Hearing:
         referee = Referee(expected, actual, precision, history)
         if (error := referee.error()) <= precision.tolerance:
             return Verdict(error, precision.tolerance)
+        if self._is_saturated(name, referee):
+            return Verdict(error, precision.tolerance, is_stable=False)
         if pair.is_quantized and (smooth := self._without_steps(name, expected, actual)):
             found = self._decide(Referee(*smooth, precision, history), name, variants.unrounded)
             if found.agrees:
                 return found
         return self._decide(referee, name, variants.repeatable)
+
+    def _is_saturated(self, name: str, referee: Referee) -> bool:
+        """Whether the output is a Sigmoid's, and so near zero throughout that little but its last bit is left."""
+        source = self._pair.a.graph.producer(name)
+        if source is None or source.op != "Sigmoid":
+            return False
+        return bool(referee.whole < 100 * APPROXIMATION and referee.distances.max() <= APPROXIMATION)
 
     def _without_steps(self, name: str, expected: Array, actual: Array) -> tuple[Array, Array] | None:
         """Both results without the rounding of Q/DQ pairs, if that could be all that sets them apart."""

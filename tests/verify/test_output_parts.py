@@ -184,3 +184,11 @@ def test_a_last_bit_that_depends_on_an_elements_place_is_no_difference():
     moved = "t = Transpose<perm=[0,2,1]>(b)  u = Log(t)  v = Transpose<perm=[0,2,1]>(u)"
     first, second = (parsed(text.format(middle), floor=1e-10, tiny=1e-30) for middle in ("v = Log(b)", moved))
     assert outcome(first, second) == "equivalent"
+
+
+def test_a_value_that_fp16_rounding_tips_over_a_threshold_is_no_difference():
+    text = "(float16[1,8,4000] x) => (float16[1,4,4000] y) { c = Conv(x, w)  y = Shrink<lambd=0.5>(c) }"
+    weights = noise(4, 8, 1) / 3
+    reference, rounded, wrong = (parsed(text, floats=np.float16, w=weights * k) for k in (1, 1.0004, 1.05))
+    assert outcome(reference, rounded) == "equivalent"
+    assert outcome(reference, wrong) == "different"
