@@ -10,6 +10,7 @@ IMAGES = (8, 112, 112)
 STEM = Case(3, 64, (7, 7), (32, 224, 224), (2, 2), first=True)
 NARROW_GROUPS = Case(128, 128, (3, 3), (32, 56, 56), groups=32)
 WINS_ON_BOTH = [
+    (Case(768, 768, (127,), (4, 500), groups=16), "fold-width"),
     (Case(1, 512, (512,), (4, 160000), (128,), first=True), "fold-stride"),
     (Case(3, 768, (16, 16), (32, 224, 224), (16, 16), first=True), "fold-stride"),
     (Case(1024, 1, (1024,), (1, 512), (256,), transposed=True), "deconv-to-conv"),
@@ -18,7 +19,6 @@ WINS_ON_RTX = [
     (Case(45, 45, (3, 3), IMAGES), "pad-channels"),
     (Case(116, 116, (3, 3), IMAGES), "pad-channels"),
     (Case(30, 30, (3, 3, 3), (2, 16, 56, 56)), "pad-channels"),
-    (Case(768, 768, (127,), (4, 500), groups=16), "fold-width"),
     (Case(24, 1, (2, 2), (4, 320, 320), (2, 2), transposed=True), "deconv-to-conv"),
     (STEM, "fold-stride"),
     (NARROW_GROUPS, "merge-groups"),
