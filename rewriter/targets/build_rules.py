@@ -42,7 +42,7 @@ _SINCE = {
     "Attention": (10, 14),
     "DFT": (11, 2),
 }
-_NOT_ON_RTX = ("DeformConv", "DFT")
+_NOT_ON_RTX = ("DeformConv", "DFT", "NonZero")
 _MISSING_TYPES = ("INT16", "UINT16", "UINT32", "UINT64", "STRING", "COMPLEX64", "COMPLEX128")
 _TYPE_NAMES = {TensorProto.DataType.Value(name): name for name in _MISSING_TYPES}
 _RESIZE_GRIDS = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
@@ -68,12 +68,14 @@ class Blocker:
         return f"build-{self.kind}"
 
 
-def _needs(kind: str, what: str, release: tuple[int, int], on_rtx: bool = False) -> Blocker:
+def _needs(kind: str, what: str, release: tuple[int, int]) -> Blocker:
     name = f"TensorRT {release[0]}.{release[1]}"
-    return Blocker(kind, f"{what} needs {name} or later", f"build with {name}, or export without it", release, on_rtx)
+    return Blocker(
+        kind, f"{what} needs {name} or later", f"build with {name}, or export without it", release, on_rtx=False
+    )
 
 
-def _operator(scope: Scope, node: Node) -> Iterator[Blocker]:
+def _operator(scope: Scope, node: Node, target: Target) -> Iterator[Blocker]:
     proto = proto_of(node)
     if scope.model.callee(node) is not None:
         yield _needs("operator", "a local function", (9, 0))
@@ -86,8 +88,10 @@ def _operator(scope: Scope, node: Node) -> Iterator[Blocker]:
         yield Blocker("quantization", f"TensorRT has no {node.op}; it reads quantization from Q/DQ nodes", _SYMMETRIC)
     elif node.op in _NEVER:
         yield Blocker("operator", f"TensorRT has no {node.op}", "export without it, or write a plugin")
+    elif node.op in _NOT_ON_RTX and target.name == "tensorrt-rtx":
+        yield Blocker("operator", f"TensorRT for RTX has no {node.op}", "export without it, or use classic TensorRT")
     elif node.op in _SINCE:
-        yield _needs("operator", node.op, _SINCE[node.op], node.op in _NOT_ON_RTX)
+        yield _needs("operator", node.op, _SINCE[node.op])
 
 
 def _pool(scope: Scope, node: Node) -> Iterator[Blocker]:
@@ -209,7 +213,7 @@ def of_input(scope: Scope, name: str) -> Iterator[Blocker]:
 
 
 def of_node(scope: Scope, node: Node, target: Target) -> Iterator[Blocker]:
-    missing = list(_operator(scope, node))
+    missing = list(_operator(scope, node, target))
     yield from missing
     if node.op in _BY_OPERATOR:
         yield from _BY_OPERATOR[node.op](scope, node)

@@ -66,6 +66,13 @@ def test_the_parser_knows_none_of_the_operators_that_are_called_missing():
         assert "the operator is not supported" in parser_error(model), op
 
 
+@needs_parser
+def test_tensorrt_for_rtx_lacks_an_operator_that_classic_tensorrt_has():
+    model = _model("n = NonZero(x)  y = Cast<to=1>(n)")
+    assert [each.message for each in _found(model, target="tensorrt-rtx")] == ["TensorRT for RTX has no NonZero"]
+    assert parser_error(model) and not _found(model)
+
+
 def test_the_release_decides():
     assert _severities(_model("y = Hardmax(x)"), "8.6", "10.3", None) == [["error"], [], []]
     assert _severities(_model("y = DFT(x)", inputs="float[1,8,1] x"), "10.3", "11.2", None) == [["error"], [], ["note"]]
