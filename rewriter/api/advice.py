@@ -22,7 +22,7 @@ _DEFAULTS = Settings()
 # The settings that a suggested command repeats.
 _OF_THE_TARGET = ("target", "precision", "tensorrt_version", "dla_limits")
 _OF_A_MEASUREMENT = ("precision", "shapes", "inputs", "plugins", "trtexec")
-_OF_THE_MODEL = ("shapes", "static", "outputs", "constant_weights", "to_fp16")
+_OF_THE_MODEL = ("shapes", "static", "outputs", "constant_weights", "to_fp16", "calibration_cache")
 _OF_THE_CHOICE = ("passes", "skip", "multiple", "force", "tune", "plugins", "trtexec")
 _OF_A_REWRITING = (*_OF_THE_TARGET, *_OF_THE_MODEL, "inputs", "rtol", "atol", *_OF_THE_CHOICE)
 _FLAGS = {"shapes": "--shape", "dla_limits": "--dla-limit"}
@@ -84,6 +84,9 @@ def _improved(run: Run, codes: Collection[str]) -> tuple[Settings, list[str]]:
     if "dla-strong-types" in codes and not settings.to_fp16:
         settings = replace(settings, to_fp16=True)
         reasons.append("converted to FP16, which is lossy")
+    if "dla-qdq" in codes and settings.calibration_cache is None and run.source and not settings.to_fp16:
+        settings = replace(settings, calibration_cache=f"{Path(run.source).stem}.cache", precision=None)
+        reasons.append("with its scales in a calibration cache, which is lossy")
     is_dynamic = any(info.static is None for info in real_inputs(run.model).values())
     if isinstance(run.judge, DlaJudge) and is_dynamic:
         settings = replace(settings, static=True, shapes=shape_sets(run.model, settings.shapes)[:1])
@@ -101,13 +104,15 @@ def _dla_build(judge: DlaJudge, model: str, settings: Settings) -> list[Advice]:
     types = [] if judge.hardware.strongly_typed else ["--fp16"]
     if types and judge.target.precision == "int8":
         types.append("--int8")
+    if settings.calibration_cache is not None:
+        types.append(f"--calib={os.fspath(settings.calibration_cache)}")
     build = shlex.join(["trtexec", f"--onnx={model}", "--useDLACore=0", "--allowGPUFallback", *types, "--verbose"])
     check = _command("check", [model, "--trtexec-log", "build.log"], settings, _OF_THE_TARGET)
     return [Advice("build it on the device", f"{build} > build.log 2>&1"), Advice("compare with the prediction", check)]
 
 
 def _cut(names: list[str], model: str, settings: Settings) -> list[Advice]:
-    if not names:
+    if not names or settings.calibration_cache is not None:  # the plain model alone has no scales for a new cache
         return []
     operands = [model, "-o", f"{os.path.splitext(model)[0]}.cut.onnx"]
     command = _command("optimize", operands, replace(settings, outputs=names), (*_OF_THE_TARGET, "outputs"))
@@ -134,6 +139,9 @@ def after_optimize(run: Run) -> list[Advice]:
             *_dla_build(run.judge, output, settings),
             *_cut(dla["suggested_outputs"][-1], output, settings),
         ]
+    if run.calibration:
+        build = ["trtexec", f"--onnx={output}", "--fp16", "--int8", f"--calib={settings.calibration_cache}"]
+        return [*advice, Advice("build it", shlex.join(build))]
     is_comparable = run.output.changed and not settings.outputs and not is_same_file(source, output)
     if not settings.bench and is_comparable and not needed_repairs(run):
         advice.append(Advice("measure the speedup", _command("bench", [source, output], settings, _OF_A_MEASUREMENT)))

@@ -62,6 +62,7 @@ def check(
     trtexec_log: PathLike | None = None,
     outputs: Sequence[str] | None = None,
     constant_weights: bool = False,
+    calibration_cache: PathLike | None = None,
     parse: bool = False,
     min_dla_share: float | str | None = None,
     max_dla_subgraphs: int | None = None,

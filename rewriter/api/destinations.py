@@ -19,7 +19,14 @@ def _paths(values: dict[str, object]) -> dict[str, PathLike]:
 
 
 def _written(settings: Settings) -> dict[str, PathLike]:
-    return _paths({"-o": settings.output, "--report": settings.report, "--save-plan": settings.save_plan})
+    return _paths(
+        {
+            "-o": settings.output,
+            "--report": settings.report,
+            "--save-plan": settings.save_plan,
+            "--calibration-cache": settings.calibration_cache,
+        }
+    )
 
 
 def data_files(model: Model) -> dict[Path, str]:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
-from rewriter.api import demands, parsing, tracking, unlocking
+from rewriter.api import calibration, demands, parsing, tracking, unlocking
 from rewriter.api.run import Run
 from rewriter.api.settings import Settings
 from rewriter.config.choices import is_dla
@@ -27,7 +27,7 @@ from rewriter.text import counted
 
 _OWN_CODES = ("assumed-shape", "lfs-pointer", "opset", "outputs", "static", "worth-tuning")
 _DLA_CODES = (*demands.CODES, *explain.LOG_CODES, *(f"dla-{code}" for code in RULES))
-CODES = (*_OWN_CODES, *_DLA_CODES, *blockers.CODES, parsing.CODE, tracking.CODE, unlocking.CODE)
+CODES = (*_OWN_CODES, *_DLA_CODES, *blockers.CODES, *calibration.CODES, parsing.CODE, tracking.CODE, unlocking.CODE)
 
 
 def read_log(settings: Settings) -> BuildLog | None:
@@ -104,6 +104,8 @@ def of_the_rewrites(
 def of_the_result(run: Run) -> list[Finding]:
     found = parsing.parser_findings(run) if run.settings.parse else []
     found += blockers.findings(run.model, run.judge.target)
+    if run.calibration:
+        found += run.calibration.findings(run.settings.inputs is not None)
     found += unlocking.constant_weights_hint(run)
     if run.model.unconverted is not None and run.model.changed:
         found.append(Finding("opset", "note", "", f"in the output of optimize, {conversion_note(run.model)}"))

@@ -50,6 +50,7 @@ def optimize(
     trtexec: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     constant_weights: bool = False,
+    calibration_cache: PathLike | None = None,
     min_dla_share: float | str | None = None,
     max_dla_subgraphs: int | None = None,
     output: PathLike | None = None,
@@ -84,6 +85,9 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
     run.facts.steps = run.outcome.steps
     if settings.verify:
         stages.verify(run)
+    cache = None
+    if run.calibration:
+        cache = run.calibration.finish(run.model, run.facts, run.feeds, run.test_shapes, settings.verify)
     if settings.to_fp16:
         stages.convert_to_fp16(run)
     parsing.require_parsing(run)
@@ -95,7 +99,7 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
     run.facts.advice = advice.after_optimize(run)
     recording = Recording(architecture, planning.recorded(settings, run.model), tuple(run.outcome.steps))
     report, plan = Report(run.outcome.remarks, run.facts), Plan(recording, run.facts.inputs)
-    result = Result(as_given(run.output), report, plan, destinations.data_files(run.loaded))
+    result = Result(as_given(run.output), report, plan, destinations.data_files(run.loaded), cache)
     _write(run, result)
     return result, run.bench_failure
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from rewriter.api import calibration
 from rewriter.api.settings import Settings
 from rewriter.engine import discovery
 from rewriter.engine.plan import Recording
@@ -34,7 +35,7 @@ def recorded(settings: Settings, model: Model) -> dict[str, Any]:
         values["shapes"] = {name: list(shape) for name, shape in shape_sets(model, settings.shapes)[0].items() if shape}
     if settings.outputs:
         values["outputs"] = list(settings.outputs)
-    for key in ("static", "constant_weights", "to_fp16"):
+    for key in ("static", "constant_weights", "to_fp16", "calibration_cache"):
         if getattr(settings, key):
             values[key] = True
     return values
@@ -48,6 +49,7 @@ def overridden(asked: Settings, plan: Recording) -> list[str]:
 
 def replaying(asked: Settings, plan: Recording) -> Settings:
     """The settings under which the plan was made. Its passes are taken from the given objects, or else installed."""
+    calibration.require_as_planned(asked, plan)
     decided = {key: plan.settings.get(key, getattr(_DEFAULTS, key)) for key in _DECIDED}
     given = discovery.objects(asked.passes)
     return replace(

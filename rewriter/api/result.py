@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 from onnx import ModelProto
 
+from rewriter.api.calibration import Cache
 from rewriter.engine.plan import Plan
 from rewriter.files import PathLike, require_apart
 from rewriter.graph.model import Model
@@ -18,9 +20,11 @@ from rewriter.report.report import Report
 class Result:
     """A rewritten model, with the `report` of its run and the `plan` that repeats it."""
 
-    def __init__(self, rewritten: Model, report: Report, plan: Plan, input_data: Mapping[Path, str]) -> None:
+    def __init__(
+        self, rewritten: Model, report: Report, plan: Plan, input_data: Mapping[Path, str], cache: Cache | None = None
+    ) -> None:
         self._rewritten, self.report, self.plan = rewritten, report, plan
-        self._input_data = input_data
+        self._input_data, self._cache = input_data, cache
 
     @functools.cached_property
     def model(self) -> ModelProto:
@@ -34,7 +38,9 @@ class Result:
     def save(self, path: PathLike) -> list[Path]:
         """Write the rewritten model, and give the data files that must stay beside it.
 
-        A failure leaves an existing file whole. The input's external data is never overwritten.
+        A failure leaves an existing file whole. The input's external data is never overwritten. A calibration
+        cache that was asked for is written with the model.
         """
         require_apart(path, self._input_data)
-        return save(self._rewritten, path, keep=self._input_data)
+        with self._cache.written_with(path) if self._cache else nullcontext():
+            return save(self._rewritten, path, keep=self._input_data)

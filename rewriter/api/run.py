@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rewriter.api import destinations, planning
+from rewriter.api.calibration import Calibration
 from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerances
 from rewriter.engine import choosers, discovery, driver
@@ -49,6 +50,7 @@ class Run:
     assumed: list[str] = field(default_factory=list)  # a sentence for each input whose size was not given
     made_constant: list[str] = field(default_factory=list)  # the weights that were inputs
     builds: bool = True  # as far as is known
+    calibration: Calibration | None = None
     feeds: list[Feed] | None = None
     outcome: driver.Outcome = field(default_factory=driver.Outcome)
     bench_failure: MeasureError | None = None
@@ -61,9 +63,11 @@ def start(source: Any, asked: Settings) -> Run:
     passes = discovery.select(settings.passes, settings.skip)
     loaded = load(source)
     destinations.require_data_kept(loaded, settings)
-    model = cut_at(loaded, settings.outputs) if settings.outputs else loaded
+    calibration = Calibration.asked_for(loaded, settings)
+    whole = calibration.model if calibration else loaded
+    model = cut_at(whole, settings.outputs) if settings.outputs else whole
     made_constant = make_weights_constant(model) if settings.constant_weights else []
-    judge = settings.judge(usual_precision(model))
+    judge = settings.judge("int8" if calibration else usual_precision(model))
     precision = judge.target.precision
     facts = Facts(
         loaded.path.name if loaded.path else None, settings.target, precision, destinations.input_files(loaded)
@@ -87,6 +91,7 @@ def start(source: Any, asked: Settings) -> Run:
         plan=plan,
         facts=facts,
         made_constant=made_constant,
+        calibration=calibration,
         given_precision=settings.precision,
     )
 
@@ -119,6 +124,7 @@ def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
 def rewrite(run: Run, keep_cutouts: bool) -> None:
     if run.settings.static:
         fold_shape_arithmetic(run.model)
-    run.outcome = driver.run(run.model, run.passes, run.settings.context(run.judge), run.choose, keep_cutouts)
+    choose = run.calibration.following(run.model, run.choose) if run.calibration else run.choose
+    run.outcome = driver.run(run.model, run.passes, run.settings.context(run.judge), choose, keep_cutouts)
     if isinstance(run.choose, Replay):
         run.choose.require_complete()

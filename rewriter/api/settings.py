@@ -43,6 +43,7 @@ class Settings:
     output: PathLike | None = None
     report: PathLike | None = None
     save_plan: PathLike | None = None
+    calibration_cache: PathLike | None = None
 
     force: bool = False
     plan: Plan | PathLike | None = None
@@ -74,7 +75,7 @@ class Settings:
         multiple = self.multiple
         if multiple is not None and not (isinstance(multiple, int) and 1 <= multiple <= _MAX_MULTIPLE):
             raise InputError(f"the channel multiple must be a whole number from 1 to {_MAX_MULTIPLE}, not {multiple!r}")
-        for key in ("output", "report", "save_plan"):
+        for key in ("output", "report", "save_plan", "calibration_cache"):
             if not isinstance(getattr(self, key), str | os.PathLike | None):
                 raise InputError(f"'{key}' must be the path of a file to write, not {getattr(self, key)!r}")
         if not all(isinstance(name, str) for name in self.outputs or ()):

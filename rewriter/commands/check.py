@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", metavar="MODEL", nargs="+")
     add_options(parser, "target", "precision", "tensorrt-version", "dla-limit", "passes", "skip", "multiple")
     add_options(parser, "shape", "static", "outputs", "min-dla-share", "max-dla-subgraphs")
-    add_options(parser, "constant-weights", "parse", "ignore", "errors", "inputs", "rtol", "atol")
+    add_options(parser, "constant-weights", "calibration-cache", "parse", "ignore", "errors", "inputs", "rtol", "atol")
     parser.add_argument("--trtexec-log", metavar="FILE", help="explain the fallbacks in the log of a real DLA build")
     parser.add_argument("--fix", action="store_true", help="rewrite the models in place, verified; status 1 if any was")
     parser.add_argument("--format", choices=("text", "json", "github"), default="text", help="default: text")

@@ -45,6 +45,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "max-shapes": {**_PROFILE, "help": "as for trtexec: the largest shapes, also verified and timed"},
     "outputs": {"metavar": "A,B", "action": "append", "help": "cut the model at these tensors, its new outputs"},
     "constant-weights": {**_NEGATABLE, "help": "make constants of weights that the model also lists as inputs"},
+    "calibration-cache": {"metavar": "FILE", "help": "move the scales of Q/DQ nodes into this INT8 cache (lossy)"},
     "parse": {**_NEGATABLE, "help": "also ask the installed TensorRT's parser"},
     "min-dla-share": {"metavar": "SHARE", "help": "fail if less of the FLOPs is on the DLA, as in 0.95 or 95%%"},
     "max-dla-subgraphs": {"metavar": "N", "type": int, "help": "fail if there are more DLA subgraphs"},

@@ -29,6 +29,7 @@ _SETTINGS = {
     "dla_limits": dict,
     "outputs": list,
     "constant_weights": bool,
+    "calibration_cache": bool,
 }
 
 

@@ -39,7 +39,8 @@ def _estimates(result: Record) -> list[str]:
     if speedup is not None and any(finding["fixable"] for finding in result["findings"]):
         setting = f"{result['target']}, {result['precision']}"
         lines.append(f"estimated speedup after optimize for {setting}: {speedup:.2f}x (cost model, not measured)")
-    if slowest := outcome.slowest_line(result["estimate"]):
+    needs_the_user = any(each["severity"] == "error" and not each["fixable"] for each in result["findings"])
+    if not needs_the_user and (slowest := outcome.slowest_line(result["estimate"])):
         lines.append(f"then {slowest}" if lines else slowest)
     return lines
 

@@ -14,7 +14,7 @@ from rewriter.report import html, text
 from rewriter.report.records import Advice, Finding, Remark, Step
 
 FORMAT, VERSION = "trt-rewriter-report", 1
-_SECTIONS = ("verification", "parser", "benchmark", "tuning", "dla", "estimate")
+_SECTIONS = ("verification", "parser", "benchmark", "tuning", "dla", "estimate", "calibration")
 
 
 def require_report_path(path: PathLike) -> None:
