@@ -125,12 +125,20 @@ class _Stripper:
         grid, source = quantizer.grid(), self._plain(node.input(0))
         if source in self.graph.input_set:  # its range is that of the data; no quantizer absorbs an operator here
             self._bounds[source] = Bounds(grid.low, grid.high)
-        elif clamp := bounds.absorbed(grid, self._proven(source)):
+        elif (clamp := bounds.absorbed(grid, self._proven(source))) and not self._is_clamped_next(node, grid):
             if (source, clamp) not in self._clamped:
                 self._clamped[source, clamp] = self._restore(node, clamp, quantizer.scale.dtype)
             source = self._clamped[source, clamp]
         self.held[node.outputs[0]], self._aliases[node.outputs[0]] = grid, source
         self.grids.setdefault(source, []).append(grid)
+
+    def _is_clamped_next(self, node: Node, grid: Grid) -> bool:
+        """Whether a Q node only took the range of a Relu or Clip that is still behind it."""
+        results = [each.outputs[0] for each in self.graph.consumers(node.outputs[0])]
+        readers = [reader for name in results for reader in self.graph.consumers(name)]
+        if any(map(self.graph.is_output, results)) or any(each.op not in ("Relu", "Clip") for each in readers):
+            return False
+        return not any(bounds.absorbed(grid, bounds.of_output(each, self._proven)) for each in readers)
 
     def _is_only_read_so(self, node: Node) -> bool:
         """Whether nothing sees the input of a Q node but through the same quantization."""

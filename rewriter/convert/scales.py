@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -55,17 +56,48 @@ def _cannot_grow(graph: _Graph, node: Node) -> bool:
     """Whether no element of the output is larger than the largest of its operands'."""
     if node.op in ("Concat", "Max", "Min"):
         return all(_is_activation(graph, name) or _is_zero(graph, name) for name in node.inputs)
-    if node.op in CONVOLUTIONS and node.made_by and _is_zero(graph, node.input(2)):  # it may only move channels
+    if node.op in CONVOLUTIONS and node.made_by and _is_zero(graph, node.input(2)):  # it may copy or average
         weights = graph.constant(node.input(1))
-        if weights is None:
+        if weights is None or weights.min() < 0:
             return False
         rows = weights if node.op == "Conv" else np.swapaxes(weights, 0, 1)
-        return bool(np.abs(rows).reshape(len(rows), -1).sum(axis=1).max() <= 1 + _ROUNDING)
+        return bool(rows.reshape(len(rows), -1).sum(axis=1).max() <= 1 + _ROUNDING)
     return is_mixing(node)
 
 
 def _saturates_alike(graph: _Graph, node: Node) -> bool:
     return node.op in ("Clip", "Concat") or _selects(graph, node)
+
+
+def _stand_ins(change: Change) -> Iterator[tuple[str, str]]:
+    """The new tensors that hold an old one's values, or some of them, in another layout; each with the old one.
+
+    Those are the outputs of copied nodes, but not of a copy that computes a part of a sum, that other new nodes compute
+    with, or that has grown by taking in other layers.
+    """
+    if change.traits.partial_sums:
+        return
+    copied = set(change.copies.values())
+    is_merge = any(node.op in WEIGHTED and node not in copied for node in change.removed)
+    for copy, original in change.copies.items():
+        for name, source in zip(copy.outputs, original.outputs, strict=False):
+            if name in change.replaced or (is_merge and not _fits_in(change, name, source)):
+                continue
+            if all(node in change.copies or _saturates_alike(change, node) for node in change.consumers(name)):
+                yield name, source
+
+
+def _fits_in(change: Change, name: str, source: str) -> bool:
+    new, old = change.sample_info(name).size, change.scope.sample_info(source).size
+    return new is not None and old is not None and new <= old
+
+
+def _gain(graph: _Graph, node: Node) -> float:
+    """The factor by which a node can make its operands larger; 0 if there is no such bound."""
+    if node.op == "Mul":
+        factors = [value for value in map(graph.constant, node.inputs) if value is not None and value.size]
+        return float(np.abs(factors[0]).max()) if factors else 0
+    return 1 if _selects(graph, node) or _cannot_grow(graph, node) else 0
 
 
 class Scales:
@@ -84,19 +116,10 @@ class Scales:
         """Give scales to the tensors that a change adds. Call it before the change is made."""
         if change.scope is not self._graph:
             return
+        for name, source in _stand_ins(change):
+            if source in self._known:
+                self._known.setdefault(name, self._known[source])
         self._spread(change, change.added)
-        if change.traits.partial_sums:  # a copy then computes only a part of its original's sum
-            return
-        for copy, original in change.copies.items():
-            for name, source in zip(copy.outputs, original.outputs, strict=False):
-                if source in self._known and name not in self._known and self._is_stand_in(change, name):
-                    self._known[name] = self._known[source]
-        self._spread(change, change.added)
-
-    def _is_stand_in(self, change: Change, name: str) -> bool:
-        """Whether the output of a copy is used as its original's was: no new node computes with it."""
-        readers = change.consumers(name)
-        return name not in change.replaced and all(n in change.copies or _saturates_alike(change, n) for n in readers)
 
     def _spread(self, graph: _Graph, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -106,12 +129,12 @@ class Scales:
             for name in _operands(graph, node):
                 self._from_readers(graph, name)
 
-    def _from_operands(self, graph: _Graph, node: Node) -> None:
+    def _from_operands(self, graph: _Graph, node: Node, gain: float = 1) -> None:
         operands = _operands(graph, node)
         if operands and all(name in self._known for name in operands):
             for name in node.outputs:
                 if name and _is_activation(graph, name):
-                    self._known.setdefault(name, max(self._known[operand] for operand in operands))
+                    self._known.setdefault(name, gain * max(self._known[operand] for operand in operands))
 
     def _from_readers(self, graph: _Graph, name: str) -> None:
         """A tensor needs no wider range than its readers' outputs, if they would saturate its values anyway."""
@@ -147,8 +170,8 @@ class Scales:
                 continue
             if node.op in FIXED:
                 self._known[node.outputs[0]] = 1 / INT8_MAX
-            elif _selects(graph, node) or _cannot_grow(graph, node):
-                self._from_operands(graph, node)
+            elif 0 < (gain := _gain(graph, node)) < math.inf:
+                self._from_operands(graph, node, gain)
         self._spread(graph, graph.nodes)
 
     def add_peaks(self, peaks: Mapping[str, float]) -> None:
