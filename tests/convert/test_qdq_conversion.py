@@ -18,7 +18,8 @@ FEEDS = [{"x": noise(1, 4, 6, 6).astype(np.float32)}]
 
 
 def pair(source, result, scale="s", zero="z"):
-    return f" {result}q = QuantizeLinear({source}, {scale}, {zero}) {result} = DequantizeLinear({result}q, {scale}, {zero}) "
+    rest = f"{scale}, {zero}"
+    return f" {result}q = QuantizeLinear({source}, {rest}) {result} = DequantizeLinear({result}q, {rest}) "
 
 
 def converted(model):
@@ -104,7 +105,8 @@ def test_outputs_keep_their_names():
 
 
 def test_casts_and_moves_of_the_integers_are_carried_over():
-    text = f"{IO} {{ q = QuantizeLinear(x, s, z) c = Cast<to=3>(q) t = Transpose<perm=[0,1,3,2]>(c) y = DequantizeLinear(t, s, z) }}"
+    text = f"""{IO} {{ q = QuantizeLinear(x, s, z) c = Cast<to=3>(q) t = Transpose<perm=[0,1,3,2]>(c)
+        y = DequantizeLinear(t, s, z) }}"""
     model = onnx.shape_inference.infer_shapes(parsed(text, s=0.05, z=np.int8(0)))
     proto, scales = converted(model)
     assert counts(proto) == {"Transpose": 1} and scales.keys() == {"x", "y"} and distance(model, proto) < 0.03
