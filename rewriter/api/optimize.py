@@ -76,7 +76,7 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
     settings, architecture = run.settings, fingerprint(run.model)
     run.facts.notes[:0] = sample(run)
     stages.read_inputs(run)
-    stages.survey(run)
+    stages.survey_input(run)
     before_us = run.judge.estimate_us(run.model)
     if settings.tune:
         stages.tune(run)
@@ -91,7 +91,7 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
     if settings.to_fp16:
         stages.convert_to_fp16(run)
     parsing.require_parsing(run)
-    stages.survey(run)
+    stages.survey_output(run)
     stages.list_conversions(run)
     stages.review(run)
     if settings.bench:

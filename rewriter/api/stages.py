@@ -33,20 +33,28 @@ def read_inputs(run: Run) -> None:
         run.feeds = checked_inputs(run.model, run.settings.inputs)
 
 
-def survey(run: Run) -> None:
-    """Add the output as it is now to the report's columns. It is called before the rewriting, and after."""
-    facts = run.facts
-    if not facts.counts:
-        facts.layers = {
-            id_of(node): {"node": node.name, "op": node.op, "geometry": str(scope.convolution(node) or "unknown")}
-            for scope in run.model.scopes()
-            for node in scope.nodes
-            if origins_of(node)
-        }
-    for key, count in _counts(run.output).items():
-        facts.counts.setdefault(key, []).append(count)
-    for key, value in (run.judge.placement(run.output) or {}).items():
-        facts.sections.setdefault("dla", {}).setdefault(key, []).append(value)
+def _add_column(run: Run, model: Model) -> None:
+    for key, count in _counts(model).items():
+        run.facts.counts.setdefault(key, []).append(count)
+    for key, value in (run.judge.placement(model) or {}).items():
+        run.facts.sections.setdefault("dla", {}).setdefault(key, []).append(value)
+
+
+def survey_input(run: Run) -> None:
+    """The report's convolutions, and its column "before", which shows the model ahead of any cut or conversion."""
+    run.facts.layers = {
+        id_of(node): {"node": node.name, "op": node.op, "geometry": str(scope.convolution(node) or "unknown")}
+        for scope in run.model.scopes()
+        for node in scope.nodes
+        if origins_of(node)
+    }
+    if run.loaded is not run.model:
+        assume(run.loaded, run.settings.shapes)
+    _add_column(run, run.loaded)
+
+
+def survey_output(run: Run) -> None:
+    _add_column(run, run.output)
 
 
 def list_conversions(run: Run) -> None:

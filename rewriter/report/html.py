@@ -51,7 +51,8 @@ def _cards(report: Record) -> Markup:
     cards = [_card("blocked", "TensorRT cannot build it", "bad")] if outcome.blocked_line(report) else []
     cards += _effect_cards(report)
     cards.append(_card(count, "rewrite applied" if count == 1 else "rewrites applied"))
-    cards.append(_card(verdict, "verification", "good" if verdict == "equivalent" else "bad"))
+    scope = "apart from the lossy conversion" if verification and outcome.is_lossy(report) else "verification"
+    cards.append(_card(verdict, scope, "good" if verdict == "equivalent" else "bad"))
     return tag("div.cards", *cards)
 
 

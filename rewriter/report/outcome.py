@@ -17,6 +17,7 @@ _OPEN = {
     "loses-at-a-shape": "would be faster at the first shapes, but slower at others",
     "dla-subgraph-limit": "would need more DLA subgraphs than the limit",
 }
+_LOSSY = ("--to-fp16", "--calibration-cache")
 _LEAST_SHARE = 0.05  # of the time, for a kind of work to be named
 _KINDS = 3  # of operators, that are named for one reason
 _REASONS = 3  # for falling back, that are named
@@ -176,9 +177,15 @@ def comparison_rows(report: Record) -> list[list[object]]:
     return rows
 
 
+def is_lossy(report: Record) -> bool:
+    return any(flag in report["conversions"] for flag in _LOSSY)
+
+
 def verification_line(report: Record) -> str:
-    found = report["verification"]
-    return f"{found['outcome']}: {found['message']}" if found else "not verified"
+    if not (found := report["verification"]):
+        return "not verified"
+    scope = ", apart from the lossy conversion" if is_lossy(report) else ""
+    return f"{found['outcome']}{scope}: {found['message']}"
 
 
 def written_line(report: Record) -> str:

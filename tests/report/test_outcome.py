@@ -118,7 +118,8 @@ def test_check_suggests_a_cut_that_needs_no_gpu(capsys):
     [cut] = [each for each in rewriter.check(net.model(), target="orin-dla").findings if each.code == "dla-outputs"]
     flags = shlex.split(cut.fix)[1:]
     printed = command(capsys, "optimize", write(net.model(), "m.onnx"), "-o", "o.onnx", *DLA, *flags)[1]
-    assert "1 DLA subgraph, 0 nodes on the GPU" in printed
+    before, after = (line for line in printed.splitlines() if line.startswith("predicted "))
+    assert before.endswith("1 node on the GPU") and after.endswith("1 DLA subgraph, 0 nodes on the GPU")
     assert [node.op_type for node in onnx.load("o.onnx").graph.node] == ["Conv"]
 
 
@@ -162,6 +163,8 @@ def test_what_flags_changed_is_part_of_the_outcome():
     lines = str(result.report).splitlines()
     assert [line.split()[0] for line in lines[1:4]] == ["--outputs", "--static", "--to-fp16"]
     assert "freeze x:1x16x8" in lines[2] and "unchanged" not in str(result.report)
+    assert lines[4].startswith("equivalent, apart from the lossy conversion: ")
+    assert result.report.to_dict()["counts"]["convolutions"] == [3, 1]
 
 
 def test_the_placement_is_that_of_the_converted_model(capsys):
