@@ -24,13 +24,11 @@ from rewriter.report.records import Finding
 FIXED = "fixed"
 
 
-def _pass_names(passes: Selection | None) -> set[str]:
-    return {*discovery.installed(), *discovery.objects(passes)}
-
-
 def matching_codes(patterns: Sequence[str], passes: Selection | None = None) -> set[str]:
     """The codes that patterns such as "dla-*" stand for."""
-    known = [*examination.CODES, *_pass_names(passes)]
+    if not patterns:
+        return set()
+    known = [*examination.CODES, *discovery.installed(), *discovery.objects(passes)]
     codes: set[str] = set()
     for pattern in patterns.split(",") if isinstance(patterns, str) else patterns:
         if not (found := fnmatch.filter(known, pattern)):
@@ -41,7 +39,7 @@ def matching_codes(patterns: Sequence[str], passes: Selection | None = None) -> 
 
 def without_ignored(settings: Settings) -> Settings:
     """To ignore a pass's code is to skip the pass, so that no finding builds on its rewrites."""
-    ignored = matching_codes(settings.ignore, settings.passes) & _pass_names(settings.passes)
+    ignored = matching_codes(settings.ignore, settings.passes).difference(examination.CODES)
     return replace(settings, skip=[*discovery.listed(settings.skip), *sorted(ignored)])
 
 
