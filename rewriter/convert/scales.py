@@ -77,14 +77,21 @@ def _stand_ins(change: Change) -> Iterator[tuple[str, str]]:
     """
     if change.traits.partial_sums:
         return
-    copied = set(change.copies.values())
+    copied, excluded = set(change.copies.values()), _computed_with(change).union(change.replaced)
     is_merge = any(node.op in WEIGHTED and node not in copied for node in change.removed)
     for copy, original in change.copies.items():
         for name, source in zip(copy.outputs, original.outputs, strict=False):
-            if name in change.replaced or (is_merge and not _fits_in(change, name, source)):
-                continue
-            if all(node in change.copies or _saturates_alike(change, node) for node in change.consumers(name)):
+            if name not in excluded and (not is_merge or _fits_in(change, name, source)):
                 yield name, source
+
+
+def _computed_with(change: Change) -> set[str]:
+    """The new tensors whose values reach, perhaps after moves, a new node that is no copy and does arithmetic."""
+    found: set[str] = set()
+    for node in reversed(change.added):
+        if node not in change.copies and (found.intersection(node.outputs) or not _saturates_alike(change, node)):
+            found.update(name for name in node.inputs if name not in change.replaced)
+    return found
 
 
 def _fits_in(change: Change, name: str, source: str) -> bool:

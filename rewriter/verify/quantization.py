@@ -68,22 +68,20 @@ def errors(reference: Model, other: Model, feeds: Sequence[Feed]) -> dict[str, f
 
 
 def simulated(model: Model, scales: Mapping[str, float]) -> Model:
-    """A copy that rounds each FP32 tensor with a scale to INT8, unless a subgraph reads it."""
+    """A copy that rounds each tensor with a scale to INT8, but not one that a subgraph reads."""
     graph, proto = model.graph, to_proto(model)
-    names = {
-        name
-        for name in scales
-        if graph.info(name).dtype == TensorProto.FLOAT and not any(map(bodies_of, graph.consumers(name)))
-    }
+    names = {name for name in scales if not any(map(bodies_of, graph.consumers(name)))}
     zero = numpy_helper.from_array(np.zeros((), np.int8), _ROUNDED)
     proto.graph.initializer.append(zero)
     added = []
 
     def add_pair(name: str, source: str, result: str) -> None:
-        scale, integers = f"{name}:scale", f"{name}:int8"
+        scale, wide, integers, back = (f"{name}:{part}" for part in ("scale", "wide", "int8", "back"))
         proto.graph.initializer.append(numpy_helper.from_array(np.array(scales[name], np.float32), scale))
-        added.append(helper.make_node("QuantizeLinear", [source, scale, zero.name], [integers]))
-        added.append(helper.make_node("DequantizeLinear", [integers, scale, zero.name], [result]))
+        added.append(helper.make_node("Cast", [source], [wide], to=TensorProto.FLOAT))
+        added.append(helper.make_node("QuantizeLinear", [wide, scale, zero.name], [integers]))
+        added.append(helper.make_node("DequantizeLinear", [integers, scale, zero.name], [back]))
+        added.append(helper.make_node("Cast", [back], [result], to=graph.info(name).dtype or TensorProto.FLOAT))
 
     inputs = names.intersection(graph.inputs)
     for name in inputs:

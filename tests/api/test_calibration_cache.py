@@ -174,6 +174,15 @@ def test_a_cut_keeps_the_scale_of_its_output(convert):
     assert counts(model) == {"Conv": 1, "Relu": 1} and scales["a"] == STEPS["a"]
 
 
+def test_a_model_in_fp16_is_converted_and_measured(convert):
+    text = """(float16[1,8,8,8] x) => (float16[1,8,8,8] y) {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) w = DequantizeLinear(i, s, z) y = Conv(d, w) }"""
+    source = parsed(text, 19, np.float16, s=1 / 32, z=np.int8(0), i=(20 * noise(8, 8, 1, 1)).astype(np.int8))
+    model, scales, report = convert(source, **DLA)
+    assert scales == {"x": 1 / 32} and model.graph.initializer[0].data_type == onnx.TensorProto.FLOAT16
+    assert 0.002 < report["calibration"]["errors"]["int8"]["y"] < 0.01
+
+
 def test_a_large_error_is_a_finding(convert):
     report = convert(two_layers(), inputs={"x": 20 * noise(1, 8, 8, 8)}, **DLA)[2]
     assert "int8-error" in [finding["code"] for finding in report["findings"]]
