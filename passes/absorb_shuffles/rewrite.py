@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -120,12 +121,18 @@ class _Writer:
         return copied(self.edit, view, order)
 
     def _refuse_if_quantized(self) -> None:
+        if self._is_quantized:
+            raise Refused("quantization-would-change", "it would take a further convolution, which has no scales")
+
+    @cached_property
+    def _is_quantized(self) -> bool:
         graph = self.analysis.graph
         for node in self.form.nodes:
             makers = [graph.definition(name) for name in node.inputs if name]
             readers = [reader for name in self.analysis.results(node) for reader in graph.consumers(name)]
             if any(each and each.op in operators.QUANTIZERS for each in (*makers, *readers)):
-                raise Refused("quantization-would-change", "it would take a further convolution, which has no scales")
+                return True
+        return False
 
     def _concat(self, node: Node) -> View:
         bypass = self.form.bypasses.get(node)

@@ -77,8 +77,8 @@ def concatenated(edit: Edit, views: Sequence[View], concat: Node) -> View:
 def copied(edit: Edit, view: View, order: Array) -> str:
     """A tensor with the channels `order`, made by a pointwise convolution of zeros and ones."""
     kernel = [1] * (len(edit.sizes(view.tensor)) - 2)
-    matrix = np.zeros((len(order), view.width), np.float32)
-    matrix[np.arange(len(order)), view.positions[order]] = 1
+    matrix = np.zeros((len(order), view.width), bool)
+    matrix[np.arange(len(order)), view.positions[order]] = True
     weights = edit.literal(matrix.reshape(*matrix.shape, *kernel), view.tensor)
     return edit.op("Conv", view.tensor, weights, kernel_shape=kernel)
 
@@ -104,9 +104,12 @@ def _swapped(weights: Array, groups: int) -> Array:
 
 def scattered(weights: Array, conv: Convolution, view: View, order: Array, groups: int = 1) -> Array:
     """The weights that read `view.tensor` and make the channels `order`."""
+    width = view.width // groups
+    if not weights.itemsize:  # a sketch asks only for the shape
+        channels = (view.width, len(order) // groups) if conv.transposed else (len(order), width)
+        return np.empty((*channels, *conv.kernel), weights.dtype)
     if conv.transposed:
         weights = _swapped(weights, conv.groups)
-    width = view.width // groups
     columns = view.positions.reshape(conv.groups, -1)[order // (conv.outputs // conv.groups)] % width
     rows = np.arange(len(order))[:, None]
     result = np.zeros((len(order), width, *conv.kernel), weights.dtype)

@@ -110,6 +110,16 @@ class Taps:
         return Axis(self.table.shape[2], 1, self.dilation, -self.first, end)
 
 
+def _extended(array: Array, shape: tuple[int, ...]) -> Array:
+    """With zeros at the ends of its axes, up to `shape`."""
+    if array.shape == shape:
+        return array
+    result = np.zeros(shape, array.dtype)
+    if array.itemsize:
+        result[tuple(map(slice, array.shape))] = array
+    return result
+
+
 @dataclass(frozen=True)
 class Folded:
     """A convolution between folded tensors."""
@@ -129,12 +139,15 @@ class Folded:
 
     def weights(self, array: Array) -> Array:
         conv, rank = self.conv, len(self.taps)
+        if not array.itemsize:  # a sketch asks only for the shape
+            channels = conv.outputs * self.result.count, conv.inputs // conv.groups * self.source.count
+            return np.empty((*channels, *(taps.table.shape[2] for taps in self.taps)), array.dtype)
         if conv.transposed:
             array = array.reshape(conv.groups, -1, *array.shape[1:]).swapaxes(1, 2)
         array = array.reshape(conv.groups, conv.outputs // conv.groups, -1, *conv.kernel)
-        group, output, source = channels = range(3 * rank, 3 * rank + 3)
+        group, output, source = range(3 * rank, 3 * rank + 3)
         array = np.moveaxis(array, (0, 1, 2), (-3, -2, -1))  # with the taps outermost, `take` copies whole blocks
-        array = np.pad(array, [(0, 1)] * rank + [(0, 0)] * len(channels))  # index -1 finds this zero
+        array = np.pad(array, [(0, 1)] * rank + [(0, 0)] * 3)  # index -1 finds this zero
         outs, ins, kernel = (list(range(i, 3 * rank, 3)) for i in range(3))
         order = [
             group,
@@ -157,15 +170,13 @@ class Folded:
         real_inputs, real_outputs = self.conv.inputs * self.source.count, self.conv.outputs * self.result.count
         axes = tuple(taps.axis(end) for taps, end in zip(self.taps, ends, strict=True))
         conv = Convolution(inputs or real_inputs, outputs or real_outputs, self.conv.groups, axes)
-        extra = [(0, conv.outputs - real_outputs), (0, conv.inputs - real_inputs)]
 
         def weights(array: Array) -> Array:
             folded = self.weights(array)
-            grows = any(after for _, after in extra)
-            return np.pad(folded, extra + [(0, 0)] * len(axes)) if grows else folded
+            return _extended(folded, (conv.outputs, folded.shape[1] + conv.inputs - real_inputs, *folded.shape[2:]))
 
         def bias(array: Array) -> Array:
-            return np.pad(self.result.per_channel(array), extra[0])
+            return _extended(self.result.per_channel(array), (conv.outputs,))
 
         return emit_convolution(edit, node, conv, data, weights, bias)
 

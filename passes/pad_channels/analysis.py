@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rewriter.pass_api import Carrier, Graph, Node
 
@@ -32,8 +33,9 @@ class Step:
     outputs: dict[str, Port]
     rewrite: Rewrite
 
-    @property
+    @cached_property
     def spaces(self) -> list[Space]:
+        """Ask only once the walk is over, as spaces are merged until then."""
         return [port.space.root for port in (*self.inputs.values(), *self.outputs.values())]
 
 

@@ -88,6 +88,8 @@ class Layout:
             return array
         shape = list(array.shape)
         shape[axis] = self.size
+        if not array.itemsize:  # a sketch asks only for the shape
+            return np.empty(shape, array.dtype)
         result = np.full(shape, fill, array.dtype)
         real = slice(len(self.positions)) if self.at_end else self.positions
         result.swapaxes(axis, 0)[real] = array.swapaxes(axis, 0)
@@ -102,14 +104,17 @@ class Layouts:
         self._known: dict[Space, Layout] = {}
 
     def __call__(self, space: Space) -> Layout:
-        pending = [space.root]
+        root = space.root
+        if root in self._known:
+            return self._known[root]
+        pending = [root]
         while pending:
             missing = [part.root for part in pending[-1].parts if part.root not in self._known]
             if missing:
                 pending += missing
             elif (last := pending.pop()) not in self._known:
                 self._known[last] = self._lay_out(last)
-        return self._known[space.root]
+        return self._known[root]
 
     def _lay_out(self, space: Space) -> Layout:
         if space.parts:
@@ -120,4 +125,6 @@ class Layouts:
             return Layout(repeated.reshape(-1), int(offsets[-1]) * space.repeat)
         width = space.size // space.groups
         padded = width if space.fixed or space in self._fixed else round_up(width, self._multiple)
+        if space.groups == 1:
+            return Layout(np.arange(width), padded)
         return Layout((np.arange(space.groups)[:, None] * padded + np.arange(width)).reshape(-1), padded * space.groups)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from rewriter.pass_api import Graph, Node, is_weight, operators
 
@@ -12,6 +13,7 @@ View = tuple[int | None, ...]
 # For each axis of a tensor's twin, the axis of the tensor that it is; None for a further axis of size 1.
 Layout = tuple[int | None, ...]
 
+_REMEMBERED = 1024  # results of each function of views; a model has few distinct ones
 _DYNAMIC = 32  # stands for a dynamic dimension in sizes, so that the candidates are the same for any --shape
 
 
@@ -28,15 +30,18 @@ class Family:
     shapes: list[Node] = field(default_factory=list)  # the Shape nodes, which any member can serve
 
 
+@lru_cache(_REMEMBERED)
 def order_of(view: View) -> View:
     """Two views with the same order differ only by a reshape."""
     return tuple(axis for axis in view if axis is not None)
 
 
+@lru_cache(_REMEMBERED)
 def arranged(view: View, layout: Layout) -> View:
     return tuple(None if axis is None else view[axis] for axis in layout)
 
 
+@lru_cache(_REMEMBERED)
 def layout_between(view: View, wanted: View) -> Layout:
     """The layout that makes `wanted` of `view`. It drops no axis: surplus ones of size 1 keep their places."""
     units = [axis for axis, source in enumerate(view) if source is None]

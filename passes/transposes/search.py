@@ -57,10 +57,13 @@ class Search:
         self.graph, self.handlers, self.families = graph, handlers, Families(graph)
         self.places = {node: place for place, node in enumerate(graph.nodes)}
         self._attends: dict[Family, bool] = {}
+        self._ends: dict[Family, list[tuple[Node | None, str]]] = {}
 
     def ends(self, family: Family) -> list[tuple[Node | None, str]]:
         """The node that writes a family and those that read it, each with its tensor."""
-        return [(self.graph.producer(family.root), family.root), *family.uses]
+        if family not in self._ends:
+            self._ends[family] = [(self.graph.producer(family.root), family.root), *family.uses]
+        return self._ends[family]
 
     def is_attention(self, family: Family) -> bool:
         """Whether a product of two activations touches it. TensorRT fuses those with their Transposes, by pattern."""

@@ -27,20 +27,27 @@ class _Judged:
         return self.verdict.pays, self.verdict.rank
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Ranking:
     """A site's legal candidates, best first. It holds for as long as the surroundings of `nodes` stay as they were."""
 
     ranked: list[_Judged]
     nodes: Collection[Node]
     surroundings: list[object]
+    revision: int  # of the model, when it was last found to hold
+
+    def holds(self, scope: Scope) -> bool:
+        if self.revision != scope.model.revision and self.surroundings == _surroundings(scope, self.nodes):
+            self.revision = scope.model.revision
+        return self.revision == scope.model.revision
 
 
 def _surroundings(scope: Scope, nodes: Collection[Node]) -> list[object]:
     """Compares equal later if no change has touched the nodes' neighbours, or a Q/DQ pair ahead of them."""
-    makers = [scope.producer(name) for node in nodes for name in node.inputs]
-    earlier = [scope.producer(maker.input(0)) for maker in makers if maker]
-    shared = [len(scope.readers.get(name, ())) for node in nodes for name in node.inputs]
+    names = [name for node in nodes for name in node.inputs]
+    makers = list(map(scope.producers.get, names))
+    earlier = [scope.producers.get(maker.inputs[0]) for maker in makers if maker and maker.inputs]
+    shared = [len(scope.readers.get(name, ())) for name in names]
     return [makers, earlier, shared, [scope.consumers(name) for node in nodes for name in node.outputs]]
 
 
@@ -82,9 +89,9 @@ class _ByCost:
 
     def _ranked(self, site: Site) -> tuple[list[_Judged], dict[int, Change]]:
         """The legal candidates, best first, and the best one's change if it was written in full just now."""
-        key = _identity(site)
+        key, scope = _identity(site), site.scope
         known = self._rankings.get(key)
-        if known and known.surroundings == _surroundings(site.scope, known.nodes):
+        if known and known.holds(scope):
             return known.ranked, {}
         ranked: list[_Judged] = []
         whole: dict[int, Change] = {}
@@ -100,7 +107,9 @@ class _ByCost:
             if ranked[0].number == number:  # changes are large, so only one is kept
                 whole = {} if change.is_sketch else {number: change}
         if self._judge.is_local and ranked:
-            self._rankings[key] = _Ranking(ranked, touched, _surroundings(site.scope, touched))
+            self._rankings[key] = _Ranking(
+                ranked, touched, _surroundings(scope, touched), scope.model.revision
+            )
         return ranked, whole
 
     def _better_rival(self, site: Site, own: _Judged) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from rewriter.engine.proposals import Rivals, propose
+from rewriter.engine.proposals import Proposals, Rivals
 from rewriter.engine.site import Chooser, Site, blame
 from rewriter.errors import InputError, PassError
 from rewriter.graph.change import Change
@@ -39,8 +39,9 @@ class _Run:
         self, model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_cutouts: bool
     ) -> None:
         self.passes = passes
-        self.model, self.context, self.choose, self.keep_cutouts = model, context, choose, keep_cutouts
+        self.model, self.choose, self.keep_cutouts = model, choose, keep_cutouts
         self.outcome = Outcome()
+        self.proposals = Proposals(passes, context)
         self.layers = {id_of(node): node.name for graph in model.scopes() for node in graph.nodes if origins_of(node)}
         self.seen: dict[str, int] = {}  # how many steps there were when each pass last began
         self.applied: list[Remark] = []
@@ -54,13 +55,13 @@ class _Run:
     def sweep(self, name: str, number: int) -> None:
         declined = self.declined[name] = []
         names = list(self.passes)
-        later = {other: self.passes[other] for other in names[names.index(name) + 1 :]}
+        later = names[names.index(name) + 1 :]
         for scope in reversed(self.model.scopes()):  # inner scopes first: an outer change may remove them
-            proposal = propose(name, self.passes[name], number, scope, self.context)
+            proposal = self.proposals.take(name, number, scope)
             declined += [self.remark("refused", name, r.code, r.message, [r.node]) for r in proposal.refusals]
             if proposal.has_late:
                 self.seen[name] = -1
-            rivals = Rivals(later, number, scope, self.context)
+            rivals = Rivals(self.proposals, later, number, scope)
             for site in proposal.sites:
                 if site.is_current:  # one that an earlier change has touched is proposed afresh in the next round
                     site.rivals = rivals
@@ -95,6 +96,7 @@ class _Run:
             contexts = [[], *wider_contexts(change, followed_in(site.graph))]
             self.outcome.regions.append([Cutout(change, nodes) for nodes in contexts])
         commit(change, site.pass_name)
+        self.proposals.forget()
         self.outcome.traits.append(change.traits)
 
     def finish(self) -> Outcome:
@@ -106,7 +108,7 @@ class _Run:
 
 
 @contextmanager
-def _rare_collections() -> Iterator[None]:
+def rare_collections() -> Iterator[None]:
     """Drafts make many objects and few cycles; at the usual rate, collecting takes a fifth of a large graph's time."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], 50_000), max(usual[1], 1000), *usual[2:])
@@ -116,7 +118,7 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-@_rare_collections()
+@rare_collections()
 def run(
     model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_cutouts: bool = False
 ) -> Outcome:

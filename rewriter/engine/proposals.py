@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rewriter.engine.site import Site, blame
@@ -41,24 +41,49 @@ def propose(name: str, rewrite: Pass, number: int, scope: Scope, context: Contex
     return proposal
 
 
+class Proposals:
+    """A pass that was asked as a rival is not asked again for its own turn, unless the model has changed since."""
+
+    def __init__(self, passes: Mapping[str, Pass], context: Context) -> None:
+        self._passes, self._context = passes, context
+        self._kept: dict[tuple[str, int, Scope], Proposal] = {}
+
+    def peek(self, name: str, number: int, scope: Scope) -> Proposal:
+        key = name, number, scope
+        if key not in self._kept:
+            self._kept[key] = propose(name, self._passes[name], number, scope, self._context)
+        return self._kept[key]
+
+    def take(self, name: str, number: int, scope: Scope) -> Proposal:
+        """For the pass's own turn, after which nobody asks for it in this round."""
+        proposal = self.peek(name, number, scope)
+        del self._kept[name, number, scope]
+        for site in proposal.sites:
+            site.refusal = None
+        return proposal
+
+    def forget(self) -> None:
+        self._kept.clear()
+
+
 class Rivals:
     """The sites of the passes that come later in a round. They are asked once for a sweep, and only on demand."""
 
-    def __init__(self, passes: Mapping[str, Pass], number: int, scope: Scope, context: Context) -> None:
-        self._passes, self._number, self._scope, self._context = passes, number, scope, context
+    def __init__(self, proposals: Proposals, names: Sequence[str], number: int, scope: Scope) -> None:
+        self._proposals, self._names, self._number, self._scope = proposals, names, number, scope
         self._sites: dict[str, dict[Node, list[Site]]] = {}
 
     def _by_node(self, name: str) -> dict[Node, list[Site]]:
         if name not in self._sites:
             sites = self._sites[name] = defaultdict(list)
-            for site in propose(name, self._passes[name], self._number, self._scope, self._context).sites:
+            for site in self._proposals.peek(name, self._number, self._scope).sites:
                 for node in site.nodes:
                     sites[node].append(site)
         return self._sites[name]
 
     def __call__(self, nodes: Collection[Node]) -> Iterator[list[Site]]:
         """For each later pass, its sites that have one of the nodes."""
-        for name in self._passes:
+        for name in self._names:
             by_node = self._by_node(name)
             found = {site for node in nodes for site in by_node.get(node, ())}
             if current := sorted((site for site in found if site.is_current), key=lambda site: site.id):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from onnx import FunctionProto, helper
+from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
 from rewriter.graph.change import Change
 from rewriter.graph.inference import concrete
@@ -32,6 +32,16 @@ class Refused(Exception):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+def _add_attribute(proto: NodeProto, name: str, value: Any) -> None:
+    """None adds nothing. Integers, the usual case, skip the slow search for a type in `make_attribute`."""
+    if type(value) is int:
+        proto.attribute.add(name=name, type=AttributeProto.INT, i=value)
+    elif type(value) is list and set(map(type, value)) == {int}:
+        proto.attribute.add(name=name, type=AttributeProto.INTS, ints=value)
+    elif value is not None:
+        proto.attribute.append(helper.make_attribute(name, value))
 
 
 class Draft(Overlay):
@@ -90,8 +100,7 @@ class Draft(Overlay):
         names = [self.fresh(f"{self.anchor.name}/{self.tag}/{op_type}") for _ in range(outputs)]
         proto = helper.make_node(op_type, inputs, names, names[0], domain=domain or None)
         for key, value in sorted(attributes.items()):
-            if value is not None:
-                proto.attribute.append(helper.make_attribute(key, value))
+            _add_attribute(proto, key, value)
         identity = f"{id_of(self.anchor)}/{self.tag}.{len(self._added)}"
         origins = origins_of(self.anchor) if op in CONVOLUTIONS else ()
         return self._append(Node(proto, identity, place_of(self.anchor), origins))
@@ -103,8 +112,9 @@ class Draft(Overlay):
         proto.output[:] = [name and self.fresh(f"{name}/{self.tag}") for name in node.outputs]
         if attributes:
             del proto.attribute[:]
-            proto.attribute.extend(a for name, a in attributes_of(node).items() if name not in attributes)
-            proto.attribute.extend(helper.make_attribute(k, v) for k, v in attributes.items() if v is not None)
+            proto.attribute.extend([each for name, each in attributes_of(node).items() if name not in attributes])
+            for key, value in attributes.items():
+                _add_attribute(proto, key, value)
         twin = Node(proto, id_of(node), place_of(node), origins_of(node), bodies_of(node))
         self._originals[twin] = node
         return self._append(twin)
@@ -144,12 +154,12 @@ class Draft(Overlay):
             names[new] = old
         needed, kept = set(names), []
         for node in reversed(self._added):
-            if needed.intersection(node.outputs):
+            if not needed.isdisjoint(node.outputs):
                 needed.update(reads_of(node))
                 kept.append(node)
         self._collect(needed)
         added, copies = self._settled(kept[::-1], names)
-        domains = {proto_of(node).domain for node in added}
+        domains = {proto_of(node).domain for node in added} if self._imports else set()
         return Change(
             scope=self.scope,
             traits=traits,
@@ -175,14 +185,17 @@ class Draft(Overlay):
         vars(self).clear()
 
     def _append(self, node: Node) -> list[str]:
+        inputs, sampled, depends_on_sample = [], [], False
         for name in node.inputs:
             if name and name not in self.infos and not self.scope.owner(name).defines(name):
                 raise BrokenEditError(f"{node.op} reads '{name}', which does not exist")
-        inputs = [self.info(name) for name in node.inputs]
-        sampled = [self.sample_info(name) for name in node.inputs]
+            info, sample = self.info(name), self.sample_info(name)
+            inputs.append(info)
+            sampled.append(sample)
+            if info is not sample:
+                depends_on_sample = True
         infos = samples = infer(node, inputs, self.opset)
-        is_dynamic = any(info.static is None for info in infos)
-        if is_dynamic or any(a is not b for a, b in zip(inputs, sampled, strict=True)):
+        if depends_on_sample or any(info.static is None for info in infos):
             samples = [concrete(info) for info in infer(node, sampled, self.opset, sampling=True)]
         self.adopt(node, infos, samples)
         return list(node.outputs)
@@ -197,7 +210,7 @@ class Draft(Overlay):
             is_extra = original is not None and id_of(node) not in vacant
             if is_extra and bodies_of(node):
                 raise BrokenEditError(f"it duplicates {original!r}, which has subgraphs")
-            if is_extra or any(name in names for name in (*node.inputs, *node.outputs)):
+            if is_extra or not names.keys().isdisjoint(node.inputs + node.outputs):
                 identity = f"{id_of(self.anchor)}/{self.tag}.copy{len(added)}" if is_extra else ""
                 inputs = [names.get(name, name) for name in node.inputs]
                 node = rewired(node, inputs, [names.get(name, name) for name in node.outputs], identity)

@@ -42,6 +42,7 @@ class Scope:
             self.opset = _opset(proto) or _opset(model.proto)
         self.input_set, self.output_set = frozenset(self.inputs), frozenset(self.outputs)
         self.members: dict[Node, None] = {}
+        self._holders: dict[Node, None] = {}  # the members that have subgraphs
         self.producers: dict[str, Node] = {}
         self.readers: dict[str, dict[Node, None]] = defaultdict(dict)
         self._order: list[Node] | None = None
@@ -75,7 +76,7 @@ class Scope:
     def nodes(self) -> list[Node]:
         """The nodes in topological order, and otherwise in the order of the file."""
         if self._order is None:
-            self._order = in_order(sorted(self.members, key=lambda node: place_of(node)), self.producers)
+            self._order = in_order(sorted(self.members, key=place_of), self.producers)
         return self._order
 
     def producer(self, name: str) -> Node | None:
@@ -84,7 +85,8 @@ class Scope:
 
     def definition(self, name: str) -> Node | None:
         """The node that makes a tensor, in this scope or in one around it."""
-        return self.owner(name).producers.get(name)
+        owner = self if self.parent is None else self.owner(name)
+        return owner.producers.get(name)
 
     def is_output(self, name: str) -> bool:
         return name in self.output_set
@@ -100,7 +102,8 @@ class Scope:
 
     def info(self, name: str) -> Info:
         """What is true of a tensor for every input of the model."""
-        return self.owner(name).infos.get(name, _UNKNOWN)
+        owner = self if self.parent is None else self.owner(name)
+        return owner.infos.get(name, _UNKNOWN)
 
     def sample(self, name: str) -> Shape | None:
         """A tensor's shape at the sample input shapes. Fit for judging cost, never legality."""
@@ -108,7 +111,9 @@ class Scope:
 
     def is_constant(self, name: str) -> bool:
         """Whether `constant` can be expected to give a value; computes none."""
-        return self.owner(name)._is_constant(name, _CONSTANT_DEPTH)
+        owner = self if self.parent is None else self.owner(name)
+        known = owner.constness.get(name)
+        return owner._is_constant(name, _CONSTANT_DEPTH) if known is None else known
 
     def constant(self, name: str) -> Array | None:
         """The value of an initializer, a Constant node or a constant subgraph. Do not modify it."""
@@ -138,7 +143,8 @@ class Scope:
                     yield helper.make_tensor_value_info(name, info.dtype, sizes)
 
     def sample_info(self, name: str) -> Info:
-        return self.owner(name).samples.get(name, _UNKNOWN)
+        owner = self if self.parent is None else self.owner(name)
+        return owner.samples.get(name, _UNKNOWN)
 
     def defines(self, name: str) -> bool:
         return name in self.producers or name in self.initializers or name in self.input_set or name in self._sparse
@@ -195,14 +201,21 @@ class Scope:
 
     def add(self, node: Node) -> None:
         self.members[node] = None
+        self.model.revision += 1
+        if bodies_of(node):
+            self._holders[node] = None
         self._order = None
-        self.producers.update((name, node) for name in node.outputs if name)
+        for name in node.outputs:
+            if name:
+                self.producers[name] = node
         for name in reads_of(node):
             self.readers[name][node] = None
         self.model.names.update(node.outputs, (proto_of(node).name,))
 
     def remove(self, node: Node) -> None:
         del self.members[node]
+        self.model.revision += 1
+        self._holders.pop(node, None)
         self._order = None
         for name in node.outputs:
             self.producers.pop(name, None)
@@ -212,7 +225,7 @@ class Scope:
 
     def nested(self) -> Iterator[Scope]:
         yield self
-        for node in list(self.members):
+        for node in list(self._holders):
             for graph in bodies_of(node):
                 yield from graph.nested()
 
@@ -244,6 +257,7 @@ class Model:
 
     def __init__(self, proto: ModelProto, storage: Storage, path: Path | None = None) -> None:
         self.proto, self.storage, self.path = proto, storage, path
+        self.revision = 0  # rises whenever a node comes or goes
         self.names: set[str] = set()  # of tensors and nodes, in all scopes
         self.graph = Scope(self, proto.graph, None, "")
         self.functions = [Scope(self, function, None, f"f{i}:") for i, function in enumerate(proto.functions)]

@@ -14,6 +14,7 @@ from rewriter.errors import InputError
 
 T = TypeVar("T")
 _MADE_BY, _MARKS = "trt_rewriter.made_by", "trt_rewriter.marks"
+_INT, _INTS, _STRING = AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING
 
 
 class Node:
@@ -35,10 +36,15 @@ class Node:
     ) -> None:
         self._proto, self._id, self._place, self._origins, self._bodies = proto, identity, place, origins, bodies
         self._memo: tuple[object, Any] | None = None
-        self._attributes = {a.name: a for a in proto.attribute}
-        self.inputs: tuple[str, ...] = tuple(proto.input)
-        self.outputs: tuple[str, ...] = tuple(proto.output)
-        standard = proto.domain in ("", "ai.onnx") and not any(a.ref_attr_name for a in self._attributes.values())
+        # Protobuf hands out a slice of a repeated field several times as fast as it iterates over one.
+        self.inputs: tuple[str, ...] = tuple(proto.input[:])
+        self.outputs: tuple[str, ...] = tuple(proto.output[:])
+        self._attributes: dict[str, AttributeProto] = {}
+        standard = proto.domain in ("", "ai.onnx")
+        for attribute in proto.attribute[:]:
+            self._attributes[attribute.name] = attribute
+            if attribute.ref_attr_name:
+                standard = False
         self.op: str = proto.op_type if standard else f"{proto.domain}::{proto.op_type}"
 
     @property
@@ -65,7 +71,10 @@ class Node:
         found = self._attributes.get(name)
         if found is None:
             return default
-        if found.type == AttributeProto.STRING:
+        kind = found.type
+        if kind in (_INT, _INTS) and not found.ref_attr_name:
+            return found.i if kind == _INT else found.ints[:]
+        if kind == _STRING:
             return found.s.decode(errors="replace")
         return helper.get_attribute_value(found)
 
@@ -122,7 +131,7 @@ def bodies_of(node: Node) -> Sequence[Any]:
 
 def reads_of(node: Node) -> list[str]:
     """Every tensor of its own scope or an outer one that the node or its subgraphs read."""
-    names = [name for name in node.inputs if name]
+    names = list(filter(None, node.inputs))
     for body in node._bodies:
         names += body.captures()
     return names
@@ -149,17 +158,22 @@ def in_order(nodes: Iterable[Node], producers: Mapping[str, Node]) -> list[Node]
     order: list[Node] = []
     done: dict[Node, bool] = {}
     for root in nodes:
-        stack = [] if root in done else [(root, iter(reads_of(root)))]
-        done.setdefault(root, False)
+        if root in done:
+            continue
+        stack = [(root, iter(reads_of(root)))]
+        done[root] = False
         while stack:
             node, pending = stack[-1]
-            source = next((p for n in pending if (p := producers.get(n)) and not done.get(p)), None)
-            if source is None:
-                done[node] = True
-                order.append(stack.pop()[0])
-            elif source in done:
-                raise InputError(f"the graph has a cycle through {source!r}")
-            else:
+            for name in pending:
+                source = producers.get(name)
+                if source is None or done.get(source):
+                    continue
+                if source in done:
+                    raise InputError(f"the graph has a cycle through {source!r}")
                 done[source] = False
                 stack.append((source, iter(reads_of(source))))
+                break
+            else:
+                done[node] = True
+                order.append(stack.pop()[0])
     return order

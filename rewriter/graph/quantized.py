@@ -33,9 +33,10 @@ def _chain(view: View, name: str) -> list[Node]:
 
 def is_weight(view: View, name: str) -> bool:
     """Whether a tensor is a constant, or a constant behind Q/DQ nodes."""
-    chain = _chain(view, name)
-    if not chain:
+    source = view.definition(name)
+    if source is None or source.op != "DequantizeLinear":
         return view.is_constant(name)
+    chain = _chain(view, name)
     return all(view.is_constant(n) for n in (chain[0].input(0), *(n for node in chain for n in node.inputs[1:])) if n)
 
 

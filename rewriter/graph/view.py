@@ -50,7 +50,7 @@ class Overlay:
         return self.samples.get(name) or self.scope.sample_info(name)
 
     def sample(self, name: str) -> Shape | None:
-        return self.sample_info(name).static
+        return (self.samples.get(name) or self.scope.sample_info(name)).static
 
     def is_constant(self, name: str) -> bool:
         if name in self.infos:

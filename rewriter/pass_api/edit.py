@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,12 @@ from rewriter.pass_api.extent import Extent, Size, dim_of, sample_of, tensor_of
 from rewriter.pass_api.graph import Graph
 
 _OUTLINED = 2**10  # elements; smaller constants, other than kernels, are computed even for a sketch
+
+
+@functools.lru_cache(256)
+def _zeros(shape: Shape, dtype: int) -> Array:
+    """Read-only, and without memory of their own."""
+    return np.broadcast_to(np.zeros((), numpy_type(dtype)), shape)
 
 
 class Edit:
@@ -132,7 +139,7 @@ class Edit:
     def _outline(self, name: str, shape: Shape) -> str:
         info = self.info(name)
         outline = self._draft.fresh(f"{name}/{self._draft.tag}")
-        self._draft.constants[outline] = np.broadcast_to(np.zeros((), numpy_type(info.dtype)), shape)
+        self._draft.constants[outline] = _zeros(shape, info.dtype)
         self._draft.infos[outline] = self._draft.samples[outline] = Info(info.dtype, shape)
         self._draft.has_outlines = True
         return outline
@@ -149,7 +156,10 @@ class Edit:
         """A constant of the same type as the tensor `like`."""
         if not self.info(like).dtype:
             raise Refused("unknown-shape", f"the type of '{like}' is not known")
-        return self.store(np.asarray(value).astype(numpy_type(self.info(like).dtype)))
+        array = np.asarray(value)
+        if self._draft.sketch and array.size >= _OUTLINED:
+            return self._outline(like, array.shape)
+        return self.store(array.astype(numpy_type(self.info(like).dtype)))
 
     def sizes(self, name: str, rank: int | None = None) -> list[Size]:
         """A tensor's dimensions. `rank` stands in where inference found none."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
@@ -23,7 +22,12 @@ class Extent:
 
     def __init__(self, edit: _Writer, dim: Dim, emit: Callable[[], str], sample: int | None = None) -> None:
         self._edit, self._dim, self._sample = edit, dim, sample
-        self._tensor = functools.cache(emit)
+        self._emit, self._name = emit, ""
+
+    def _tensor(self) -> str:
+        if not self._name:
+            self._name = self._emit()
+        return self._name
 
     def _combine(self, op: str, dim: Dim, *operands: Size) -> Size:
         if isinstance(dim, int):

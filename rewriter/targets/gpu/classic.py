@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.node import Node, id_of
+from rewriter.graph.tensors import Shape
 from rewriter.targets.gpu.classic_kernels import layer_us
 from rewriter.targets.gpu.classic_layout import POINTWISE, Layouts
 from rewriter.targets.gpu.costs import (
@@ -33,6 +34,8 @@ _COPY_DOUBT = 0.25  # the share by which new copies may take longer than estimat
 _LAYER_DOUBT_US = 3.0  # a small layer that TensorRT runs in FP32 takes this much longer
 _LEAST_GAIN_US = 1.0
 _SHUFFLES = {"DepthToSpace", "Gather", "GatherElements", "GatherND", "SpaceToDepth", "Tile", "Expand", "Transpose"}
+_NEED_OPERANDS = POINTWISE | operators.RESHAPES  # to cost anything
+_READ_IN_PLACE = POINTWISE | operators.WEIGHTED | {"Concat"}
 _FARTHEST = 24  # steps after a change, through nodes that take on its layout
 
 
@@ -48,7 +51,7 @@ class Classic:
             is_layer = node.op in operators.WEIGHTED
             if node.op in ("Identity", "Shape") or not (is_layer or any(map(layouts.is_data, node.outputs))):
                 continue
-            if not layouts.operands(node) and node.op in POINTWISE | operators.RESHAPES:
+            if node.op in _NEED_OPERANDS and not layouts.operands(node):
                 continue
             if not is_layer:
                 work, time = _kernel(layouts, node, scale)
@@ -60,27 +63,30 @@ class Classic:
                 work, time = Work.LAYERS, 0.0
             costs[id_of(node), work] = time
             names = [name for name in _in_other_layout(layouts, node) if name not in reformatted]
-            reformatted.update(names)
             if names:
+                reformatted.update(names)
                 sizes = (layouts.elements(name, packed=True) * scale for name in names)
                 costs[id_of(node), Work.REFORMATS] = sum(_COPY_LAUNCH_US + size * _REFORMAT for size in sizes)
         return costs
 
     def affected(self, change: Change) -> list[Node]:
-        scope, layouts = change.scope, Layouts(change.scope)
+        scope, gone, layouts = change.scope, change.gone, Layouts(change.scope)
         found: dict[Node, None] = {}
-        for node in (*change.removed, *change.added):
-            for name in node.inputs:
-                if name in scope.producers and layouts.is_data(name):
-                    found.update(dict.fromkeys([scope.producers[name], *layouts.readers(name)]))
+        for name in dict.fromkeys(name for node in (*change.removed, *change.added) for name in node.inputs):
+            if name in scope.producers:
+                staying = [node for node in (scope.producers[name], *layouts.readers(name)) if node not in gone]
+                if staying and layouts.is_data(name):
+                    found.update(dict.fromkeys(staying))
         ring = [reader for name in change.replaced for reader in layouts.readers(name)]
         after = Layouts(change)
         for _ in range(_FARTHEST):
-            ring = [node for node in dict.fromkeys(ring) if node not in change.gone]
+            ring = [node for node in dict.fromkeys(ring) if node not in gone]
+            if not ring:
+                break
             found.update(dict.fromkeys(ring))
             turned = [node for node in ring if layouts.runs_packed(node) != after.runs_packed(node)]
             ring = [reader for node in turned for name in node.outputs for reader in layouts.readers(name)]
-        return [node for node in found if node not in change.gone]
+        return list(found)
 
     def is_doubtful(self, gain: float, before: Costs, after: Costs, margin: float) -> bool:
         """Removing a copy is a sure gain. The time of another kernel for a layer, and of a new copy, is less sure."""
@@ -99,23 +105,29 @@ def _in_other_layout(layouts: Layouts, node: Node) -> list[str]:
     names = [name for name in layouts.operands(node) if layouts.is_packed(name) != packed]
     if packed:
         names += [name for name in node.outputs if side.is_output(name)]
-    shapes = {name: side.sample(name) or () for name in names}
-    # With one position, or one channel that stays alone, both layouts are the same bytes.
-    return [name for name, shape in shapes.items() if len(shape) > 2 and math.prod(shape[2:]) > 1 and shape[1] > 1]
+    return [name for name in dict.fromkeys(names) if _layouts_differ(side.sample(name) or ())] if names else []
+
+
+def _layouts_differ(shape: Shape) -> bool:
+    """With one position, or one channel that stays alone, both layouts are the same bytes."""
+    return len(shape) > 2 and math.prod(shape[2:]) > 1 and shape[1] > 1
 
 
 def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
     """The time of a node without weights, which is a trifle if it is fused or only renames memory."""
     side, packed = layouts.side, layouts.runs_packed(node)
-    reads = [layouts.elements(name, packed) * scale for name in layouts.operands(node)]
-    written = sum(layouts.elements(name, packed) for name in node.outputs) * scale
     if node.op in operators.RESHAPES or node.op == "Dropout" or layouts.is_fused_pad(node):
         return Work.COPIES, TRIFLE_US
+    is_fused = node.op in POINTWISE and node.op != "Where" and layouts.is_fused(node)
+    if is_fused and node.op not in ("Add", "Sum"):
+        return Work.OTHER, TRIFLE_US
+    reads = [layouts.elements(name, packed) * scale for name in layouts.operands(node)]
+    if is_fused:
+        second_read = min(reads) if len(reads) > 1 else 0
+        return Work.OTHER, TRIFLE_US + second_read * _STREAM
+    written = sum(layouts.elements(name, packed) for name in node.outputs) * scale
     if node.op == "Where":
         return Work.COPIES, _MASK_US + written * _COPY
-    if node.op in POINTWISE and layouts.is_fused(node):
-        second_read = min(reads) if len(reads) > 1 and node.op in ("Add", "Sum") else 0
-        return Work.OTHER, TRIFLE_US + second_read * _STREAM
     if node.op in POINTWISE or node.op in operators.POOLS or node.op in ("Resize", "Upsample"):
         return Work.OTHER, _LAUNCH_US + (sum(reads) + written) * _STREAM
     if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
@@ -151,7 +163,7 @@ def _slice_us(layouts: Layouts, node: Node, written: float) -> float:
     """A run of channels is read in place by a layer or an activation."""
     side = layouts.side
     readers = [reader for name in node.outputs for reader in layouts.readers(name)]
-    in_place = all(reader.op in POINTWISE or reader.op in operators.WEIGHTED | {"Concat"} for reader in readers)
+    in_place = all(reader.op in _READ_IN_PLACE for reader in readers)
     if in_place and layouts.is_aligned_on_channels(node) and not any(map(side.is_output, node.outputs)):
         return TRIFLE_US
     steps = side.sample_info(node.input(4)).known if node.op == "Slice" else None

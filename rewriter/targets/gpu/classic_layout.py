@@ -20,7 +20,17 @@ POINTWISE = operators.UNARY | operators.BROADCASTING | operators.QUANTIZERS | {"
 _EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | {"Resize", "Upsample", "Dropout"}
 # The parser wraps a 1D layer in reshapes, which TensorRT then moves past these operators alone.
 _THROUGH_1D = operators.POOLS | operators.QUANTIZERS | {"Add", "BatchNormalization", "Identity", "Relu"}
+_ON_CHANNELS = {"Concat", "Split", "Slice"}
+_MAY_TAKE_EITHER = _EITHER | _THROUGH_1D | _ON_CHANNELS | operators.RESHAPES | operators.REDUCTIONS
 _DEEPEST = 48  # nodes that a layout is traced back through
+
+
+def _is_data(side: Side, name: str) -> bool:
+    if side.info(name).dtype not in FLOATS:
+        source = side.producer(name)
+        if source is None or source.op != "QuantizeLinear":
+            return False
+    return not is_weight(side, name) and side.sample_info(name).known is None
 
 
 class Layouts:
@@ -29,19 +39,19 @@ class Layouts:
     def __init__(self, side: Side) -> None:
         self.side = side
         self._packed: dict[Node, bool] = {}
+        self._data: dict[str, bool] = {}
         self._operands: dict[Node, list[str]] = {}
 
     def is_data(self, name: str) -> bool:
         """Whether a tensor is an activation, and not a weight or a shape."""
-        side = self.side
-        if not name or side.sample_info(name).known is not None or is_weight(side, name):
-            return False
-        source = side.producer(name)
-        return side.info(name).dtype in FLOATS or (source is not None and source.op == "QuantizeLinear")
+        found = self._data.get(name)
+        if found is None:
+            found = self._data[name] = bool(name) and _is_data(self.side, name)
+        return found
 
     def operands(self, node: Node) -> list[str]:
         if node not in self._operands:
-            self._operands[node] = [name for name in dict.fromkeys(node.inputs) if self.is_data(name)]
+            self._operands[node] = list(filter(self.is_data, dict.fromkeys(node.inputs)))
         return self._operands[node]
 
     def readers(self, name: str) -> list[Node]:
@@ -55,7 +65,7 @@ class Layouts:
         if node not in self._packed:
             if not depth:
                 return True
-            if conv := self.side.convolution(node):
+            if node.op in operators.CONVOLUTIONS and (conv := self.side.convolution(node)):
                 self._packed[node] = kernel_class(conv) != "planar depthwise"
             elif self.is_fused_pad(node):
                 self._packed[node] = self.runs_packed(self.readers(node.outputs[0])[0])
@@ -66,6 +76,8 @@ class Layouts:
 
     def takes_either(self, node: Node) -> bool:
         """Whether a node works in the layout that its input has."""
+        if node.op not in _MAY_TAKE_EITHER:
+            return False
         operands = self.operands(node)
         if not operands or not node.outputs:
             return False
@@ -76,7 +88,7 @@ class Layouts:
             return data[:2] == result[:2] and [n for n in data[2:] if n != 1] == [n for n in result[2:] if n != 1]
         if len(result) == 3:
             return node.op in _THROUGH_1D
-        if node.op in ("Concat", "Split", "Slice"):
+        if node.op in _ON_CHANNELS:
             return self._is_on_channels(node)
         return node.op in _EITHER or (node.op in operators.REDUCTIONS and data[:2] == result[:2])
 

@@ -21,7 +21,7 @@ TRIFLE_US = 0.01  # for a node that costs nothing to speak of, so that fewer nod
 NOTHING_US = 0.05
 
 
-class Work(Enum):
+class Work(str, Enum):
     LAYERS = "convolutions and matrix products"
     COPIES = "shuffles, pads, slices and other copies"
     REFORMATS = "reformats between tensor layouts"

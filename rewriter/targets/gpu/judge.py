@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from rewriter.graph.change import Change
-from rewriter.graph.model import Model
+from rewriter.graph.model import Infos, Model, Scope
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.sampling import at_other_shapes
 from rewriter.pass_api.target import Target
@@ -21,12 +21,23 @@ _DOMINANT = 0.2  # the share of a model's time from which a single layer is name
 _UNKNOWN = Verdict(False, (0,), "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
 
 
+@dataclass(frozen=True)
+class _Standing:
+    """The costs of some nodes in a model as it was at one revision, and with one set of sample shapes."""
+
+    nodes: list[Node]
+    revision: int
+    samples: Infos
+    costs: Costs | None
+
+
 class GpuJudge(Judge):
     is_local = True
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._engine: Engine = (Rtx if target.name == "tensorrt-rtx" else Classic)(target.precision)
+        self._last: _Standing | None = None
 
     def weigh(self, change: Change) -> Verdict:
         if change.imports:
@@ -43,7 +54,7 @@ class GpuJudge(Judge):
         return verdict
 
     def _estimated(self, change: Change, context: list[Node]) -> Verdict:
-        before = self._engine.costs(change.scope, [*change.removed, *context])
+        before = self._costs_now(change.scope, [*change.removed, *context])
         after = self._engine.costs(change, [*change.added, *context])
         if before is None or after is None:
             return _UNKNOWN
@@ -61,6 +72,13 @@ class GpuJudge(Judge):
         message = "it removes work and adds none" if old < NOTHING_US else figures
         return replace(verdict, pays=True, code="pays", message=message)
 
+    def _costs_now(self, scope: Scope, nodes: list[Node]) -> Costs | None:
+        """The alternatives of a site mostly replace the same nodes, so the last answer is kept."""
+        last, revision = self._last, scope.model.revision
+        if last is None or last.revision != revision or last.samples is not scope.samples or last.nodes != nodes:
+            last = self._last = _Standing(nodes, revision, scope.samples, self._engine.costs(scope, nodes))
+        return last.costs
+
     def _by_traits(self, change: Change) -> Verdict:
         """No estimate covers a custom operator, so its pass must say where it pays."""
         if self.target.name in (change.traits.proven_on or ()):
@@ -72,7 +90,7 @@ class GpuJudge(Judge):
         scopes = model.scopes()
         if any(node.op in ("Conv", "ConvTranspose", "MatMul", "Gemm") for scope in scopes[1:] for node in scope.nodes):
             return None
-        return self._engine.costs(model.graph, model.graph.nodes)
+        return self._costs_now(model.graph, model.graph.nodes)
 
     def estimate_us(self, model: Model) -> float | None:
         costs = self._costs(model)
