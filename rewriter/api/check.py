@@ -15,6 +15,7 @@ from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerance
 from rewriter.engine import discovery
 from rewriter.engine.discovery import Selection
+from rewriter.engine.driver import rare_collections
 from rewriter.errors import InputError, unknown
 from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes
@@ -80,6 +81,7 @@ def check(
     return checked(model, Settings.of(locals()))
 
 
+@rare_collections()
 def checked(source: Any, settings: Settings) -> Findings:
     if settings.fix and (settings.trtexec_log is not None or not isinstance(source, str | os.PathLike)):
         raise InputError("--fix rewrites a file in place: give the model's path, and no --trtexec-log")

@@ -12,6 +12,7 @@ from rewriter.api.run import Run, estimate, rewrite, sample, start
 from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerance
 from rewriter.engine.discovery import Selection
+from rewriter.engine.driver import rare_collections
 from rewriter.engine.fingerprint import fingerprint
 from rewriter.engine.plan import Plan, Recording
 from rewriter.errors import MeasureError
@@ -68,6 +69,7 @@ def optimize(
     return result
 
 
+@rare_collections()
 def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None]:
     """The result, and why it could not be timed if that was asked for."""
     destinations.require_distinct(source, asked)

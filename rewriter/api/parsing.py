@@ -14,6 +14,7 @@ from rewriter.graph.load import as_read, load, reload
 from rewriter.graph.model import Model
 from rewriter.graph.save import on_disk, to_proto
 from rewriter.measure.network import Objection, ParseSummary, parse_summary, start_parser
+from rewriter.measure.process import installed_engines
 from rewriter.report.records import Finding
 
 CODE = "parser"
@@ -23,6 +24,8 @@ __all__ = ["CODE", "parser_findings", "require_parsing", "start_parser"]
 
 
 def _summary(run: Run, model: Model) -> ParseSummary | None:
+    if not installed_engines():
+        return None
     with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
         found = parse_summary([on_disk(model, Path(folder, "model.onnx"))], run.settings.plugins)
     return found[0] if found else None
@@ -56,7 +59,7 @@ def _breaks(run: Run, count: int) -> bool:
     """Whether the parser refuses the model after the run's first `count` rewrites."""
     model = reload(run.model)
     choose = Replay(tuple(run.outcome.steps[:count]))
-    trial = replace(run, model=model, output=model, choose=choose, facts=replace(run.facts, notes=[]))
+    trial = replace(run, model=model, output=model, choose=choose, calibration=None, facts=replace(run.facts, notes=[]))
     sample(trial)
     rewrite(trial, keep_cutouts=False)
     found = _of_result(trial)

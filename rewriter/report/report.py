@@ -10,7 +10,7 @@ from typing import Any
 
 from rewriter.errors import InputError
 from rewriter.files import PathLike, require_apart, require_writable, write_text
-from rewriter.report import html, text
+from rewriter.report import text
 from rewriter.report.records import Advice, Finding, Remark, Step
 
 FORMAT, VERSION = "trt-rewriter-report", 1
@@ -82,10 +82,12 @@ class Report:
         """Write JSON or HTML, by the file's suffix."""
         require_apart(path, self._facts.inputs)
         require_report_path(path)
-        data = self.to_dict()
-        write_text(
-            path, json.dumps(data, indent=1) + "\n" if Path(path).suffix.lower() == ".json" else html.render(data)
-        )
+        if Path(path).suffix.lower() == ".json":
+            write_text(path, json.dumps(self.to_dict(), indent=1) + "\n")
+        else:
+            from rewriter.report import html
+
+            write_text(path, html.render(self.to_dict()))
 
     def __str__(self) -> str:
         return text.render(self.to_dict())
