@@ -107,9 +107,7 @@ class _ByCost:
             if ranked[0].number == number:  # changes are large, so only one is kept
                 whole = {} if change.is_sketch else {number: change}
         if self._judge.is_local and ranked:
-            self._rankings[key] = _Ranking(
-                ranked, touched, _surroundings(scope, touched), scope.model.revision
-            )
+            self._rankings[key] = _Ranking(ranked, touched, _surroundings(scope, touched), scope.model.revision)
         return ranked, whole
 
     def _better_rival(self, site: Site, own: _Judged) -> str | None:

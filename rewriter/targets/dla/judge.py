@@ -189,7 +189,7 @@ class Scales:
         if effect.subgraphs and not effect.work:
             return _Opinion(False, "dla-no-gain", "predicted to add a DLA subgraph, and to move no work into it")
         needed = _SHARE_PER_SUBGRAPH * effect.subgraphs + _SHARE_PER_FALLBACK * max(effect.fallbacks, 0)
-        share = effect.work / max(self._all_flops(scope), 1)
+        share = self._share(scope, effect.work, needed)
         if share < needed:
             cost = (
                 counted(effect.subgraphs, "DLA subgraph") if effect.subgraphs else counted(effect.fallbacks, "GPU node")
@@ -206,10 +206,12 @@ class Scales:
     def _everything(self, scope: Scope) -> list[Prediction]:
         return [self._surroundings.current(scope, node) for node in scope.members]
 
-    def _all_flops(self, scope: Scope) -> int:
-        if scope not in self._flops:
-            self._flops[scope] = sum(each.flops for each in self._everything(scope))
-        return self._flops[scope]
+    def _share(self, scope: Scope, work: int, needed: float) -> float:
+        """Edits change the model's FLOPs. They are counted afresh for a close call, as few nodes can cause one."""
+        total = self._flops.get(scope)
+        if total is None or needed / 2 < work / total < needed * 2:
+            total = self._flops[scope] = max(sum(each.flops for each in self._everything(scope)), 1)
+        return work / total
 
     def _has_room(self, scope: Scope, more: int) -> bool:
         """Whether further subgraphs stay within the limit. The whole graph is counted only if they may."""

@@ -43,7 +43,7 @@ class DlaJudge(Judge):
         if advice := freezing_advice(model):
             notes.append(f"the DLA takes no dynamic dimension: {advice}")
         if any(traits.partial_sums for traits in applied):
-            notes.append("a split adds tensors that need INT8 scales of their own: calibrate again for an INT8 build")
+            notes.append("a split adds tensors that need INT8 scales, which an older calibration cache does not have")
         if self.hardware.int8 and any(_HEAD in traits.marks for traits in applied):
             notes.append("in INT8, a head's boxes and scores would share one scale: keep its last layers in FP16")
         if not self.hardware.strongly_typed and any(node.op in QUANTIZERS for node in model.graph.members):
