@@ -24,6 +24,7 @@ _THOROUGH, _BRIEF = ("signed", "signed", "wide", "zero"), ("signed", "wide")
 # In the estimated seconds of `work`:
 _HEAVY = 1.0  # a run that takes longer is tried at shorter lengths
 _FURTHER_SIZES = 0.1
+_SEARCH = 30.0
 _SWEEP = 0.25
 _FEW_NODES = 200  # for which it is cheap to look for the shortest length of each axis
 
@@ -36,7 +37,7 @@ def _shortened(size: Size, dim: Dim, takes: Callable[[Size], bool]) -> Size:
     """The size with one dimension as short as the model allows."""
 
     def at(length: int) -> Size:
-        return replace(size, shortened=(*size.shortened, (dim, length)))
+        return replace(size, fixed=(*size.fixed, (dim, length)))
 
     return at(least_length(lambda length: takes(at(length)), size.length))
 
@@ -102,7 +103,16 @@ class Schedule:
             self._at_shortest(taken)
 
     def _first(self, sizes: Iterable[Size]) -> Size | None:
-        return next((size for size in sizes if self._at(self.sizer.shapes(size))), None)
+        """The first size that the reference takes, within a bound on the work for those that it refuses."""
+        wasted = 0.0
+        for size in sizes:
+            shapes = self.sizer.shapes(size)
+            if wasted and wasted + self._work(shapes) > _SEARCH:
+                continue
+            if self._at(shapes):
+                return size
+            wasted += min(self._work(shapes), _SEARCH / 10)
+        return None
 
     def _at_shortest(self, taken: Size) -> None:
         sizer, usual = self.sizer, self.sizer.shapes(taken)

@@ -69,7 +69,7 @@ class Size:
     spacing: int = 0
     batch: int = 1
     only_last: bool = False
-    shortened: tuple[tuple[Dim, int], ...] = ()  # lengths of their own
+    fixed: tuple[tuple[Dim, int], ...] = ()  # dimensions with sizes of their own
 
 
 class Sizer:
@@ -102,7 +102,7 @@ class Sizer:
 
     def shapes(self, size: Size) -> Sized:
         sizes = {dim: size.length + number * size.spacing for number, dim in enumerate(self.lengths(size))}
-        sizes.update(size.shortened)
+        sizes.update(size.fixed)
         sizes.update(self._pinned)
         return {
             name: tuple(dim if isinstance(dim, int) else sizes.get(dim, size.batch) for dim in info.shape or ())
@@ -134,11 +134,12 @@ class Sizer:
         factor = math.gcd(taken.length, 32)
         forms = [(below, 3), (above, 3), (below, 0), (above, 0), (taken.length, factor), (taken.length + factor, 0)]
         forms.append((taken.length, taken.spacing))
-        sizes = [
-            replace(taken, length=length, spacing=spacing, batch=batch)
-            for batch in (taken.batch + 1, taken.batch)
-            for length, spacing in forms
-        ]
+        # Another input's first axis may be no batch, so the first input's is also raised alone.
+        free = [dim for info in self.inputs.values() for dim, _, _ in self._axes(info)]
+        first = [dim for dim in free if dim not in self.lengths(taken)][:1]
+        alone = replace(taken, fixed=tuple((dim, taken.batch + 1) for dim in first))
+        bases = replace(taken, batch=taken.batch + 1), alone, taken
+        sizes = [replace(base, length=length, spacing=spacing) for base in bases for length, spacing in forms]
         return self._bounded(sizes)
 
     def further_sizes(self, taken: Size) -> Iterator[Size]:

@@ -103,14 +103,17 @@ def _undilated(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     if node.op != "Conv" or not node.attribute("auto_pad", "").startswith("SAME"):
         return None
     dilations = node.attribute("dilations", [1])
-    weights = graph.constant(node.inputs[1]) if max(dilations) > 1 else None
-    if weights is None:
+    weights = graph.info(node.inputs[1])
+    if max(dilations) == 1 or weights.static is None:
         return None
-    spans = [(k - 1) * d + 1 for k, d in zip(weights.shape[2:], dilations, strict=True)]
-    spread = np.zeros((*weights.shape[:2], *spans), weights.dtype)
-    spread[tuple(slice(None, None, d) for d in (1, 1, *dilations))] = weights
+    outputs, inputs, *kernel = weights.static
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
+    kernels = steps.op("Reshape", node.inputs[1], steps.constant([-1, 1, *kernel], np.int64))
+    one = steps.constant(np.ones([1] * len(weights.static)), numpy_type(weights.dtype))
+    spread = steps.op("ConvTranspose", kernels, one, strides=dilations)  # in the graph, as a DQ may make the weights
+    spread = steps.op("Reshape", spread, steps.constant([outputs, inputs, *spans], np.int64))
     kept = {key: node.attribute(key) for key in ("auto_pad", "group", "strides")}
-    return steps.op("Conv", data, steps.constant(spread, spread.dtype), *node.inputs[2:], **kept)
+    return steps.op("Conv", data, spread, *node.inputs[2:], **kept)
 
 
 def _derandomized(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:

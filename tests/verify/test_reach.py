@@ -170,3 +170,8 @@ def test_a_region_in_a_branch_that_needs_long_inputs_is_reached():
         else_branch = b () => (float[1,1,u] q) { q = Neg(x) }> }"""
     result = rewriter.optimize(parsed(text, w=noise(2, 1, 1000), large=1e4), passes=["conv1d-to-conv2d"], force=True)
     assert [step["evidence"] for step in result.report.to_dict()["rewrites"]] == [["region"]]
+
+
+def test_a_batch_above_one_is_tried_also_if_another_inputs_first_axis_is_no_batch():
+    condition = "r = Add(x, z)  s = Shape(x)  batch = Gather(s, n0)  c = Greater(batch, n1)"
+    assert differs_only_if(condition, "float[n,3,t] x, float[u] z", "r") == "different"

@@ -178,9 +178,10 @@ def test_both_models_draw_the_same_random_numbers(op, opset):
     assert outcome(noisy, scaled(1.01, noisy), opset=opset) == "different"
 
 
-def test_same_padding_with_dilation_is_compared():
+@pytest.mark.parametrize("weights", [lambda n: n.weight(5, 3, 2), lambda n: n.quantized_weight((5, 3, 2))])
+def test_same_padding_with_dilation_is_compared(weights):
     def dilated(**padding):
-        return lambda n, x: n.conv(x, 5, 2, dilations=[3], **padding)
+        return lambda n, x: n.op("Conv", x, weights(n), dilations=[3], **padding)
 
     assert outcome(dilated(auto_pad="SAME_UPPER"), dilated(pads=[1, 2])) == "equivalent"
     assert outcome(dilated(auto_pad="SAME_LOWER"), dilated(pads=[1, 2])) == "different"
