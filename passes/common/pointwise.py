@@ -11,10 +11,12 @@ from rewriter.pass_api import Array, Edit, Graph, Node, Size, is_weight, operato
 from .polyphase import Fold
 from .refold import Layout
 
+_POINTWISE = operators.UNARY | operators.QUANTIZERS | operators.BROADCASTING | {"BatchNormalization"}
+
 
 def operands(graph: Graph, node: Node) -> list[str] | None:
     """The inputs that must be folded like the output; None if the node cannot work on folded tensors."""
-    shape = graph.info(node.outputs[0]).shape if len(node.outputs) == 1 else None
+    shape = graph.info(node.outputs[0]).shape if node.op in _POINTWISE and len(node.outputs) == 1 else None
     if shape is None or len(shape) < 3 or not isinstance(shape[1], int):
         return None
     if node.op in operators.UNARY or node.op in operators.QUANTIZERS:
@@ -22,8 +24,6 @@ def operands(graph: Graph, node: Node) -> list[str] | None:
         return [node.inputs[0]] if scalars and not is_weight(graph, node.inputs[0]) else None
     if node.op == "BatchNormalization":
         return [node.inputs[0]] if all(map(graph.is_constant, node.inputs[1:])) else None
-    if node.op not in operators.BROADCASTING:
-        return None
     found = []
     for name in node.inputs:
         dims = graph.info(name).shape
@@ -46,6 +46,8 @@ def emit(edit: Edit, node: Node, fold: Fold | Layout, folded: Callable[[str], st
     axis = 0 if node.op == "BatchNormalization" else -1 - len(fold.factors)
 
     def spread(array: Array) -> Array:
+        if not surplus:
+            return fold.per_channel(array, axis)
         ends = [(0, 0)] * array.ndim
         ends[axis] = (0, surplus)
         return np.pad(fold.per_channel(array, axis), ends, "edge")

@@ -22,7 +22,7 @@ class Family:
     """A tensor, and all that Transposes and reshapes around axes of size 1 make of it."""
 
     root: str
-    size: int
+    size: int  # a family of size 0 stays as it is, as a Reshape cannot spell that
     views: dict[str, View]
     relayouts: list[Node] = field(default_factory=list)
     transposes: int = 0  # those of the relayouts that move data

@@ -250,8 +250,8 @@ HANDLERS: Mapping[str, Handler] = {
 }
 
 
-def move_of(handlers: Mapping[str, Handler], graph: Graph, node: Node, name: str, layout: Layout) -> Move | None:
-    """How a node would work if its input or output `name` had the layout; None if it cannot."""
+def rank_of(handlers: Mapping[str, Handler], graph: Graph, node: Node) -> int | None:
+    """The rank of the layouts that a node's handler may be asked about; None if the node can take none."""
     handler = handlers.get(node.op)
     if handler is None or not all(node.outputs) or is_weight(graph, node.outputs[0]):
         return None
@@ -261,12 +261,7 @@ def move_of(handlers: Mapping[str, Handler], graph: Graph, node: Node, name: str
         return None
     else:
         frame = node.inputs[0]
-    if graph.info(frame).rank != _rank(layout) or _rank(layout) < 2:
-        return None
     if any(graph.info(each).rank is None for each in node.outputs):
         return None
-    move = handler(graph, node, layout)
-    if move is None or move.ports.get(name) != layout:
-        return None
-    is_empty = any(0 in (graph.info(port).shape or ()) for port in move.ports)  # a Reshape cannot spell that size
-    return None if is_empty else move
+    rank = graph.info(frame).rank
+    return rank if rank is not None and rank >= 2 else None

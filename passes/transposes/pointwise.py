@@ -39,7 +39,7 @@ class PointwiseToMatmul(Pass):
             layers = [node for node in moves if node.op == "Conv"]
             if not layers:
                 continue
-            fewest, most = search.cheapest(moves, layers)
+            fewest, most = map(search.regions, search.cheapest(moves, layers))
             widest = {tuple(region.moves) for region in most}
             narrower = [region for region in fewest if tuple(region.moves) not in widest]
             for reach, regions in (("far", most), ("near", narrower)):

@@ -23,7 +23,7 @@ class PushTransposes(Pass):
         regions = [search.region({}, [f]) for f in search.families.several if not search.is_attention(f)]
         for moves in search.spreads():
             fewest, _ = search.cheapest(moves)
-            regions += fewest
+            regions += search.regions(fewest)
         gainful = [region for region in regions if region.saving > 0 and region.elements_saved >= 0]
         offered: set[tuple[Node, str]] = set()
         for region in sorted(gainful, key=lambda each: each.saving, reverse=True):

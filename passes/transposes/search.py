@@ -6,15 +6,15 @@ nodes that take it. A family needs one Transpose for each order of axes that is 
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rewriter.pass_api import Graph, Node, connected, is_weight, operators
 
 from .cut import SINK, SOURCE, Network
 from .families import Families, Family, Layout, View, arranged, layout_between, order_of
-from .handlers import Handler, Move, move_of
+from .handlers import Handler, Move, rank_of
 
 # Costs, in which one reshape counts 1.
 _ELEMENT = 1024  # for each element that a Transpose moves
@@ -52,10 +52,31 @@ def _are_fused(graph: Graph, source: Node, reader: Node) -> bool:
     return is_quantized and reader.op in ("Add", "BatchNormalization", "Relu")
 
 
+def _price(network: Network, asked: Sequence[tuple[Node | None, View, View]], cost: int) -> None:
+    """Charge `cost` for each distinct view of a family. A node asks for one if it is left, and one if moved."""
+    settled = {old for _, old, new in asked if old == new}
+    if_left: dict[View, list[Node | None]] = {}
+    if_moved: dict[View, list[Node | None]] = {}
+    for node, old, new in asked:
+        if old != new and old not in settled:
+            if_left.setdefault(old, []).append(node)
+        if old != new and new not in settled:
+            if_moved.setdefault(new, []).append(node)
+    for nodes in if_left.values():
+        network.link(SOURCE, all_moved := object(), cost)
+        for node in nodes:
+            network.link(all_moved, node)
+    for nodes in if_moved.values():
+        network.link(any_moved := object(), SINK, cost)
+        for node in nodes:
+            network.link(node, any_moved)
+
+
 class Search:
     def __init__(self, graph: Graph, handlers: Mapping[str, Handler]) -> None:
         self.graph, self.handlers, self.families = graph, handlers, Families(graph)
         self.places = {node: place for place, node in enumerate(graph.nodes)}
+        self._ranks: dict[Node, int | None] = {}
         self._attends: dict[Family, bool] = {}
         self._ends: dict[Family, list[tuple[Node | None, str]]] = {}
 
@@ -94,16 +115,28 @@ class Search:
             node, name, layout = pending.popleft()
             if node in moves or layout == tuple(range(len(layout))):
                 continue
-            move = move_of(self.handlers, self.graph, node, name, layout)
-            if move is None or any(self.is_attention(self.families.of(port)) for port in move.ports):
+            move = self._move(node, name, layout)
+            if move is None:
+                continue
+            families = list(map(self.families.of, move.ports))
+            if any(not family.size or self.is_attention(family) for family in families):
                 continue
             moves[node] = move
-            for port, taken in move.ports.items():
-                family = self.families.of(port)
-                if (family, family.views[port]) not in crossed:
-                    crossed.add((family, family.views[port]))
-                    pending += self._neighbours(family, family.views[port], taken)
+            for family, (port, taken) in zip(families, move.ports.items(), strict=True):
+                view = family.views[port]
+                if (family, view) not in crossed:
+                    crossed.add((family, view))
+                    pending += self._neighbours(family, view, taken)
         return moves
+
+    def _move(self, node: Node, name: str, layout: Layout) -> Move | None:
+        """How a node would work if its input or output `name` had the layout; None if it cannot."""
+        if node not in self._ranks:
+            self._ranks[node] = rank_of(self.handlers, self.graph, node)
+        if self._ranks[node] != len(layout) - layout.count(None):
+            return None
+        move = self.handlers[node.op](self.graph, node, layout)
+        return move if move is not None and move.ports.get(name) == layout else None
 
     def _neighbours(self, family: Family, view: View, layout: Layout) -> Iterator[tuple[Node, str, Layout]]:
         """The nodes that no Transpose parts from `view`, each with the layout that would keep it so."""
@@ -112,42 +145,25 @@ class Search:
             if node is not None and order_of(own) == order_of(view):
                 yield node, name, layout if own == view else layout_between(own, arranged(view, layout))
 
-    def cheapest(self, moves: Moves, favoured: Collection[Node] = ()) -> tuple[list[Region], list[Region]]:
-        """The regions of the cheapest choice among `moves`: with the fewest nodes, and with the most."""
+    def cheapest(self, moves: Moves, favoured: Collection[Node] = ()) -> tuple[Moves, Moves]:
+        """The cheapest choice among `moves`: with the fewest nodes, and with the most."""
         network = Network()
         for family in self._touched(moves):
-            self._price(network, family, moves, order_of, family.size * _ELEMENT)
-            self._price(network, family, moves, tuple, 1)
+            views = [(node, family.views[n], _view_at(family, node, n, moves)) for node, n in self.ends(family)]
+            distinct = {view for _, old, new in views for view in (old, new)}
+            if len(set(map(order_of, distinct))) == len(distinct):  # each view takes a Transpose
+                _price(network, views, family.size * _ELEMENT + 1)
+            else:
+                orders = [(node, order_of(old), order_of(new)) for node, old, new in views]
+                _price(network, orders, family.size * _ELEMENT)
+                _price(network, views, 1)
             self._keep_quantizers(network, family, moves)
         for node in favoured:
             network.link(SOURCE, node, _FAVOUR)
         moved, left = network.sides()
-        fewest = self._regions({node: move for node, move in moves.items() if node in moved})
-        most = self._regions({node: move for node, move in moves.items() if node not in left})
+        fewest = {node: move for node, move in moves.items() if node in moved}
+        most = {node: move for node, move in moves.items() if node not in left}
         return fewest, most
-
-    def _price(self, network: Network, family: Family, moves: Moves, key: Callable[[View], View], cost: int) -> None:
-        """Charge `cost` for each distinct `key` among the views that are asked of a family."""
-        settled: set[View] = set()
-        if_left: dict[View, list[Node | None]] = defaultdict(list)
-        if_moved: dict[View, list[Node | None]] = defaultdict(list)
-        for node, name in self.ends(family):
-            old, new = key(family.views[name]), key(_view_at(family, node, name, moves))
-            if old == new:
-                settled.add(old)
-            else:
-                if_left[old].append(node)
-                if_moved[new].append(node)
-        for view, nodes in if_left.items():
-            if view not in settled:
-                network.link(SOURCE, all_moved := object(), cost)
-                for node in nodes:
-                    network.link(all_moved, node)
-        for view, nodes in if_moved.items():
-            if view not in settled:
-                network.link(any_moved := object(), SINK, cost)
-                for node in nodes:
-                    network.link(node, any_moved)
 
     def _keep_quantizers(self, network: Network, family: Family, moves: Moves) -> None:
         """Let no relayout come between nodes that TensorRT fuses into one quantized layer."""
@@ -165,7 +181,7 @@ class Search:
     def _touched(self, moves: Moves) -> list[Family]:
         return list(dict.fromkeys(self.families.of(name) for move in moves.values() for name in move.ports))
 
-    def _regions(self, moves: Moves) -> list[Region]:
+    def regions(self, moves: Moves) -> list[Region]:
         ordered = sorted(moves, key=self.places.__getitem__)
         groups = connected({node: [self.families.of(name) for name in moves[node].ports] for node in ordered})
         parts = [{node: moves[node] for node in group} for group in groups]

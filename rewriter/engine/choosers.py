@@ -66,9 +66,11 @@ class _ByCost:
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
         self._rankings: dict[object, _Ranking] = {}
+        self._written: dict[Site, dict[int, Change]] = {}  # the last best candidate that was written in full
 
     def __call__(self, site: Site) -> Decision | None:
-        ranked, whole = self._ranked(site)
+        ranked = self._ranked(site)
+        whole = self._written.pop(site, {})
         declined: Decision | None = None
         for each in ranked:
             candidate, verdict = site.candidates[each.number], each.verdict
@@ -82,17 +84,18 @@ class _ByCost:
             if change and site.scope.model.other_samples:  # a sketch was judged at the first shapes alone
                 verdict = self._judge(change)
             if change and verdict.pays:
+                self._written = {}
                 return _decision(verdict, candidate, change)
             if change:
                 declined = declined or _decision(verdict, candidate)
         return declined
 
-    def _ranked(self, site: Site) -> tuple[list[_Judged], dict[int, Change]]:
-        """The legal candidates, best first, and the best one's change if it was written in full just now."""
+    def _ranked(self, site: Site) -> list[_Judged]:
+        """The legal candidates, best first."""
         key, scope = _identity(site), site.scope
         known = self._rankings.get(key)
         if known and known.holds(scope):
-            return known.ranked, {}
+            return known.ranked
         ranked: list[_Judged] = []
         whole: dict[int, Change] = {}
         touched = dict.fromkeys(node for candidate in site.candidates for node in candidate.nodes)
@@ -108,7 +111,9 @@ class _ByCost:
                 whole = {} if change.is_sketch else {number: change}
         if self._judge.is_local and ranked:
             self._rankings[key] = _Ranking(ranked, touched, _surroundings(scope, touched), scope.model.revision)
-        return ranked, whole
+        if whole:
+            self._written = {site: whole}
+        return ranked
 
     def _better_rival(self, site: Site, own: _Judged) -> str | None:
         """A rewrite that a later pass offers for the same nodes, if that pass's would together save more.
@@ -118,7 +123,7 @@ class _ByCost:
         if not own.closed or own.verdict.gain_us <= 0 or own.verdict.code != "pays":
             return None
         for rivals in site.rivals(own.closed):
-            offers = [(ranked[0], rival) for rival in rivals if (ranked := self._ranked(rival)[0])]
+            offers = [(ranked[0], rival) for rival in rivals if (ranked := self._ranked(rival))]
             offers.sort(key=lambda offer: -offer[0].verdict.gain_us)
             taken: set[Node] = set()
             gain, best = 0.0, ""

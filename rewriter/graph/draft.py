@@ -13,8 +13,9 @@ from rewriter.graph.inference import concrete
 from rewriter.graph.model import Infos, Scope
 from rewriter.graph.node import Node, attributes_of, bodies_of, id_of, origins_of, place_of, proto_of, reads_of, rewired
 from rewriter.graph.operators import CONVOLUTIONS
+from rewriter.graph.recall import inferred
 from rewriter.graph.serialize import copy_of
-from rewriter.graph.shapes import infer, schema
+from rewriter.graph.shapes import schema
 from rewriter.graph.tensors import Array, Info, info_of_array
 from rewriter.graph.traits import Traits
 from rewriter.graph.view import Overlay
@@ -194,9 +195,9 @@ class Draft(Overlay):
             sampled.append(sample)
             if info is not sample:
                 depends_on_sample = True
-        infos = samples = infer(node, inputs, self.opset)
+        infos = samples = inferred(node, inputs, self.opset)
         if depends_on_sample or any(info.static is None for info in infos):
-            samples = [concrete(info) for info in infer(node, sampled, self.opset, sampling=True)]
+            samples = [concrete(info) for info in inferred(node, sampled, self.opset, sampling=True)]
         self.adopt(node, infos, samples)
         return list(node.outputs)
 

@@ -5,7 +5,7 @@ Passes see a node's attributes. The functions below give the engine what it alon
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from onnx import AttributeProto, NodeProto, helper
@@ -15,6 +15,8 @@ from rewriter.errors import InputError
 T = TypeVar("T")
 _MADE_BY, _MARKS = "trt_rewriter.made_by", "trt_rewriter.marks"
 _INT, _INTS, _STRING = AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING
+_MOST_RESULTS = 4096
+_results: dict[Hashable, Any] = {}
 
 
 class Node:
@@ -24,7 +26,18 @@ class Node:
     prefix, so that a table of standard operators never matches such a node.
     """
 
-    __slots__ = ("_attributes", "_bodies", "_id", "_memo", "_origins", "_place", "_proto", "inputs", "op", "outputs")
+    __slots__ = (
+        "_attributes",
+        "_bodies",
+        "_id",
+        "_origins",
+        "_place",
+        "_proto",
+        "_signature",
+        "inputs",
+        "op",
+        "outputs",
+    )
 
     def __init__(
         self,
@@ -35,7 +48,7 @@ class Node:
         bodies: Sequence[Any] = (),
     ) -> None:
         self._proto, self._id, self._place, self._origins, self._bodies = proto, identity, place, origins, bodies
-        self._memo: tuple[object, Any] | None = None
+        self._signature: Hashable = None
         # Protobuf hands out a slice of a repeated field several times as fast as it iterates over one.
         self.inputs: tuple[str, ...] = tuple(proto.input[:])
         self.outputs: tuple[str, ...] = tuple(proto.output[:])
@@ -137,11 +150,22 @@ def reads_of(node: Node) -> list[str]:
     return names
 
 
-def remembered(node: Node, key: object, compute: Callable[[], T]) -> T:
-    """The result of `compute`, which is kept with the node until it is asked with another key."""
-    if node._memo is None or node._memo[0] != key:
-        node._memo = key, compute()
-    result: T = node._memo[1]
+def signature_of(node: Node) -> Hashable:
+    """Equal for nodes with the same operator and attributes."""
+    if node._signature is None:
+        node._signature = (node.op, *[attribute.SerializeToString() for attribute in node._attributes.values()])
+    return node._signature
+
+
+def remembered(node: Node, key: Hashable, compute: Callable[[], T]) -> T:
+    """The result of `compute`, which is kept for a while for all nodes with the same signature and key."""
+    key = signature_of(node), key
+    try:
+        result: T = _results[key]
+    except KeyError:
+        if len(_results) >= _MOST_RESULTS:
+            _results.clear()
+        result = _results[key] = compute()
     return result
 
 

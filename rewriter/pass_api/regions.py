@@ -32,7 +32,8 @@ def connected(ports: Mapping[Node, Iterable[K]]) -> list[list[Node]]:
             node = pending.pop()
             if node not in group:
                 group[node] = first
-                pending += [other for key in ports[node] for other in sharing.pop(key, ())]
+                for key in ports[node]:
+                    pending += sharing.pop(key, ())
         members[group[first]].append(first)
     return list(members.values())
 
@@ -52,13 +53,16 @@ def _saturate(edges: dict[Hashable, dict[Hashable, int]], source: Hashable, sink
     """Push a maximum flow, many disjoint unit paths to a sweep."""
     while True:
         seen: set[Hashable] = {source}
-        path, stack, pushed = [source], [iter(edges[source])], False
+        path, stack, pushed = [source], [iter(edges[source].items())], False
         while stack:
-            step = next((v for v in stack[-1] if v not in seen and edges[path[-1]][v] > 0), None)
-            if step is None:
+            for step, capacity in stack[-1]:
+                if capacity > 0 and step not in seen:
+                    break
+            else:
                 path.pop()
                 stack.pop()
-            elif step == sink:
+                continue
+            if step == sink:
                 for a, b in zip(path, [*path[1:], sink], strict=True):
                     edges[a][b] -= 1
                     edges[b][a] += 1
@@ -66,9 +70,24 @@ def _saturate(edges: dict[Hashable, dict[Hashable, int]], source: Hashable, sink
             else:
                 seen.add(step)
                 path.append(step)
-                stack.append(iter(edges[step]))
+                stack.append(iter(edges[step].items()))
         if not pushed:
             return
+
+
+def _link(edges: dict[Hashable, dict[Hashable, int]], name: str, ends: Sequence[Hashable], unlimited: int) -> None:
+    """Make it cost 1 to part the vertices that share a tensor."""
+    if len(ends) == 1 or set(ends) == {"seeds", "border"}:  # no choice changes its cost
+        return
+    if len(ends) == 2:
+        arcs = [(ends[0], ends[1], 1), (ends[1], ends[0], 1)]
+    else:
+        arcs = [((name, 0), (name, 1), 1)]
+        for end in ends:
+            arcs += [(end, (name, 0), unlimited), ((name, 1), end, unlimited)]
+    for start, end, capacity in arcs:
+        edges[start][end] = edges[start].get(end, 0) + capacity
+        edges[end].setdefault(start, 0)
 
 
 def grow_regions(graph: Graph, ports: Mapping[Node, Sequence[str]], seeds: Collection[Node]) -> list[list[Node]]:
@@ -81,20 +100,15 @@ def grow_regions(graph: Graph, ports: Mapping[Node, Sequence[str]], seeds: Colle
         if not any(node in seeds for node in group):
             continue
         edges: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
-
-        def link(a: Hashable, b: Hashable, capacity: int, edges: dict[Hashable, dict[Hashable, int]] = edges) -> None:
-            edges[a][b] = edges[a].get(b, 0) + capacity
-            edges[b].setdefault(a, 0)
-
         unlimited = 4 * len(group) + 4
         for name in dict.fromkeys(name for node in group for name in ports[node]):
-            link((name, 0), (name, 1), 1)
-            touching = [graph.producer(name), *graph.consumers(name), *([None] if graph.is_output(name) else [])]
-            for node in touching:
-                inside = node is not None and name in ports.get(node, ())
-                vertex = "border" if not inside else "seeds" if node in seeds else node
-                link(vertex, (name, 0), unlimited)
-                link((name, 1), vertex, unlimited)
+            touching: dict[Hashable, None] = {"border": None} if graph.is_output(name) else {}
+            for node in (graph.producer(name), *graph.consumers(name)):
+                if node is None or name not in ports.get(node, ()):
+                    touching["border"] = None
+                else:
+                    touching["seeds" if node in seeds else node] = None
+            _link(edges, name, list(touching), unlimited)
         _saturate(edges, "seeds", "border")
         outside = _reach(edges, "border")
         chosen.update((node, ports[node]) for node in group if node not in outside)

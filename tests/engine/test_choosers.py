@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from samples import ROOT, model_of, ragged, value
 
 import rewriter
-from rewriter.engine import choosers
+from rewriter.engine import choosers, driver
 from rewriter.engine.site import Decision
 
 DEMO = runpy.run_path(ROOT / "examples" / "demo.py")["build"]()
@@ -21,6 +21,12 @@ def decimator(**padding):
     taps = numpy_helper.from_array(np.hanning(256).astype(np.float32).reshape(1, 1, -1), "w")
     conv = helper.make_node("Conv", ["x", "w"], ["y"], "conv", strides=[2], **padding)
     return model_of([conv], [value("x", ["batch", 1, "length"])], [value("y", ["batch", 1, "half"])], [taps])
+
+
+@pytest.fixture
+def no_rivals(monkeypatch):
+    """Giving way to a later pass is a decision of its own, which `exhaustive` does not make."""
+    monkeypatch.setattr(driver, "Rivals", lambda *_: lambda nodes: ())
 
 
 def exhaustive(judge):
@@ -36,7 +42,7 @@ def exhaustive(judge):
 
 @pytest.mark.parametrize("target", ["tensorrt", "tensorrt-rtx", "orin-dla"])
 @pytest.mark.parametrize("model", [DEMO, ragged(widths=(1, 4, 45, 179, 2))], ids=["demo", "thin"])
-def test_the_result_is_that_of_drafting_everything_in_full(monkeypatch, model, target):
+def test_the_result_is_that_of_drafting_everything_in_full(monkeypatch, no_rivals, model, target):
     quick = rewriter.optimize(model, target=target, verify=False)
     monkeypatch.setattr(choosers, "by_cost", exhaustive)
     full = rewriter.optimize(model, target=target, verify=False)
@@ -44,8 +50,8 @@ def test_the_result_is_that_of_drafting_everything_in_full(monkeypatch, model, t
 
 
 @pytest.mark.parametrize("padding", [{"pads": [127, 127]}, {"auto_pad": "SAME_UPPER"}], ids=["explicit", "same"])
-def test_dynamic_sizes_are_judged_as_if_their_arithmetic_were_written(monkeypatch, padding):
-    options = {"target": "tensorrt-rtx", "shapes": {"x": (8, 1, 44101)}}
+def test_dynamic_sizes_are_judged_as_if_their_arithmetic_were_written(monkeypatch, no_rivals, padding):
+    options = {"target": "tensorrt-rtx", "shapes": {"x": (8, 1, 44101)}, "skip": ["gather-taps"]}
     quick = rewriter.optimize(decimator(**padding), **options)
     monkeypatch.setattr(choosers, "by_cost", exhaustive)
     full = rewriter.optimize(decimator(**padding), **options)
