@@ -35,7 +35,7 @@ class View:
 
     @property
     def has_repeats(self) -> bool:
-        return len(np.unique(self.positions)) < len(self.positions)
+        return len(set(self.positions.tolist())) < len(self.positions)
 
     def picked(self, channels: Array) -> View:
         return View(self.tensor, self.positions[channels], self.firsts)

@@ -6,6 +6,7 @@ becomes a stride-1 convolution whose weights are the original ones, rearranged a
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -86,6 +87,7 @@ class Taps:
     dilation: int
 
     @staticmethod
+    @functools.lru_cache(8)  # neighbouring candidates differ only in their padding
     def of(axis: Axis, inputs: int, outputs: int, transposed: bool) -> Taps:
         if axis.kernel * outputs > _MAX_WEIGHTS or axis.span // inputs > _MAX_WEIGHTS // (inputs * outputs):
             raise Refused("too-large", "the folded kernel would be too large")

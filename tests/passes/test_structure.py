@@ -138,7 +138,7 @@ def test_weights_from_an_input_are_refused(name):
         ("fold-width", "opset-too-old", 9, (1, 3, (9, 10)), 4, {}),
         ("fold-dilation", "uneven-padding", 17, (1, 3, 40), 4, {"dilations": [16], "pads": [1, 0]}),
         ("conv3d-to-conv2d", "too-large", 17, (1, 1, 70, 2, 2), 1, {"kernel": [65, 1, 1]}),
-        ("deconv-to-conv", "unknown-geometry", 17, (1, 2, (8, 9)), 2, {"transposed": True, "output_shape": [10]}),
+        ("deconv-to-conv", "runtimes-disagree", 17, (1, 2, (8, 9)), 2, {"transposed": True, "output_shape": [10]}),
     ],
 )
 def test_a_refusal_has_a_code_and_changes_nothing(name, code, opset, shape, outputs, attributes):
