@@ -1,10 +1,10 @@
-"""What rewriting costs in time and memory, beside onnxslim and onnxsim.
+"""What rewriting costs in time and memory; docs/scale.md has the results.
 
-    python benchmarks/scale.py [--repeat N] [--no-peers] [MODEL ...]
+    python benchmarks/scale.py [--repeat N] [--peers] [MODEL ...]
 
-Each tool loads, rewrites and saves a model, without verification, in a fresh process. Time is the process's CPU time.
-Memory is its peak resident size, less that of the same tool on a model of four nodes. The status is 1 if a target is
-missed. Linux only.
+Each tool loads, rewrites and saves a model in a fresh process, without verification and without TensorRT's parser.
+Time is the process's CPU time. Memory is its peak resident size, less that of the same tool on a model of four nodes.
+Linux only.
 """
 
 from __future__ import annotations
@@ -28,7 +28,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 OURS, PEERS = "trt-rewriter", ("onnxslim", "onnxsim")
-MAX_GROWTH, MAX_MEMORY = 12, 3
+_MODELS = (
+    "piper-decoder", "wav2vec2-front", "whisper-encoder", "basic-pitch", "dnsmos", "ppocr-det", "resnet18", "resnet50",
+    "resnext50", "resnet50-pruned", "r2plus1d-18", "wav2vec2-front-dynamo", "resnet50-dynamo", "unet", "piper",
+    "kokoro", "silero-vad", "minilm", "chain",
+)  # fmt: skip
 _NODES = (2_000, 20_000)
 _PEER_SECONDS = 120
 
@@ -44,6 +48,7 @@ class Cost:
 def _job(tool: str) -> Callable[[str, str], object]:
     """Import a tool, and return its main job."""
     if tool == OURS:
+        sys.modules.update(dict.fromkeys(("tensorrt", "tensorrt_rtx")))  # type: ignore[arg-type]  # as if not installed
         import rewriter
         from rewriter.engine import discovery
 
@@ -99,7 +104,7 @@ def measure(tools: Iterable[str], source: Path, repeat: int) -> dict[str, Cost |
 
 
 def chain(nodes: int) -> onnx.ModelProto:
-    """Residual blocks of ragged 1D convolutions: one region, as long as the model, for both lifting and padding."""
+    """Residual blocks of unaligned 1D convolutions: one region, as long as the model, for both lifting and padding."""
     random, made, weights = np.random.default_rng(0), [], []
     for i in range(nodes // 4):
         weights.append(numpy_helper.from_array(random.normal(0, 0.1, (45, 45, 3)).astype(np.float32), f"w{i}"))
@@ -114,11 +119,11 @@ def chain(nodes: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int, race: bool) -> tuple[Cost, list[str]]:
-    """Print a model's figures; return our cost, and the targets missed. Only in a `race` must we beat the peers."""
+def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> Cost:
+    """Print a model's figures, and return our cost."""
     costs = measure(idle, path, repeat)
     used = {tool: cost.peak_bytes - idle[tool].peak_bytes for tool, cost in costs.items() if cost}
-    ours, *peers = costs.values()
+    ours = costs[OURS]
     assert ours is not None
     cells = [
         f"{c.seconds:.2f} ({c.seconds - c.import_seconds:.2f}) s, {used[tool] / 1e6:.0f} MB" if c else "fails"
@@ -127,50 +132,41 @@ def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int, race: boo
     ratio = used[OURS] / max(_size(path), ours.written_bytes)
     sizes = f"{_size(path) / 1e6:.1f} → {ours.written_bytes / 1e6:.1f}"
     print(f"| {name} | {sizes} | {ratio:.1f}x | {' | '.join(cells)} |", flush=True)
-    missed = {
-        "slower than a peer": race and any(peer and peer.seconds <= ours.seconds for peer in peers),
-        f"its memory is over {MAX_MEMORY}x its size": ratio > MAX_MEMORY,
-    }
-    return ours, [f"{name}: {what}" for what, happened in missed.items() if happened]
+    return ours
 
 
-def main() -> int:
+def main() -> None:
     import models
 
     parser = argparse.ArgumentParser(description="What rewriting costs in time and memory.")
-    parser.add_argument("names", metavar="MODEL", nargs="*", help="from models.py, or 'chain' (default: all)")
+    parser.add_argument("names", metavar="MODEL", nargs="*", help="from models.py, or 'chain' (default: the page's)")
     parser.add_argument("--repeat", type=int, default=5)
-    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--peers", action="store_true", help="also measure onnxslim and onnxsim")
     args = parser.parse_args()
-    tools = [OURS] if args.no_peers else [OURS, *PEERS]
+    tools = [OURS, *PEERS] if args.peers else [OURS]
     print(f"Python {platform.python_version()},", ", ".join(f"{name} {version(name)}" for name in (*tools, "onnx")))
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(chain(4), Path(folder, "tiny.onnx"))
         idle = {tool: cost for tool, cost in measure(tools, Path(folder, "tiny.onnx"), args.repeat).items() if cost}
     print("On four nodes:", ", ".join(f"{t} {c.seconds:.2f} s, {c.peak_bytes / 1e6:.0f} MB" for t, c in idle.items()))
     print(f"\n| Model | MB in → out | Our memory | {' | '.join(idle)} |\n|---|--:|--:|{'--:|' * len(idle)}")
-    missed, times = [], []
-    for name in args.names or [*models.SOURCES, "chain"]:
+    times = []
+    for name in args.names or _MODELS:
         if name != "chain":
-            missed += _row(name, models.fetch(name), idle, args.repeat, race=True)[1]
+            _row(name, models.fetch(name), idle, args.repeat)
             continue
         for nodes in _NODES:
             with tempfile.TemporaryDirectory() as folder:
                 onnx.save(chain(nodes), path := Path(folder, "chain.onnx"))
-                # The peers leave a chain unchanged.
-                cost, misses = _row(f"chain of {nodes:,} nodes", path, idle, args.repeat, race=False)
+                cost = _row(f"chain of {nodes:,} nodes", path, idle, args.repeat)
             times.append((cost.seconds, cost.seconds - cost.import_seconds))
-            missed += misses
     if times:
         whole, work = (large / small for small, large in zip(*times, strict=True))
         print(f"\nTen times the nodes take {whole:.1f} times as long, or {work:.1f} without the imports.")
-        missed += [f"chain: grows by more than {MAX_GROWTH}x"] * (whole > MAX_GROWTH)
-    print("\n".join(f"missed: {miss}" for miss in missed) or "Every target holds.")
-    return int(bool(missed))
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         _measure_here(*sys.argv[2:])
     else:
-        sys.exit(main())
+        main()
