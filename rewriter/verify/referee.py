@@ -99,7 +99,23 @@ class Referee:
             moved = math.inf if noisy is None else self._movement(noisy, unstable / _HEADROOM)
             self.allowed = max(self.allowed, _HEADROOM * moved)
             self._shake(shaken)
+        if self.allowed > unstable and self._dwarfs_noise(jittered, unstable):
+            return Verdict(self.error(), unstable)
         return Verdict(self.error(), self.allowed, self.allowed <= unstable)
+
+    def _dwarfs_noise(self, jittered: Noisy, far: float) -> bool:
+        """Whether many elements are far off, and by much more on average than noise moves them in any run."""
+        errors = np.minimum(self.coarse_errors(self.distances), 1)
+        if np.count_nonzero(errors > far) <= max(2, _MOST_TIPPED * errors.size):
+            return False
+        for seed in range(_JITTERED_RUNS):
+            noisy = jittered(self.precision.noise, seed)
+            if noisy is None:
+                return False
+            moved = np.minimum(self.coarse_errors(accuracy.distances(self.expected, noisy)), 1)
+            if errors.mean() <= _MANY_MORE * moved.mean():
+                return False
+        return True
 
     def _movement(self, noisy: Array, far: float) -> float:
         """How far noise moved the output. A few elements that jump do not excuse a difference in many more."""

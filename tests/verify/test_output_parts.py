@@ -192,3 +192,11 @@ def test_a_value_that_fp16_rounding_tips_over_a_threshold_is_no_difference():
     reference, rounded, wrong = (parsed(text, floats=np.float16, w=weights * k) for k in (1, 1.0004, 1.05))
     assert outcome(reference, rounded) == "equivalent"
     assert outcome(reference, wrong) == "different"
+
+
+def test_a_gross_fault_differs_also_if_noise_moves_a_part_of_the_output_far():
+    text = "(float[1,4,500] x) => (float[1,10,500] y) { c = Conv(x, w)  m = Mul(c, k)  y = Sin(m) }"
+    weights, gains = noise(10, 4, 1), np.where(np.eye(10, 1), 2e4, 1.0)
+    reference = parsed(text, w=weights, k=gains)
+    assert outcome(reference, parsed(text, w=weights * (1 + 2e-7), k=gains)) != "different"
+    assert outcome(reference, parsed(text, w=-weights, k=gains)) == "different"
