@@ -157,8 +157,8 @@ def trial(seed, applied=None):
         agrees = error <= tolerance or _is_on_an_edge(before, feed, expected, error, tolerance / 30)
         assert agrees, f"off by {error:.3g} after {where}"
     if only_moves_weights and not oracle.nodes(before, "Shape"):  # a layer that only a Shape reads may rightly go
-        for ops in (operators.CONVOLUTIONS, ["DequantizeLinear"]):
-            assert bool(oracle.nodes(after, *ops)) == bool(oracle.nodes(before, *ops))
+        for ops in (operators.WEIGHTED, ["DequantizeLinear"]):
+            assert bool(oracle.nodes(after, *ops)) == bool(oracle.nodes(before, *ops)), f"layers are lost after {where}"
     return before, after
 
 

@@ -34,8 +34,9 @@ def test_tensorrt_parses_the_result_if_it_parsed_the_input(tmp_path):
 @given(SEEDS)
 def test_the_verifier_accepts_right_rewrites_and_has_evidence_for_each(seed):
     assume(random_graphs.trial(seed))
-    model = random_graphs.grow(random.Random(seed))[1]
-    report = rewriter.optimize(model, passes=oracle.GPU_PASSES, force=True).report.to_dict()
+    net, model = random_graphs.grow(random.Random(seed))
+    shapes = {each.name: net.shape(each.name) for each in net.inputs}  # the lengths of two inputs may be related
+    report = rewriter.optimize(model, passes=oracle.GPU_PASSES, force=True, shapes=shapes).report.to_dict()
     assert report["verification"]["outcome"] == "equivalent"
     assert all(step["evidence"] for step in report["rewrites"])
 
