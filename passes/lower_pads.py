@@ -23,6 +23,8 @@ from rewriter.pass_api import (
     integers,
 )
 
+from .common.traits import FOLDED
+
 Amounts = list[tuple[int, int]]  # before and after, on each axis
 _PADS = "only-pads"
 _LONGEST_SHUFFLE = 6  # nodes between a Pad and the convolution that it serves
@@ -31,7 +33,7 @@ _LONGEST_SHUFFLE = 6  # nodes between a Pad and the convolution that it serves
 class LowerPads(Pass):
     summary = "Spell a Pad of zeros as a Concat of zeros or as a convolution that only pads, for the DLA"
     order = 85
-    traits = Traits(repairs=("dla-pad-layer",), marks=(_PADS,))
+    traits = Traits(repairs=("dla-pad-layer",), marks=(_PADS, FOLDED))  # to fold it would add the next Pad
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not context.target.dla_limits:

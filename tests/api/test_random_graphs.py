@@ -17,6 +17,7 @@ SEEDS = st.integers(0, 2**32)
 
 @settings(max_examples=8 * settings.default.max_examples)
 @given(SEEDS)
+@example(928)
 @example(7635)
 @example(11692)
 def test_any_passes_keep_a_graph_valid_and_equivalent(seed):
