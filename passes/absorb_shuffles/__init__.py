@@ -22,7 +22,7 @@ _SLACK = 4  # see Form.slack; without a limit, the work of a chain of units woul
 
 class AbsorbShuffles(Pass):
     summary = "Absorb channel shuffles, Gathers, Splits and Slices into the weights of the convolutions around them"
-    order = 4
+    order = 6
     traits = Traits(marks=(KEPT_APART,), margin=0.05)
     traits_by_kind = MappingProxyType(
         {
