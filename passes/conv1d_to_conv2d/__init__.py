@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial
+from types import MappingProxyType
 
 from rewriter.pass_api import (
     Candidate,
@@ -20,20 +21,27 @@ from rewriter.pass_api import (
     operators,
 )
 
+from ..repairs.releases import is_older
 from .handlers import Step, steps_of
+
+_OVERRIDABLE = "overridable"  # the kind of a region with weights that are also inputs
 
 
 class Conv1dToConv2d(Pass):
     summary = "Lift regions of 1D convolutions to 2D, so that TensorRT does not wrap each in reshapes"
     order = 10
     traits = Traits(repairs=("dla-conv1d",), proven_on=("tensorrt",), doubt="on this engine it gains or loses 1 or 2%")
+    traits_by_kind = MappingProxyType(
+        {_OVERRIDABLE: Traits(proven_on=(), doubt="TensorRT 8.5 takes no reshaped weights, and these are also inputs")}
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        convs = []
+        convs, target = [], context.target
+        needs_stored_weights = bool(target.dla_limits) or is_older(target, (8, 6))
         for node in graph.nodes:
             if node.op not in operators.CONVOLUTIONS or not _is_1d(graph, node):
                 continue
-            if graph.has_default(node.input(1)):  # TensorRT 8 takes those as they are, but not reshaped
+            if needs_stored_weights and graph.has_default(node.input(1)):  # it would have to be reshaped at run time
                 yield Refusal(node, "weights-not-constant", f"'{node.inputs[1]}' is an input that can be overridden")
             else:
                 convs.append(node)
@@ -42,18 +50,21 @@ class Conv1dToConv2d(Pass):
         seeds = set(convs)
         steps = steps_of(graph, seeds)
         for region in grow_regions(graph, {node: step.ports for node, step in steps.items()}, seeds):
-            yield _candidate(region, seeds, steps)
+            yield _candidate(graph, region, seeds, steps)
             yield from _shorter(graph, region, seeds, steps)
 
 
-def _candidate(region: Sequence[Node], seeds: Set[Node], steps: Mapping[Node, Step], without: str = "") -> Candidate:
+def _candidate(
+    graph: Graph, region: Sequence[Node], seeds: Set[Node], steps: Mapping[Node, Step], without: str = ""
+) -> Candidate:
     layers = [node for node in region if node in seeds]
     others = [node for node in region if node not in seeds]
     summary = f"lift {counted(len(layers), '1D convolution')} to 2D, in a region of {len(region)}"
     build = partial(_build, region, steps)
+    kind = _OVERRIDABLE if any(graph.has_default(node.input(1)) for node in layers) else ""
     if not without:
-        return Candidate(layers + others, build, summary)
-    return Candidate(layers + others, build, f"{summary} without its {without}", {"without": without})
+        return Candidate(layers + others, build, summary, kind=kind)
+    return Candidate(layers + others, build, f"{summary} without its {without}", {"without": without}, kind)
 
 
 def _shorter(graph: Graph, region: list[Node], seeds: Set[Node], steps: Mapping[Node, Step]) -> Iterator[Candidate]:
@@ -70,7 +81,7 @@ def _shorter(graph: Graph, region: list[Node], seeds: Set[Node], steps: Mapping[
         shorter = [node for node in region if node in kept]
         if shorter not in offered:
             offered.append(shorter)
-            yield _candidate(shorter, seeds, steps, without)
+            yield _candidate(graph, shorter, seeds, steps, without)
 
 
 def _moves_data(graph: Graph, transpose: Node) -> bool:

@@ -6,6 +6,7 @@ import zoo
 from nets import FP32, Net
 from onnx import TensorProto, helper
 
+import rewriter
 from rewriter.graph.load import load
 
 PASS = "conv1d-to-conv2d"
@@ -180,6 +181,16 @@ def test_a_region_with_nothing_that_it_slows_has_one_candidate():
     assert [params for params, _ in oracle.every_candidate(net.model(y), PASS)] == [{}]
 
 
-def test_weights_that_are_listed_as_inputs_are_not_reshaped():
-    text = "(float[1,8,50] x, float[8,8,3] w) => (float[1,8,48] y) { y = Conv(x, w) }"
-    assert oracle.refusals(zoo.model_from(text, w=(8, 8, 3)), PASS) == {"weights-not-constant"}
+def test_weights_that_are_listed_as_inputs_are_reshaped_only_on_request():
+    text = """(float[8,64,4096] x, float[64,64,3] w) => (float[8,64,4092] y) {
+        a = Conv(x, w)  b = Sigmoid(a)  y = Conv(b, w)
+    }"""
+    model = zoo.model_from(text, w=(64, 64, 3))
+
+    def codes(**settings):
+        return {remark.code for remark in rewriter.optimize(model, passes=[PASS], **settings).report.remarks}
+
+    assert codes() == {"worth-tuning"}
+    assert codes(constant_weights=True) == {"pays"}
+    assert codes(force=True) == {"forced"}
+    assert codes(force=True, tensorrt_version="8.5") == codes(target="orin-dla") == {"weights-not-constant"}
