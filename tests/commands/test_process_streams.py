@@ -43,6 +43,7 @@ def test_a_reader_that_has_gone_is_no_error(argument, status):
 
 _INTERRUPT = """
 import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 class Finder:
     def find_spec(self, name, *rest):
         if name == {module!r}:

@@ -56,5 +56,5 @@ def test_an_installed_copy_runs_the_main_job(tmp_path, package):
     assert set(discovery.installed()) <= set(run(tool, "passes", cwd=tmp_path).split())
     write(ragged(), tmp_path / "model.onnx")
     printed = run(tool, "optimize", "model.onnx", "-o", "out.onnx", "--report", "report.html", cwd=tmp_path)
-    assert "applied conv1d-to-conv2d" in printed and "equivalent" in printed
+    assert "1 rewrite applied" in printed and "conv1d-to-conv2d" in printed and "equivalent" in printed
     assert (tmp_path / "out.onnx").exists() and "font" in (tmp_path / "report.html").read_text("utf-8")

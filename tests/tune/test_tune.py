@@ -164,7 +164,8 @@ class Widen(Pass):
     """Adds zero filters to a layer of 45, and slices them off."""
 
     def __init__(self, width, required=False):
-        self.name, self.width, self.order, self.traits = f"widen-{width}", width, width, Traits(required=required)
+        self.name, self.width, self.order = f"widen-{width}", width, width
+        self.traits = Traits(required=required, marks=("widened",))
 
     def propose(self, graph, context):
         for node in graph.nodes:
