@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rewriter.engine.site import Chooser, Decision, Site
+from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
@@ -52,8 +53,13 @@ def _surroundings(scope: Scope, nodes: Collection[Node]) -> list[object]:
 
 
 def _closed(change: Change) -> frozenset[Node]:
-    """A node stays open to other rewrites if an operator of its type takes its place, and has no mark."""
+    """A node stays open to other rewrites if an operator of its type takes its place, and has no mark.
+
+    A Transpose that is moved past a replaced layer does not: it can no longer cancel against its neighbour.
+    """
     successors = set() if change.traits.marks else {node.op for node in change.added}
+    if any(node.op in operators.WEIGHTED and node.op not in successors for node in change.removed):
+        successors.discard("Transpose")
     return frozenset(node for node in change.removed if node.op not in successors and node.op != "Constant")
 
 
