@@ -8,6 +8,7 @@ A long run prints the seeds that fail. Runs over different seeds are independent
 from __future__ import annotations
 
 import argparse
+import copy
 import functools
 import math
 import random
@@ -103,6 +104,25 @@ def _is_on_an_edge(model, feed, expected, error, size):
     return any(oracle.difference(expected, outputs) > error / 2 for outputs in oracle.run(model, nudged))
 
 
+def _has_a_tie(model, feed, expected, error):
+    """Whether the original moves that much when its quantizers' inputs do in the last bits.
+
+    Sums of quantized values fall exactly between two steps, and no small change of the model's input moves them.
+    """
+    for factor in (1 - 2e-6, 1 + 2e-6):
+        nudged = copy.deepcopy(model)
+        nudged.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "nudge"))
+        del nudged.graph.node[:]
+        for node in copy.deepcopy(model).graph.node:
+            if node.op_type == "QuantizeLinear":
+                nudged.graph.node.append(onnx.helper.make_node("Mul", [node.input[0], "nudge"], [node.output[0] + "'"]))
+                node.input[0] = node.output[0] + "'"
+            nudged.graph.node.append(node)
+        if oracle.difference(expected, oracle.run(nudged, [feed])[0]) > error / 2:
+            return True
+    return False
+
+
 def _has_new_weights(before, after):
     """Whether a rewrite computed values, which it had to round, and did not only move them."""
 
@@ -155,7 +175,7 @@ def trial(seed, applied=None):
     for feed, expected, actual in zip(feeds, references, oracle.run(after, feeds), strict=True):
         error = oracle.difference(expected, actual)
         agrees = error <= tolerance or _is_on_an_edge(before, feed, expected, error, tolerance / 30)
-        assert agrees, f"off by {error:.3g} after {where}"
+        assert agrees or _has_a_tie(before, feed, expected, error), f"off by {error:.3g} after {where}"
     if only_moves_weights and not oracle.nodes(before, "Shape"):  # a layer that only a Shape reads may rightly go
         for ops in (operators.WEIGHTED, ["DequantizeLinear"]):
             assert bool(oracle.nodes(after, *ops)) == bool(oracle.nodes(before, *ops)), f"layers are lost after {where}"
