@@ -7,12 +7,13 @@ from functools import partial
 
 from onnx import numpy_helper
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, operators
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits, operators
 
 
 class DropZeros(Pass):
     summary = "Remove an Add of zeros after a convolution, as exporters write for an unused conditioning input"
     order = 4
+    traits = Traits(composes=True)
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from types import MappingProxyType
 
-from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, counted, operators
+from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, counted, operators
 
 from .handlers import HANDLERS
 from .search import Region, Search
 from .writer import layout_name, write
 
+_CANCELS = "cancels"  # the kind of a region with fewer Transposes; one with fewer reshapes competes with lifting
+
 
 class PushTransposes(Pass):
     summary = "Push Transposes through elementwise operators, Concat, Pad and reductions until they cancel"
     order = 2
+    traits_by_kind = MappingProxyType({_CANCELS: Traits(composes=True)})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op == "Transpose" or node.op in operators.RESHAPES for node in graph.nodes):
@@ -30,7 +34,8 @@ class PushTransposes(Pass):
             nodes, layout = search.nodes_of(region), layout_name(region)
             if (nodes[0], layout) not in offered:
                 offered.add((nodes[0], layout))
-                yield Candidate(nodes, partial(write, region), _summary(region), {"layout": layout})
+                kind = _CANCELS if region.transposes_saved > 0 else ""
+                yield Candidate(nodes, partial(write, region), _summary(region), {"layout": layout}, kind)
 
 
 def _summary(region: Region) -> str:

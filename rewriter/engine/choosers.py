@@ -57,6 +57,8 @@ def _closed(change: Change) -> frozenset[Node]:
 
     A Transpose that is moved past a replaced layer does not: it can no longer cancel against its neighbour.
     """
+    if change.traits.composes:
+        return frozenset()
     successors = set() if change.traits.marks else {node.op for node in change.added}
     if any(node.op in operators.WEIGHTED and node.op not in successors for node in change.removed):
         successors.discard("Transpose")

@@ -14,8 +14,9 @@ from rewriter.graph import limits
 from rewriter.graph.dims import Dim, symbol
 from rewriter.graph.model import Infos, Model, Scope, literal
 from rewriter.graph.node import Node, attributes_of, bodies_of, reads_of
+from rewriter.graph.recall import inferred
 from rewriter.graph.sequences import read_from
-from rewriter.graph.shapes import infer, schema
+from rewriter.graph.shapes import schema
 from rewriter.graph.tensors import Array, Info, Shape, info_of_array, info_of_type
 
 ASSUMED_SIZE = 256  # for a dimension that depends on the data
@@ -117,7 +118,9 @@ class _Inference:
             if all(info.static is not None for info in declared):  # nothing here depends on the sample
                 return declared
         stored = literal(node) if node.op == "Constant" and len(node.outputs) == 1 else None
-        return infer(node, inputs, graph.opset, self.sampling) if stored is None else [self.model.storage.info(stored)]
+        if stored is not None:
+            return [self.model.storage.info(stored)]
+        return inferred(node, inputs, graph.opset, self.sampling)
 
     def control_flow(self, node: Node, inputs: list[Info], visible: Mapping[str, Info]) -> list[Info]:
         carried = {}
