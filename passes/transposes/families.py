@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from rewriter.pass_api import Graph, Node, is_weight, operators
+from rewriter.pass_api import Graph, Node, integers, is_weight, operators
 
 # For each axis of a tensor, the axis of its family's root that it is; None for an axis of size 1.
 View = tuple[int | None, ...]
@@ -54,6 +54,14 @@ def layout_between(view: View, wanted: View) -> Layout:
     for axis in units:
         layout.insert(axis, axis)
     return tuple(layout)
+
+
+def _squeezed(graph: Graph, node: Node, view: View) -> View | None:
+    """Read from the node's axes, for a result whose dynamic sizes go by other names than its input's."""
+    dropped = {axis % len(view) for axis in integers(graph, node, 1, "axes") or ()}
+    if not dropped or any(view[axis] is not None for axis in dropped):
+        return None
+    return tuple(source for axis, source in enumerate(view) if axis not in dropped)
 
 
 class Families:
@@ -109,6 +117,8 @@ class Families:
             made = arranged(view, tuple(node.attribute("perm") or range(len(view))[::-1]))
         elif axes and [root[axis] for axis in axes] == [dim for dim in after if dim != 1]:
             made = tuple(None if dim == 1 else axes.pop(0) for dim in after)
+        elif axes and node.op == "Squeeze" and (squeezed := _squeezed(graph, node, view)):
+            made = squeezed
         else:
             return None
         family.views[result] = made
