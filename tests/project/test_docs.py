@@ -2,8 +2,11 @@
 
 import contextlib
 import re
+import statistics
 
+import chart
 import onnx
+import profile_sums
 import pytest
 import zoo
 from samples import ROOT
@@ -38,3 +41,31 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
+
+
+def stored_results(engine):
+    results = chart.Results()
+    for path in sorted((ROOT / "benchmarks" / "results").glob(f"{engine}*.json")):
+        results.read(path)
+    return results
+
+
+def rows(table):
+    return set(table.splitlines())
+
+
+@pytest.mark.parametrize(("engine", "variant"), [("classic", "tensorrt"), ("rtx", "tensorrt-rtx")])
+def test_the_speed_tables_are_those_of_the_stored_and_verified_results(engine, variant):
+    results, page = stored_results(engine), (ROOT / "docs" / "benchmarks.md").read_text()
+    assert not list(results.problems([variant]))
+    assert rows(chart.table(results, [variant])) <= rows(page)
+
+
+def test_the_headline_and_the_profiles_are_those_of_the_stored_results():
+    results = stored_results("classic")
+    speedups = results.speedups("static", "tensorrt")
+    headline = (
+        f"**{statistics.geometric_mean(speedups):.2f}x on classic TensorRT, and {min(speedups):.2f}x on the worst"
+    )
+    assert headline in (ROOT / "README.md").read_text()
+    assert rows(profile_sums.table(results, "tensorrt")) <= rows((ROOT / "docs" / "benchmarks.md").read_text())
