@@ -136,9 +136,8 @@ def compare_models(
             trials.require_no_new_nan()
         except Differs as found:
             return Comparison(DIFFERENT, str(found), trials.errors, found.feed, tuple(schedule.accepted))
-    facts = Comparison(
-        EQUIVALENT, "", {}, None, tuple(schedule.accepted), schedule.shortest, trials.peaks, tuple(schedule.skipped)
-    )
+    accepted = tuple(map(trials.lightest_like, schedule.accepted))
+    facts = Comparison(EQUIVALENT, "", {}, None, accepted, schedule.shortest, trials.peaks, tuple(schedule.skipped))
     if doubt := _doubt(trials):
         return replace(facts, outcome=UNCHECKED, message=doubt)
     return replace(facts, message=_agreement(trials, schedule), errors=trials.errors)

@@ -37,6 +37,10 @@ def _fingerprint(outputs: Outputs, in_order: bool) -> int:
     return zlib.crc32(b"".join(part.tobytes() for part in parts))
 
 
+def _shapes(feed: Feed) -> object:
+    return tuple(value.shape for value in feed.values())
+
+
 def _has_nan(array: Array) -> bool:
     return accuracy.is_float(array) and bool(np.isnan(array).any())
 
@@ -58,6 +62,7 @@ class Trials:
         self._unstable = 0
         self._responses: dict[object, set[int]] = defaultdict(set)
         self._histories: dict[str, History] = {}
+        self._lightest: dict[object, tuple[int, Feed]] = {}  # by input shapes, with the size of its outputs
 
     @property
     def responds(self) -> bool:
@@ -74,6 +79,15 @@ class Trials:
             if not self.agreed[name]:
                 raise Differs(f"output '{name}' holds NaN, and the reference's does not", feed)
 
+    def lightest_like(self, feed: Feed) -> Feed:
+        """The tried feed of these shapes with the smallest outputs. Data can decide their length, and so the work."""
+        return self._lightest.get(_shapes(feed), (0, feed))[1]
+
+    def _weigh(self, feed: Feed, outputs: Outputs) -> None:
+        sizes, known = [value.size for value in outputs.values()], self._lightest.get(_shapes(feed))
+        if all(sizes) and (known is None or sum(sizes) < known[0]):
+            self._lightest[_shapes(feed)] = sum(sizes), feed
+
     def reference(self, feed: Feed) -> Outputs | None:
         try:
             return self.pair.runner(self.pair.a)(feed)
@@ -86,6 +100,8 @@ class Trials:
         expected = self.reference(feed)
         if expected is None:
             return False
+        if counts:
+            self._weigh(feed, expected)
         actual = self._other(feed, expected)
         usable = {name: value for name, value in expected.items() if self._is_usable(name, value, actual[name], feed)}
         others = {name: self._comparable(usable[name], actual[name]) for name in usable}
@@ -155,7 +171,7 @@ class Trials:
     def _count(self, feed: Feed, proven: Outputs, counts: bool) -> None:
         if not proven:
             return
-        self._responses[tuple(value.shape for value in feed.values()), tuple(proven)].add(_fingerprint(proven, True))
+        self._responses[_shapes(feed), tuple(proven)].add(_fingerprint(proven, True))
         self._responses[tuple(proven)].add(_fingerprint(proven, False))
         if counts:
             self.passed += 1

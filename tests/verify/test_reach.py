@@ -8,7 +8,9 @@ import pytest
 from onnx_text import noise, parsed
 
 import rewriter
+from rewriter.graph.load import load
 from rewriter.verify import runtime
+from rewriter.verify.models import compare_models
 
 UNCHECKED = "could not be checked"
 
@@ -175,3 +177,10 @@ def test_a_region_in_a_branch_that_needs_long_inputs_is_reached():
 def test_a_batch_above_one_is_tried_also_if_another_inputs_first_axis_is_no_batch():
     condition = "r = Add(x, z)  s = Shape(x)  batch = Gather(s, n0)  c = Greater(batch, n1)"
     assert differs_only_if(condition, "float[n,3,t] x, float[u] z", "r") == "different"
+
+
+def test_regions_take_their_sizes_from_the_feed_with_the_shortest_outputs():
+    text = """(float[400] x) => (int64[1,n] y) { a = Abs(x)  small = Less(a, limit)  y = NonZero(small) }"""
+    model = load(parsed(text, limit=1.0))
+    [feed] = compare_models(model, model).accepted
+    assert 0 < np.count_nonzero(abs(feed["x"]) < 1) < 120  # a fifth of the wide data; two thirds of the first feed
