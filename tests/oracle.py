@@ -105,7 +105,7 @@ def weight_shapes(model):
     return [arrays[node.input[1]].shape for node in nodes(model, "Conv", "ConvTranspose")]
 
 
-def _in_fp32(model):
+def in_fp32(model):
     """Rewrites only move weights, so half-precision models can be held to the tolerance of FP32."""
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     copy.ir_version = min(copy.ir_version, 10)
@@ -158,7 +158,7 @@ def _with_pads_spelled_out(model, feed):
 
 def run(model, feeds):
     """The outputs for each feed."""
-    model = _in_fp32(model)
+    model = in_fp32(model)
     if any(map(_is_same_and_dilated, model.graph.node)):
         return [_session(_with_pads_spelled_out(model, feed)).run(None, feed) for feed in feeds]
     session = _session(model)

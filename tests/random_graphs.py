@@ -26,6 +26,7 @@ from random_moves import CHANNELS, Grower, random_input, random_net, random_wind
 from random_patterns import Patterns
 
 from rewriter.engine import choosers, discovery
+from rewriter.engine.plan import Replay
 from rewriter.engine.site import Decision
 from rewriter.graph import operators
 from rewriter.measure.network import parse_summary
@@ -123,6 +124,14 @@ def _has_a_tie(model, feed, expected, error):
     return False
 
 
+def _is_exact_in_fp32(model, feeds, passes, steps, settings):
+    """Whether the same rewrites agree closely on the model in FP32, so that only their rounded weights differed."""
+    wide, replay = oracle.in_fp32(model), Replay(steps)
+    after, _ = oracle.rewrite(wide, *passes, choose=replay, **settings)
+    results = zip(oracle.run(wide, feeds), oracle.run(after, feeds), strict=True)
+    return not replay.left and all(oracle.difference(*pair) <= oracle.TOLERANCE for pair in results)
+
+
 def _has_new_weights(before, after):
     """Whether a rewrite computed values, which it had to round, and did not only move them."""
 
@@ -175,7 +184,11 @@ def trial(seed, applied=None):
     for feed, expected, actual in zip(feeds, references, oracle.run(after, feeds), strict=True):
         error = oracle.difference(expected, actual)
         agrees = error <= tolerance or _is_on_an_edge(before, feed, expected, error, tolerance / 30)
-        assert agrees or _has_a_tie(before, feed, expected, error), f"off by {error:.3g} after {where}"
+        if not agrees and net.dtype == FP32:
+            agrees = _has_a_tie(before, feed, expected, error)
+        elif not agrees:
+            agrees = _is_exact_in_fp32(before, feeds, passes, outcome.steps, settings)
+        assert agrees, f"off by {error:.3g} after {where}"
     if only_moves_weights and not oracle.nodes(before, "Shape"):  # a layer that only a Shape reads may rightly go
         for ops in (operators.WEIGHTED, ["DequantizeLinear"]):
             assert bool(oracle.nodes(after, *ops)) == bool(oracle.nodes(before, *ops)), f"layers are lost after {where}"

@@ -22,6 +22,7 @@ SEEDS = st.integers(0, 2**32)
 @example(11692)
 @example(100094)
 @example(101744)
+@example(203950)
 def test_any_passes_keep_a_graph_valid_and_equivalent(seed):
     assume(random_graphs.trial(seed))
 
