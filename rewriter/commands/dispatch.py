@@ -65,5 +65,7 @@ def dispatch(argv: Sequence[str] | None) -> int:
     try:
         with process.interruptible() if owns_process else nullcontext():
             return _run(parser().parse_args(argv))
+    except BrokenPipeError:  # from --help; argparse ignores it itself from Python 3.11 on
+        return 0
     finally:
         process.drain_streams()
