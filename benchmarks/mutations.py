@@ -1,6 +1,6 @@
 """Measure the verifier: put small faults into correctly rewritten models, and count those that it rejects.
 
-    python benchmarks/mutations.py [--random GRAPHS] [--detectors FAULTS] [--real FAULTS]
+    python benchmarks/mutations.py [--random GRAPHS] [--first SEED] [--detectors FAULTS] [--real FAULTS]
 
 Whether a fault matters is decided without the verifier, by ONNX Runtime in FP32 on other data. The status is 1 if less
 than 99% of those that matter are rejected, or if a correct rewrite is.
@@ -85,8 +85,8 @@ def detectors(faults: int) -> Iterator[Subject]:
         yield Subject("detector", name, precision, *detector(dtype, last), options, faults)
 
 
-def random_subjects(count: int) -> Iterator[Subject]:
-    for seed in range(count):
+def random_subjects(first: int, count: int) -> Iterator[Subject]:
+    for seed in range(first, first + count):
         rng = random.Random(seed)
         net, model = random_graphs.grow(rng)
         if net.dtype != nets.BF16:
@@ -180,10 +180,12 @@ class Tally:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--random", type=int, default=250, help="graphs")
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first random graph")
     parser.add_argument("--detectors", type=int, default=50, help="faults in each of the four")
     parser.add_argument("--real", type=int, default=10, help="faults in each real model, in each precision")
     args, tally = parser.parse_args(), Tally()
-    subjects = itertools.chain(detectors(args.detectors), random_subjects(args.random), real_subjects(args.real))
+    graphs = random_subjects(args.first, args.random)
+    subjects = itertools.chain(detectors(args.detectors), graphs, real_subjects(args.real))
     for subject in subjects:
         if subject.faults:
             tally.measure(subject)

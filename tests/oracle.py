@@ -105,12 +105,22 @@ def weight_shapes(model):
     return [arrays[node.input[1]].shape for node in nodes(model, "Conv", "ConvTranspose")]
 
 
+OLD_RUNTIME = onnxruntime.__version__.startswith("1.23.")  # the oldest that we support
+
+
+def miscounts_padding(model):
+    """Whether that release gets one of the model's average pools wrong."""
+    pools = [node for node in nodes(model, "AveragePool") if attribute(node, "count_include_pad", 0)]
+    is_uneven = any(len(set(attribute(node, "pads", []))) > 1 for node in pools)
+    return OLD_RUNTIME and model.opset_import[0].version >= 19 and is_uneven
+
+
 def in_fp32(model):
     """Rewrites only move weights, so half-precision models can be held to the tolerance of FP32."""
     copy = onnx.ModelProto.FromString(model.SerializeToString())
     copy.ir_version = min(copy.ir_version, 10)
     for owner in (copy, *copy.functions):  # ONNX Runtime lags behind ONNX
-        owner.opset_import[0].version = min(owner.opset_import[0].version, 23)
+        owner.opset_import[0].version = min(owner.opset_import[0].version, 22 if OLD_RUNTIME else 23)
     for body in bodies(copy):
         attributes = [a for node in body.node for a in node.attribute]
         for tensor in (*getattr(body, "initializer", ()), *(a.t for a in attributes if a.HasField("t"))):

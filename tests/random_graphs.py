@@ -170,6 +170,8 @@ def trial(seed, applied=None):
     if target.endswith("dla"):
         settings["dla_limits"] = {key: value for key, value in _LOW_LIMITS.items() if rng.random() < 0.15}
     after, outcome = oracle.rewrite(before, *passes, choose=choose, **settings)
+    if oracle.miscounts_padding(after):
+        return None
     used = list(dict.fromkeys(step.pass_name for step in outcome.steps))
     if applied is not None:
         applied.update(used)

@@ -40,7 +40,8 @@ def _floats(random: np.random.Generator, shape: Shape, kind: str, is_alone: bool
     if kind == "positive":
         values = abs(values) + 0.1
     elif kind == "wide":
-        values = values * 4
+        means = random.standard_normal((*shape[:2], *[1] * len(shape[2:])), np.float32)
+        values = values * 4 + means * 2  # so that a global pool does not average the data away
     return np.copysign(abs(values) + 0.5, values) if is_small else values
 
 

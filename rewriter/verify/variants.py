@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from rewriter.graph.load import tensors_in
 from rewriter.graph.model import Model, Scope
@@ -116,6 +116,19 @@ def _undilated(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     return steps.op("Conv", data, spread, *node.inputs[2:], **kept)
 
 
+def _padded_apart(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
+    """From opset 19 on, ONNX Runtime 1.23 miscounts the padding of an average pool if it is not the same all round."""
+    if node.op != "AveragePool" or graph.opset < 19 or not node.attribute("count_include_pad"):
+        return None
+    pads = node.attribute("pads", [])
+    if len(set(pads)) < 2 or node.attribute("ceil_mode"):
+        return None
+    begins, ends = pads[: len(pads) // 2], pads[len(pads) // 2 :]
+    padded = steps.op("Pad", data, steps.constant([0, 0, *begins, 0, 0, *ends], np.int64))
+    kept = {key: node.attribute(key) for key in ("dilations", "kernel_shape", "strides")}
+    return steps.op("AveragePool", padded, **kept)
+
+
 def _derandomized(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     """A random tensor as one fixed sample of its distribution, so that two models draw the same numbers."""
     if not node.op.startswith("Random") or graph.info(node.outputs[0]).dtype not in FLOATS:
@@ -136,7 +149,7 @@ def _derandomized(graph: Scope, node: Node, steps: Steps, data: str) -> str | No
 
 def mended(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     """Adds to `steps` what stands in for a node that reads `data`, if it needs that, and returns the result."""
-    for mend in (_undilated, _derandomized, summed_precisely):
+    for mend in (_undilated, _derandomized, summed_precisely, _padded_apart):
         if result := mend(graph, node, steps, data):
             return result
     return None
@@ -151,7 +164,12 @@ def repeatable(graph: Scope, node: Node) -> list[NodeProto] | None:
 
 
 def unrounded(graph: Scope, node: Node) -> list[NodeProto] | None:
-    """A per-tensor Q/DQ pair as its clipping alone: a last-bit difference can tip its rounding by a whole step."""
+    """A per-tensor Q/DQ pair as its clipping alone: a last-bit difference can tip its rounding by a whole step.
+
+    A pair that is spelled out in floating point loses its Round.
+    """
+    if node.op == "Round":
+        return [helper.make_node("Identity", node.inputs, node.outputs)]
     source = graph.producer(node.input(0)) if node.op == "DequantizeLinear" else None
     if source is None or source.op != "QuantizeLinear":
         return repeatable(graph, node)

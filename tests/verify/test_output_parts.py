@@ -200,3 +200,29 @@ def test_a_gross_fault_differs_also_if_noise_moves_a_part_of_the_output_far():
     reference = parsed(text, w=weights, k=gains)
     assert outcome(reference, parsed(text, w=weights * (1 + 2e-7), k=gains)) != "different"
     assert outcome(reference, parsed(text, w=-weights, k=gains)) == "different"
+
+
+@pytest.mark.parametrize("pads", [[0, 0, 1, 0], [0, 0, 1, 1], [1, 0, 0, 1]])
+def test_an_average_pool_counts_its_padding_under_every_runtime(pads):
+    window, head = "kernel_shape=[2,2], strides=[2,2]", "(float[1,4,13,13] x) => (float[1,4,h,w] y)"
+    pooled = parsed(f"{head} {{ y = AveragePool<{window}, count_include_pad=1, pads={pads}>(x) }}", opset=19)
+    amounts = [0, 0, *pads[:2], 0, 0, *pads[2:]]
+    padded = parsed(f"{head} {{ p = Pad(x, amounts)  y = AveragePool<{window}>(p) }}", opset=19, amounts=amounts)
+    assert rewriter.verify(pooled, padded)
+
+
+def test_a_fault_behind_a_global_pool_is_seen_though_noise_averages_to_nothing():
+    text = """(float[1,16,64,64] x) => (float[1,16,64,64] y) {
+        p = GlobalAveragePool(x)  a = Sub(p, level)  r = Relu(a)  g = Mul(r, k)  y = Add(x, g)
+    }"""
+    assert rewriter.verify(*(parsed(text, level=0.5, k=k) for k in (1.0, 2.0))).outcome == "different"
+
+
+@pytest.mark.parametrize(("high", "expected"), [(127.0, "equivalent"), (100.0, "different")])
+def test_a_quantizer_that_is_spelled_out_may_tip_a_step_but_must_clip_alike(high, expected):
+    head, shared = "(float[4,9,64,64] x) => (float[4,9,62,62] y)", {"w": noise(9, 9, 3, 3), "s": 0.07}
+    pair = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)"
+    spelled = "a = Mul(x, inverse)  b = Round(a)  c = Clip(b, low, high)  d = Mul(c, s)"
+    first = parsed(f"{head} {{ {pair}  y = Conv(d, w) }}", z=np.int8(0), **shared)
+    second = parsed(f"{head} {{ {spelled}  y = Conv(d, w) }}", inverse=1.000002 / 0.07, low=-128.0, high=high, **shared)
+    assert rewriter.verify(first, second).outcome == expected
