@@ -8,8 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, integers
+from rewriter.pass_api import Array, Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits
 
+from .common.pads import amounts_of, fill_of
 from .move_pads import overpadded
 
 
@@ -43,7 +44,7 @@ def _zero_point(graph: Graph, quantizer: Node) -> Array | None:
 
 def _arrives_as_zero(graph: Graph, pad: Node, quantizers: Sequence[Node]) -> bool:
     """Whether the convolution reads zeros where the Pad fills."""
-    fill = graph.constant(pad.inputs[2]) if pad.input(2) else np.array(pad.attribute("value", 0.0))
+    fill = fill_of(graph, pad)
     if pad.attribute("mode", "constant") != "constant" or fill is None:
         return False
     for quantizer in quantizers:
@@ -61,22 +62,13 @@ def _scales_positions(graph: Graph, quantizer: Node, rank: int) -> bool:
     return bool(quantizer.attribute("block_size")) or quantizer.attribute("axis", 1) % rank != 1
 
 
-def _amounts(graph: Graph, pad: Node, rank: int) -> list[tuple[int, int]] | None:
-    """What a Pad adds before and after on each axis, if that is constant."""
-    pads, axes = integers(graph, pad, 1, "pads"), integers(graph, pad, 3, "axes")
-    if pads is None or axes is None or len(pads) != 2 * (len(axes) or rank):
-        return None
-    by_axis = {axis % rank: (pads[i], pads[i + len(pads) // 2]) for i, axis in enumerate(axes or range(rank))}
-    return [by_axis.get(axis, (0, 0)) for axis in range(rank)]
-
-
 def _proposal(graph: Graph, node: Node, conv: Convolution, path: list[Node], limit: int | None) -> Candidate | Refusal:
     pad, *quantizers = path
     if any(_scales_positions(graph, each, len(conv.axes) + 2) for each in quantizers):
         return Refusal(node, "quantization-would-change", f"the scale behind {pad!r} varies with the position")
     if not _arrives_as_zero(graph, pad, quantizers):
         return Refusal(node, "not-zero-padding", f"{pad!r} does not fill with zeros")
-    amounts = _amounts(graph, pad, len(conv.axes) + 2)
+    amounts = amounts_of(graph, pad, len(conv.axes) + 2)
     if amounts is None or any(axis.same for axis in conv.axes):
         return Refusal(node, "unknown-geometry", f"the padding of {pad!r} or of the convolution is not constant")
     if amounts[:2] != [(0, 0)] * 2 or min(map(min, amounts)) < 0:

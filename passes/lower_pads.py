@@ -20,12 +20,11 @@ from rewriter.pass_api import (
     Refusal,
     Target,
     Traits,
-    integers,
 )
 
+from .common.pads import Amounts, amounts_of, fills_with_zeros
 from .common.traits import FOLDED
 
-Amounts = list[tuple[int, int]]  # before and after, on each axis
 _PADS = "only-pads"
 _LONGEST_SHUFFLE = 6  # nodes between a Pad and the convolution that it serves
 
@@ -59,19 +58,10 @@ def _serves_a_lowered_pad(graph: Graph, node: Node) -> bool:
     return False
 
 
-def _amounts(graph: Graph, node: Node) -> Amounts | None:
-    pads, axes = integers(graph, node, 1, "pads"), integers(graph, node, 3, "axes")
-    if pads is None or axes is None or len(pads) != 2 * (len(axes) or 4):
-        return None
-    by_axis = {axis % 4: (pads[i], pads[i + len(pads) // 2]) for i, axis in enumerate(axes or range(4))}
-    return [by_axis.get(axis, (0, 0)) for axis in range(4)]
-
-
 def _proposal(graph: Graph, node: Node, target: Target) -> Candidate | Refusal:
-    fill = graph.constant(node.inputs[2]) if node.input(2) else node.attribute("value", 0.0)
-    if node.attribute("mode", "constant") != "constant" or fill is None or fill != 0:
+    if not fills_with_zeros(graph, node):
         return Refusal(node, "not-zero-padding", "it does not fill with zeros")
-    amounts, shape = _amounts(graph, node), graph.info(node.inputs[0]).static
+    amounts, shape = amounts_of(graph, node, 4), graph.info(node.inputs[0]).static
     if amounts is None or shape is None:
         return Refusal(node, "dynamic-shape", "its input's shape or its amounts are not constant; use --static")
     if amounts[0] != (0, 0) or min(map(min, amounts)) < 0 or 0 in shape:

@@ -25,6 +25,7 @@ from rewriter.pass_api import (
 
 from .common.channels import PARTIAL_SUM
 from .common.positions import Level, Levels, Lost, laid_out, moved
+from .common.readers import is_read
 
 
 class SplitBeforeReshape(Pass):
@@ -60,7 +61,7 @@ def _proposal(graph: Graph, node: Node, conv: Convolution, reshape: Node, cuts: 
             pieces.update(zip(cut.outputs, (each.parts[0] for each in moved(graph, cut, reshaped)), strict=True))
     except Lost:
         return Refusal(node, "not-by-channels", f"{conv}: the cuts do not follow its output channels")
-    pieces = {name: level for name, level in pieces.items() if graph.consumers(name) or graph.is_output(name)}
+    pieces = {name: level for name, level in pieces.items() if is_read(graph, name)}
     if not pieces:
         return Refusal(node, "not-by-channels", f"{conv}: nothing reads the cuts")
     summary = f"split {conv} into {len(pieces)} by output channels"

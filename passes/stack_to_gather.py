@@ -12,6 +12,7 @@ import numpy as np
 from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, integers, is_weight
 
 from .common.cuts import cuts_of
+from .common.pads import fills_with_zeros
 
 _FEWEST_COPIES = 4  # Slices and Pads; the result may need a Pad and a Gather itself
 _MOST_INDICES = 2**19
@@ -45,8 +46,7 @@ class StackToGather(Pass):
 def _widths(graph: Graph, pad: Node) -> list[tuple[int, int]] | None:
     """What a Pad adds before and after on each axis; None unless that is zeros, by constant amounts."""
     pads = integers(graph, pad, 1, "pads")
-    fill = graph.constant(pad.inputs[2]) if pad.input(2) else pad.attribute("value", 0.0)
-    if not pads or min(pads) < 0 or pad.input(3) or pad.attribute("mode", "constant") != "constant" or fill != 0:
+    if not pads or min(pads) < 0 or pad.input(3) or not fills_with_zeros(graph, pad):
         return None
     return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from rewriter.pass_api import Array, Graph, Node, integers, product
 
+from ..common.readers import is_read
+
 
 @dataclass(frozen=True, eq=False)
 class Selection:
@@ -134,5 +136,4 @@ def selection_at(graph: Graph, node: Node) -> Selection | None:
     found = finder(graph, node, channels)
     if found is None or not all(0 < len(picked) == channels_of(graph, name) for name, picked in found.picks.items()):
         return None
-    is_read = any(graph.consumers(name) or graph.is_output(name) for name in found.picks)
-    return found if is_read else None
+    return found if any(is_read(graph, name) for name in found.picks) else None

@@ -23,6 +23,7 @@ from rewriter.pass_api import (
 )
 
 from ..common.affine import affine_of, is_affine
+from ..common.pads import fills_with_zeros
 from ..merge_siblings import KEPT_APART
 from .maps import Map, Values, averaging, per_channel, weight_shape
 
@@ -67,8 +68,7 @@ def _pool_axes(graph: Graph, node: Node) -> Sequence[Axis] | None:
 
 def _pad_axes(graph: Graph, node: Node, rank: int) -> Sequence[Axis] | None:
     pads = integers(graph, node, 1, "pads") or []
-    value = graph.constant(node.inputs[2]) if node.input(2) else node.attribute("value", 0)
-    if node.attribute("mode", "constant") != "constant" or value is None or np.any(value) or node.input(3):
+    if not fills_with_zeros(graph, node) or node.input(3):
         return None
     if len(pads) != 2 * rank or min(pads) < 0 or any(pads[:2] + pads[rank : rank + 2]):
         return None

@@ -11,6 +11,7 @@ import numpy as np
 
 from rewriter.pass_api import Carrier, Graph, Node, integers, operators
 
+from ..common.pads import fill_of
 from .analysis import Analysis, Port, Step
 from .fillers import FP16_MAX, filler_after, is_finite
 from .operands import operands_step
@@ -89,7 +90,7 @@ def _pad(analysis: Analysis, node: Node, port: Port) -> Step | None:
         return None
     every = listed or range(graph.info(node.inputs[0]).rank or 0)
     padded = [axis for i, axis in enumerate(every) if pads[i] or pads[i + len(every)]]
-    value = graph.constant(node.inputs[2]) if node.input(2) else node.attribute("value", 0)
+    value = fill_of(graph, node)
     if not _without_channels(graph, node, port, padded) or value is None or not np.all(abs(value) <= FP16_MAX):
         return None
     return _through(node, port, replace(port, filler=None) if np.any(value) else _spatial(port))

@@ -7,6 +7,7 @@ from functools import partial
 
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Target
 
+from ..common.readers import is_read
 from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED
 
 _BRANCHES = ("then_branch", "else_branch")
@@ -24,16 +25,12 @@ class InlineIf(Pass):
             if node.op != "If" or not all(node.attribute(name) for name in _BRANCHES):
                 continue
             condition = graph.constant(node.input(0))
-            if condition is None or condition.size != 1 or not _is_read(graph, node):
+            if condition is None or condition.size != 1 or not any(is_read(graph, name) for name in node.outputs):
                 continue
             branch = "then_branch" if condition.item() else "else_branch"
             kind = "" if _is_refused(graph, node, context.target) else PARSED
             summary = f"the condition of the If is constant: keep only its {branch}"
             yield Candidate([node], partial(_build, node, branch), summary, kind=kind)
-
-
-def _is_read(graph: Graph, node: Node) -> bool:
-    return any(graph.is_output(name) or graph.consumers(name) for name in node.outputs)
 
 
 def _is_refused(graph: Graph, node: Node, target: Target) -> bool:
@@ -50,5 +47,5 @@ def _is_refused(graph: Graph, node: Node, target: Target) -> bool:
 
 def _build(node: Node, branch: str, edit: Edit) -> None:
     for old, new in zip(node.outputs, edit.inline(node, branch), strict=True):
-        if edit.graph.is_output(old) or edit.graph.consumers(old):
+        if is_read(edit.graph, old):
             edit.replace(old, new)

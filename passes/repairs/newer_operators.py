@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refused
 
+from ..common.readers import is_read
 from .releases import FIRST, REQUIRED, is_older
 
 _GELU_CUBIC = 0.044715
@@ -18,7 +19,7 @@ _GELU_CUBIC = 0.044715
 def _layer_normalization(node: Node, edit: Edit) -> str:
     """The statistics are taken in FP32, as the operator takes them."""
     data, dtype, rank = node.inputs[0], edit.info(node.inputs[0]).dtype, len(edit.sizes(node.inputs[0]))
-    if any(edit.graph.consumers(name) or edit.graph.is_output(name) for name in node.outputs[1:] if name):
+    if any(is_read(edit.graph, name) for name in node.outputs[1:] if name):
         raise Refused("unsupported-operator", "its mean or its deviation is read too")
     axes = range(node.attribute("axis", -1) % rank, rank)
     is_half = dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16)

@@ -9,6 +9,7 @@ from typing import Any
 
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, operators
 
+from ..common.readers import is_read
 from .releases import FIRST, REQUIRED
 
 _TOO_LARGE = {1: 100_000, 2: 100_000, 3: 31_622_777}  # elements of a window, by its rank
@@ -26,7 +27,7 @@ class RepairPools(Pass):
             if node.op not in operators.POOLS:
                 continue
             indices = "".join(node.outputs[1:])
-            if indices and (graph.is_output(indices) or graph.consumers(indices)):
+            if indices and is_read(graph, indices):
                 continue
             kernel = node.attribute("kernel_shape", ())
             if len(node.outputs) > 1:
