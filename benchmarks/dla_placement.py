@@ -6,33 +6,20 @@ python benchmarks/dla_placement.py [--no-verify] [NAME ...]
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 import models
 
 import rewriter
 
-JETSON_SET = ("yolov8n", "yolov5s", "yolov5s-focus", "yolo11n", "shufflenetv2", "esrgan")
 _OTHERS = (
     *("unet", "ppocr-det", "resnet18", "resnet50", "resnext50", "resnet50-pruned", "resnet50-dynamo", "r2plus1d-18"),
     *("piper-decoder", "wav2vec2-front", "whisper-encoder", "basic-pitch", "dnsmos"),
 )
 
 
-def jetson_model(name: str) -> Path:
-    """Exported first, if it is not cached. Its shapes are static."""
-    path = models.CACHE / f"{name}.onnx"
-    if not path.exists():
-        import jetson_models
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        jetson_models.export(name, path)
-    return path
-
-
 def row(name: str, verify: bool) -> str:
-    if name in JETSON_SET:
-        result = rewriter.optimize(jetson_model(name), target="orin-dla", verify=verify)
+    if name in models.JETSON_SET:  # their shapes are static
+        result = rewriter.optimize(models.fetch(name), target="orin-dla", verify=verify)
     else:
         shapes = models.shapes(name, batch=1)
         result = rewriter.optimize(models.fetch(name), target="orin-dla", shapes=shapes, static=True, verify=verify)
@@ -49,7 +36,7 @@ def row(name: str, verify: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*JETSON_SET, *_OTHERS])
+    parser.add_argument("names", nargs="*", default=[*models.JETSON_SET, *_OTHERS])
     parser.add_argument("--no-verify", action="store_true")
     args = parser.parse_args()
     print("| Model | FLOPs on the DLA | DLA subgraphs | Nodes on the GPU | Verification |\n|---|---|---|---|---|")

@@ -58,6 +58,12 @@ def from_torch(name: str, path: Path, dynamo: bool = False, static: bool = False
     architectures.export(name, SOURCES[name].shapes[0], path, dynamo, static)
 
 
+def for_a_jetson(name: str, path: Path) -> None:
+    import jetson_models
+
+    jetson_models.export(name, path)
+
+
 def seed_weights(model: onnx.ModelProto) -> None:
     """Draw weights that keep activations in FP16's range and, unlike PyTorch's, are the same on every machine."""
     random = np.random.default_rng(0)
@@ -132,9 +138,14 @@ CLASSIC_SET = {
     **{name: _random(name, shape, static=True) for name, shape in _STATIC_EXPORTS.items()},
     **{n: BENCHMARK_SET[n] for n in ("wav2vec2-front", "basic-pitch", "dnsmos", "resnet18", "resnet50-pruned")},
 }
+JETSON_SET = {
+    name: Source(partial(for_a_jetson, name))
+    for name in ("yolov8n", "yolov5s", "yolov5s-focus", "yolo11n", "shufflenetv2", "esrgan")
+}
 SOURCES = {
     **BENCHMARK_SET,
     **CLASSIC_SET,
+    **JETSON_SET,
     **{f"{name}-dynamic": _random(name, shape) for name, shape in _STATIC_EXPORTS.items()},
     "wav2vec2-front-dynamo": _torch("wav2vec2-front", (4, 160000), dynamo=True),
     "resnet50-dynamo": _torch("resnet50", _IMAGES, dynamo=True),
