@@ -1,24 +1,11 @@
 """Small models that between them give work to every pass of the first release. Stored plans refer to them."""
 
 import numpy as np
-import onnx
-
-
-def model_from(text, opset=17, **constants):
-    """A tuple is the shape of random weights; anything else is the constant itself."""
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]> g {text}')
-    random = np.random.default_rng(0)
-    for name, value in constants.items():
-        if isinstance(value, tuple):
-            value = random.standard_normal(value) / np.sqrt(np.prod(value[1:]))
-        value = np.asarray(value)
-        value = value.astype(np.float32) if value.dtype == np.float64 else value
-        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
-    return model
+from onnx_text import parsed
 
 
 def audio():
-    return model_from(
+    return parsed(
         """(float[n,1,t] x) => (float[n,1,s] y) { a = Conv<strides=[8]>(x, re)  b = Conv<strides=[8]>(x, im)
         c = Add(a, b)  p = Pad(c, pads)  d = Conv<dilations=[20]>(p, far)  e = Tanh(d)
         f = Conv<pads=[2,2], group=4>(e, groups)  y = ConvTranspose<strides=[4]>(f, back) }""",
@@ -27,7 +14,7 @@ def audio():
 
 
 def scaled_stack():
-    return model_from(
+    return parsed(
         """(float[1,4,12,30] x) => (float[1,4,12,30] y) { a = Conv<pads=[1,1,1,1]>(x, u)  b = Mul(a, k)  c = Relu(b)
         d = Conv<pads=[1,1,1,1]>(c, v)  e = Add(d, zeros)  y = Conv<pads=[1,1,1,1]>(e, w) }""",
         u=(4, 4, 3, 3), k=(1, 4, 1, 1), v=(4, 4, 3, 3), zeros=np.zeros((1, 4, 12, 30)), w=(4, 4, 3, 3),
@@ -35,7 +22,7 @@ def scaled_stack():
 
 
 def vision():
-    return model_from(
+    return parsed(
         """(float[1,8,20,20] x) => (float[1,10] y) { a = Conv<pads=[2,2,2,2], dilations=[2,2]>(x, u)  b = HardSwish(a)
         c = ConvTranspose<strides=[2,2], pads=[1,1,1,1], group=2>(b, up)  d = Resize(c, , , sizes)
         e = Conv<pads=[0,16,0,16]>(d, long)  f = GlobalAveragePool(e)  g = Flatten(f)  y = Gemm(g, head) }""",
@@ -44,7 +31,7 @@ def vision():
 
 
 def wide():
-    return model_from(
+    return parsed(
         """(float[1,48,8,64] x, float[1,4,4,6,6] v) => (float[1,40,8,64] y, float[1,4,2,4,4] z) {
         a = Conv<pads=[1,1,1,1]>(x, u)  b = Relu(a)  y = Conv(b, w)  t = Transpose<perm=[0,2,1,3,4]>(v)
         r = Transpose<perm=[0,2,1,3,4]>(t)  z = Conv(r, cube) }""",

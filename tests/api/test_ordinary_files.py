@@ -3,7 +3,8 @@
 import onnx
 import oracle
 import pytest
-from building import noise, written
+from building import noise
+from onnx_text import parsed
 
 import rewriter
 from rewriter.errors import InputError
@@ -14,7 +15,7 @@ _FOLDABLE = "p = Pad<pads=[0,0,1,1,0,0,1,1]>(x)  c = Conv(p, w)"
 def _old(tail, opset):
     inputs = "float[1,8,12,12] x, float[8,8,3,3] w, float[8] g"
     text = f"({inputs}) => (float[1,8,?,?] y) {{ {_FOLDABLE}  y = {tail} }}"
-    return written(text, opset, 3, w=(8, 8, 3, 3), g=[1.0] * 8)
+    return parsed(text, opset, ir=3, w=(8, 8, 3, 3), g=[1.0] * 8)
 
 
 @pytest.mark.parametrize("opset", [7, 8])
@@ -41,7 +42,7 @@ def test_what_cannot_be_converted_is_named():
 
 def _listed(body):
     text = f"(float[8,45,56,56] x, float[45,45,3,3] w) => (float[8,45,56,56] y) {{ {body} }}"
-    return written(text, 11, 6, w=(45, 45, 3, 3))
+    return parsed(text, 11, ir=6, w=(45, 45, 3, 3))
 
 
 def test_the_flag_is_named_just_when_it_would_unlock_a_rewrite():
@@ -65,7 +66,7 @@ def test_sizes_of_minus_one_pass_the_full_check_afterwards(name):
     text = """(float[n,4,h,w] x) => (float[n,4,h,w] y) { a = Conv<pads=[2,2,2,2], dilations=[2,2]>(x, u)
         b = Conv<pads=[1,1,1,1], strides=[2,2]>(a, v)  c = Conv<pads=[1,1,1,1]>(b, u)
         y = ConvTranspose<strides=[2,2]>(c, t) }"""
-    before = written(text, u=(4, 4, 3, 3), v=(4, 4, 3, 3), t=(4, 4, 2, 2))
+    before = parsed(text, u=(4, 4, 3, 3), v=(4, 4, 3, 3), t=(4, 4, 2, 2))
     feeds = noise(before, n=2, h=12, w=14)
     for axis in (0, 2, 3):
         before.graph.input[0].type.tensor_type.shape.dim[axis].dim_value = -1

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from building import needs_parser, noise, parser_error, written
+from building import needs_parser, noise, parser_error
+from onnx_text import parsed
 
 import rewriter
 from rewriter.api import parsing
@@ -16,7 +17,7 @@ pytestmark = needs_parser
 
 def _chain():
     text = "(float[4] x) => (float[4] y) { a = Relu(x)  b = Relu(a)  c = Neg(b)  d = Abs(c)  y = Relu(d) }"
-    return written(text)
+    return parsed(text)
 
 
 class CopyRelus(Pass):
@@ -93,19 +94,19 @@ def test_a_passs_plugin_need_not_be_installed():
 def test_an_input_that_does_not_parse_is_still_rewritten_and_the_reason_is_whole():
     text = """(float[1,1,4,4] x) => (float[1,1,?,?] y) { r = Relu(x)
         y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(r, box, scales) }"""
-    model = written(text, box=np.array([0, 0, 0, 0, 1, 1, 1, 1.0]), scales=np.array([1, 1, 2, 2.0]))
+    model = parsed(text, box=np.array([0, 0, 0, 0, 1, 1, 1, 1.0]), scales=np.array([1, 1, 2, 2.0]))
     result = rewriter.optimize(model, passes=[CopyRelus()], force=True, verify=False)
     [note] = [note for note in result.report.to_dict()["notes"] if "cannot parse" in note]
     assert result.changed and "Resize" in note and "align_corners transformation modes" in note
 
 
 def test_an_unverified_run_parses_only_a_changed_result(monkeypatch):
-    parsed = []
-    monkeypatch.setattr(parsing, "parse_summary", lambda *given: parsed.append(1) or network.parse_summary(*given))
+    calls = []
+    monkeypatch.setattr(parsing, "parse_summary", lambda *given: calls.append(1) or network.parse_summary(*given))
     rewriter.optimize(_chain(), passes=[CopyRelus()], verify=False)
-    assert not parsed
+    assert not calls
     rewriter.optimize(_chain(), passes=[CopyRelus()], force=True, verify=False)
-    assert len(parsed) == 1
+    assert len(calls) == 1
 
 
 def test_check_asks_the_real_parser(monkeypatch):
@@ -115,8 +116,8 @@ def test_check_asks_the_real_parser(monkeypatch):
 
     text = "(float[1,1,400,400] x) => (float[1,1] y) {{ p = MaxPool<kernel_shape=[400,400]>(x)  y = {} }}"
     assert said(_chain()) == []
-    assert said(written(text.format("Flatten(p)"))) == [("p", True)]
-    assert said(written(text.format("Det(p)"))) == [("y", False)]
+    assert said(parsed(text.format("Flatten(p)"))) == [("p", True)]
+    assert said(parsed(text.format("Det(p)"))) == [("y", False)]
     monkeypatch.setattr(network, "installed_engines", list)
     with pytest.raises(MeasureError, match="--parse needs a TensorRT"):
         said(_chain())
@@ -128,7 +129,7 @@ def test_a_residual_network_from_onnx_runtimes_default_quantizer_parses(tmp_path
     text = """(float[1,3,16,16] x) => (float[1,10] y) { a = Conv<pads=[1,1,1,1]>(x, u, b)  r = Relu(a)
         p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r)  c = Conv<pads=[1,1,1,1]>(p, v, e)  s = Add(c, p)  t = Relu(s)
         g = GlobalAveragePool(t)  f = Flatten(g)  y = Gemm<transB=1>(f, w, h) }"""
-    model = written(text, u=(8, 3, 3, 3), b=(8,), v=(8, 8, 3, 3), e=(8,), w=(10, 8), h=(10,))
+    model = parsed(text, u=(8, 3, 3, 3), b=(8,), v=(8, 8, 3, 3), e=(8,), w=(10, 8), h=(10,))
 
     class Reader(quantization.CalibrationDataReader):
         pending = iter(noise(model))

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import pytest
 import zoo
+from onnx_text import parsed
 
 import rewriter
 from rewriter.pass_api import Candidate, Pass, surgery
@@ -20,7 +21,7 @@ class Surgeon(Pass):
 
 
 def layer():
-    model = zoo.model_from(
+    model = parsed(
         """(float[n,4,h,8] x) => (float[n,4,h,8] y) { t = Tanh(x)  c = Conv<pads=[1,1,1,1]>(t, w)  m = Mul(c, two)
         r = Relu(m)  y = Add(r, x) }""", w=(4, 4, 3, 3), two=2.0,
     )  # fmt: skip

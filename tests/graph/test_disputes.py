@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import oracle
 import pytest
-from building import needs_parser, noise, parser_error, written
+from building import needs_parser, noise, parser_error
+from onnx_text import parsed
 
 import rewriter
 from rewriter.graph.load import load
@@ -15,12 +16,12 @@ from rewriter.pass_api import Candidate, Pass
 
 def _pool(length, kernel, stride, pad, opset=22):
     window = f"kernel_shape=[{kernel}], strides=[{stride}], pads=[{pad},{pad}], ceil_mode=1"
-    return written(f"(float[1,1,{length}] x) => (float[1,1,?] y) {{ y = MaxPool<{window}>(x) }}", opset, 10)
+    return parsed(f"(float[1,1,{length}] x) => (float[1,1,?] y) {{ y = MaxPool<{window}>(x) }}", opset, ir=10)
 
 
 def _deconv(attributes, kernel=3):
     text = f"(float[1,8,5,5] x) => (float[1,2,?,?] y) {{ y = ConvTranspose<strides=[2,2], {attributes}>(x, w) }}"
-    return written(text, w=(8, 2, kernel, kernel))
+    return parsed(text, w=(8, 2, kernel, kernel))
 
 
 @pytest.mark.parametrize("opset", [17, 22])
@@ -41,7 +42,7 @@ def test_the_layers_behind_such_a_pool_still_parse(settings):
     text = """(float[1,4,31,31] x) => (float[1,4,H,W] y) {
         p = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)
         d = Conv<pads=[2,2,2,2]>(p, u)  e = Relu(d)  y = Conv<pads=[2,2,2,2]>(e, v) }"""
-    before = written(text, 22, 10, u=(4, 4, 5, 5), v=(4, 4, 5, 5))
+    before = parsed(text, 22, ir=10, u=(4, 4, 5, 5), v=(4, 4, 5, 5))
     after = rewriter.optimize(before, verify=False, **settings).model
     assert parser_error(after) is None
     oracle.assert_equivalent(before, after, noise(before))
@@ -71,7 +72,7 @@ def test_a_deconvolution_is_refused_just_where_tensorrt_crops_otherwise(attribut
 @pytest.mark.parametrize(("length", "agreed"), [(7, True), (8, False)])
 def test_same_padding_that_would_be_negative(length, agreed):
     text = f'(float[1,1,{length}] x) => (float[1,1,2] y) {{ y = Conv<strides=[4], auto_pad="SAME_UPPER">(x, w) }}'
-    model = written(text, w=np.ones((1, 1, 1)))
+    model = parsed(text, w=np.ones((1, 1, 1)))
     starts_at = oracle.run(model, [{"x": np.arange(length, dtype=np.float32).reshape(1, 1, -1)}])[0][0][0, 0, 0]
     assert ("runtimes-disagree" not in oracle.refusals(model, "fold-stride")) == agreed
     assert starts_at == 0 or not agreed

@@ -2,9 +2,9 @@
 
 import oracle
 import pytest
-import zoo
 from nets import FP32, Net
 from onnx import TensorProto, helper
+from onnx_text import parsed
 
 import rewriter
 from rewriter.graph.load import load
@@ -185,7 +185,7 @@ def test_weights_that_are_listed_as_inputs_are_reshaped_only_on_request():
     text = """(float[8,64,4096] x, float[64,64,3] w) => (float[8,64,4092] y) {
         a = Conv(x, w)  b = Sigmoid(a)  y = Conv(b, w)
     }"""
-    model = zoo.model_from(text, w=(64, 64, 3))
+    model = parsed(text, w=(64, 64, 3))
 
     def codes(**settings):
         return {remark.code for remark in rewriter.optimize(model, passes=[PASS], **settings).report.remarks}

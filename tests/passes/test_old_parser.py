@@ -5,7 +5,7 @@ import random
 import old_parser
 import pytest
 import random_graphs
-from building import written
+from onnx_text import parsed
 
 from rewriter.engine import discovery
 
@@ -22,7 +22,7 @@ from rewriter.engine import discovery
 def test_the_rules_see_such_forms(body, expected):
     constants = {"w": (4, 4, 1, 1)} if "Neg" in body or "Shape" in body else {"s": 0.1}
     assert expected in old_parser.refused_forms(
-        written(f"(float[1,4,8,8] x) => (float[1,4,8,8] y) {{ {body} }}", **constants)
+        parsed(f"(float[1,4,8,8] x) => (float[1,4,8,8] y) {{ {body} }}", **constants)
     )
 
 

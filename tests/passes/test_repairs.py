@@ -3,7 +3,8 @@
 import numpy as np
 import oracle
 import pytest
-from building import needs_parser, noise, parser_error, written
+from building import needs_parser, noise, parser_error
+from onnx_text import parsed
 
 import rewriter
 
@@ -28,7 +29,7 @@ def _quantized_layer(weights, zero, scale=0.01, bias_scale=0.0004):
     text = f"""{_IMAGE} {{ q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
         w = DequantizeLinear<axis=0>(wq, ws, wz)  b = DequantizeLinear<axis=0>(bq, bs)  y = Conv(d, w, b) }}"""
     bias = np.array([-70000, 0, 300, 9000], np.int32)
-    return written(text, 21, 10, s=0.04, z=np.int8(0), wq=weights, ws=scale, wz=zero, bq=bias, bs=bias_scale)
+    return parsed(text, 21, ir=10, s=0.04, z=np.int8(0), wq=weights, ws=scale, wz=zero, bq=bias, bs=bias_scale)
 
 
 @pytest.mark.parametrize("bias_scale", [0.0004, np.array([0.0004]), np.array([1e-4, 2e-4, 3e-4, 4e-4])])
@@ -51,7 +52,7 @@ def test_unsigned_and_asymmetric_weights(zero, stays_quantized):
 
 def test_an_asymmetric_pair_on_weights_is_computed():
     text = f"{_IMAGE} {{ q = QuantizeLinear(w, s, z)  d = DequantizeLinear(q, s, z)  y = Conv(x, d) }}"
-    after = repaired(written(text, w=(4, 4, 1, 1), s=0.004, z=np.int8(40)), "dequantize-constants")
+    after = repaired(parsed(text, w=(4, 4, 1, 1), s=0.004, z=np.int8(40)), "dequantize-constants")
     assert oracle.counts(after) == {"Conv": 1}
 
 
@@ -67,7 +68,7 @@ def test_an_asymmetric_pair_on_weights_is_computed():
 )
 def test_a_refused_pair_keeps_every_bit(zero, other, stays_quantized):
     text = f"{_IMAGE} {{ q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, o) }}"
-    before = written(text, 21, 10, s=0.25, z=zero, o=other)
+    before = parsed(text, 21, ir=10, s=0.25, z=zero, o=other)
     ties = [{"x": np.arange(-128, 128, dtype=np.float32).reshape(1, 4, 8, 8) * 0.625}]
     after = repaired(before, "repair-quantizers", feeds=ties + noise(before, 30))
     assert bool(oracle.nodes(after, "QuantizeLinear")) == stays_quantized
@@ -77,14 +78,14 @@ def test_a_refused_pair_keeps_every_bit(zero, other, stays_quantized):
 def test_a_uint8_pair_is_left_unless_the_model_is_refused_anyway():
     text = f"""{_IMAGE} {{ q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
         p = QuantizeLinear(d, s, o)  y = DequantizeLinear(p, s, o) }}"""
-    assert not rewriter.optimize(written(text, s=0.01, z=np.uint8(0), o=np.int8(0)), verify=False).changed
-    after = repaired(written(text, s=0.01, z=np.uint8(0), o=np.uint8(9)), "repair-quantizers")
+    assert not rewriter.optimize(parsed(text, s=0.01, z=np.uint8(0), o=np.int8(0)), verify=False).changed
+    after = repaired(parsed(text, s=0.01, z=np.uint8(0), o=np.uint8(9)), "repair-quantizers")
     assert not oracle.nodes(after, "QuantizeLinear")
 
 
 def test_old_releases_get_a_stated_zero_point():
     text = f"{_IMAGE} {{ w = DequantizeLinear(wq, s)  y = Conv(x, w) }}"
-    before = written(text, s=0.01, wq=_RANDOM.integers(-99, 99, (4, 4, 1, 1), np.int8))
+    before = parsed(text, s=0.01, wq=_RANDOM.integers(-99, 99, (4, 4, 1, 1), np.int8))
     assert not rewriter.optimize(before, passes=["repair-quantizers"], verify=False).changed
     after = repaired(before, "repair-quantizers", was_refused=False, tensorrt_version="8.5")
     assert len(oracle.nodes(after, "DequantizeLinear")[0].input) == 3
@@ -104,24 +105,24 @@ def test_old_releases_get_a_stated_zero_point():
 )
 def test_a_pool_that_is_too_large(shape, pool, expected):
     results = ",".join("?" for _ in shape.split(","))
-    before = written(f"(float[1,1,{shape}] x) => (float[1,1,{results}] y) {{ y = {pool}(x) }}")
+    before = parsed(f"(float[1,1,{shape}] x) => (float[1,1,{results}] y) {{ y = {pool}(x) }}")
     assert oracle.counts(repaired(before, "repair-pools", feeds=noise(before, h=333))) == expected
 
 
 def test_the_largest_pool_that_parses_is_left():
-    before = written("(float[1,1,99999] x) => (float[1,1,1] y) { y = MaxPool<kernel_shape=[99999]>(x) }")
+    before = parsed("(float[1,1,99999] x) => (float[1,1,1] y) { y = MaxPool<kernel_shape=[99999]>(x) }")
     assert parser_error(before) is None
     assert not rewriter.optimize(before, passes=["repair-pools"], verify=False).changed
 
 
 def test_unused_indices_are_dropped():
     text = f"{_IMAGE} {{ y, i = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], storage_order=1>(x) }}"
-    assert len(oracle.nodes(repaired(written(text), "repair-pools"))[0].output) == 1
+    assert len(oracle.nodes(repaired(parsed(text), "repair-pools"))[0].output) == 1
 
 
 def test_a_1d_deconvolution_gets_its_pads():
     text = "(float[1,2,5] x) => (float[1,3,10] y) { y = ConvTranspose<strides=[2], output_shape=[10]>(x, w) }"
-    after = rewriter.optimize(written(text, w=(2, 3, 4)), passes=["state-deconv-pads"]).model
+    after = rewriter.optimize(parsed(text, w=(2, 3, 4)), passes=["state-deconv-pads"]).model
     assert oracle.attribute(oracle.nodes(after)[0], "pads") == [1, 1]
     assert parser_error(after) is None
 
@@ -137,7 +138,7 @@ def test_a_1d_deconvolution_gets_its_pads():
 )
 def test_stft_becomes_a_convolution(signal, call, bins):
     text = f"(float[{signal}] x) => (float[?,?,?,2] y) {{ y = {call} }}"
-    before = written(text, hop=np.int64(16), window=np.hanning(60), size=np.int64(60))
+    before = parsed(text, hop=np.int64(16), window=np.hanning(60), size=np.int64(60))
     after = repaired(before, "stft-to-conv", signal.endswith("2"), noise(before, n=3, t=333))
     assert oracle.weight_shapes(after) == [(2 * bins, int(signal[-1]), 60)]
 
@@ -146,7 +147,7 @@ def test_stft_becomes_a_convolution(signal, call, bins):
 def test_the_exact_zeros_of_the_nyquist_bin_raise_no_false_alarm(tail):
     text = f"""(float[1,400,1] x) => (float[1,77,11] y) {{ s = STFT<onesided=1>(x, hop, window)
         r = Gather<axis=3>(s, zero)  i = Gather<axis=3>(s, one)  ratio = Div(i, r)  y = {tail} }}"""
-    before = written(text, hop=np.int64(5), window=np.hanning(20), zero=np.int64(0), one=np.int64(1))
+    before = parsed(text, hop=np.int64(5), window=np.hanning(20), zero=np.int64(0), one=np.int64(1))
     report = rewriter.optimize(before, passes=["stft-to-conv"]).report.to_dict()
     assert report["rewrites"] and report["verification"]["outcome"] == "equivalent"
 
@@ -154,7 +155,7 @@ def test_the_exact_zeros_of_the_nyquist_bin_raise_no_false_alarm(tail):
 @pytest.mark.parametrize(("release", "code"), [("10.3", "required"), ("10.5", "neutral")])
 def test_stft_is_then_folded_like_a_convolution(release, code):
     text = "(float[8,64000,1] x) => (float[8,497,257,2] y) { y = STFT<onesided=1>(x, hop, window, size) }"
-    before = written(text, hop=np.int64(128), window=np.hanning(512), size=np.int64(512))
+    before = parsed(text, hop=np.int64(128), window=np.hanning(512), size=np.int64(512))
     report = rewriter.optimize(before, tensorrt_version=release, verify=False).report.to_dict()
     first, *later = report["rewrites"]
     assert first["pass"] == "stft-to-conv"
@@ -174,7 +175,7 @@ def test_stft_is_then_folded_like_a_convolution(release, code):
     ],
 )
 def test_an_operator_is_spelled_out_only_for_a_release_that_lacks_it(call, opset, newer):
-    before = written(f"{_IMAGE} {{ y = {call} }}", opset, g=(8, 8), row=(8,))
+    before = parsed(f"{_IMAGE} {{ y = {call} }}", opset, g=(8, 8), row=(8,))
     after = repaired(before, "spell-out-operators", was_refused=False, tensorrt_version="8.5")
     assert before.graph.node[0].op_type not in oracle.counts(after)
     for release in (newer, None):
@@ -189,9 +190,7 @@ _PAD_BETWEEN = "q = QuantizeLinear(x, s, z)  p = Pad(q, pads, z)  d = Dequantize
 
 def _padded(path, zero=0, other=0):
     zeros = {"z": np.int8(zero), "other": np.int8(other), "o": np.int8(0)}
-    return written(
-        _PADDED.format(path=path), pads=[0, 0, 1, 1, 0, 0, 1, 1], s=0.04, ws=0.002, w=(64, 64, 3, 3), **zeros
-    )
+    return parsed(_PADDED.format(path=path), pads=[0, 0, 1, 1, 0, 0, 1, 1], s=0.04, ws=0.002, w=(64, 64, 3, 3), **zeros)
 
 
 def test_a_pad_folds_across_a_quantizer_pair():

@@ -5,9 +5,9 @@ import random
 
 import oracle
 import pytest
-import zoo
 from nets import FP16, FP32, Net
 from onnx import TensorProto
+from onnx_text import parsed
 
 import rewriter
 from rewriter.graph.load import load
@@ -323,6 +323,6 @@ def test_random_graphs_stay_equivalent_and_transpose_no_more(batch):
 def test_transposes_that_can_cancel_are_not_moved_past_pointwise_layers(target):
     text = """(float[2,24,48,40] x) => (float[2,24,48,40] y) { c = Conv(x, u)  t = Transpose<perm=[0,2,3,1]>(c)
         a = Elu(t)  b = Transpose<perm=[0,3,1,2]>(a)  y = Conv(b, v) }"""
-    model = zoo.model_from(text, u=(24, 24, 1, 1), v=(24, 24, 1, 1))
+    model = parsed(text, u=(24, 24, 1, 1), v=(24, 24, 1, 1))
     result = rewriter.optimize(model, target=target, passes=["pointwise-to-matmul", "push-transposes"])
     assert [node.op_type for node in result.model.graph.node] == ["Conv", "Elu", "Conv"]

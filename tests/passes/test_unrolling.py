@@ -3,7 +3,8 @@
 import numpy as np
 import oracle
 import pytest
-from building import needs_parser, noise, parser_error, written
+from building import needs_parser, noise, parser_error
+from onnx_text import parsed
 
 import rewriter
 
@@ -26,7 +27,7 @@ def _squeeze(channels):
     text = f"""(float[n,{channels},h,w] x) => (float[n,h,w] y) {{ s = Shape(x)  d = Gather(s, one)  e = Equal(d, one)
         y = If(e) <then_branch = a () => (t) {{ t = Squeeze(x, one) }},
             else_branch = b () => (u) {{ u = Identity(x) }}> }}"""
-    return written(text, one=[1])
+    return parsed(text, one=[1])
 
 
 def test_the_if_that_pytorch_writes_for_squeeze():
@@ -50,7 +51,7 @@ def test_nested_branches_constants_and_names_that_another_branch_uses():
                     r = If(no) <then_branch = e () => (i) { i = Neg(m) },
                         else_branch = f () => (i) { i = Exp(m) }> }> }>
         v = If(open) <then_branch = g () => (t) { t = Sin(y) }, else_branch = h () => (t) { t = Cos(z) }> }"""
-    before = written(text, no=np.array(False), zero=[0.0])
+    before = parsed(text, no=np.array(False), zero=[0.0])
     feeds = [noise(before)[0] | {"k": np.array([k], np.float32)} for k in (-1, 1)]
     counts = oracle.counts(_rewritten(before, "inline-if", feeds))
     assert counts["If"] == 2 and not counts["Neg"]
@@ -59,7 +60,7 @@ def test_nested_branches_constants_and_names_that_another_branch_uses():
 def test_other_passes_then_work_across_the_branch():
     text = """(float[1,8,9,9] x) => (float[1,8,9,9] y) { p = Pad(x, pads)
         y = If(yes) <then_branch = a () => (t) { t = Conv(p, w) }, else_branch = b () => (u) { u = Identity(x) }> }"""
-    before = written(text, yes=np.array(True), pads=[0, 0, 1, 1, 0, 0, 1, 1], w=(8, 8, 3, 3))
+    before = parsed(text, yes=np.array(True), pads=[0, 0, 1, 1, 0, 0, 1, 1], w=(8, 8, 3, 3))
     assert oracle.counts(rewriter.optimize(before, passes=["inline-if", "fold-pad"], force=True).model) == {"Conv": 1}
 
 
@@ -75,7 +76,7 @@ def test_other_passes_then_work_across_the_branch():
 )
 def test_a_sequence_is_unpacked(maker, reader, result):
     text = f"(float[n,5,4] x) => (float[{result}] y) {{ s = {maker}  r = {reader}  y = Relu(r) }}"
-    before = written(text, two=np.int64(2), lengths=[2, 3], first=np.int64(0), last=np.int64(-1))
+    before = parsed(text, two=np.int64(2), lengths=[2, 3], first=np.int64(0), last=np.int64(-1))
     assert parser_error(before)
     after = _rewritten(before, "unpack-sequences", noise(before, n=3))
     assert not any("Sequence" in op for op in oracle.counts(after))
@@ -83,4 +84,4 @@ def test_a_sequence_is_unpacked(maker, reader, result):
 
 def test_a_sequence_that_is_read_at_a_varying_position_stays():
     text = "(float[5,4] x, int64 i) => (float[1,4] y) { s = SplitToSequence(x)  y = SequenceAt(s, i) }"
-    assert oracle.refusals(written(text), "unpack-sequences") == {"dynamic-sequence"}
+    assert oracle.refusals(parsed(text), "unpack-sequences") == {"dynamic-sequence"}

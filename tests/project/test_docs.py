@@ -8,7 +8,7 @@ import chart
 import onnx
 import profile_sums
 import pytest
-import zoo
+from onnx_text import parsed
 from samples import ROOT
 
 import rewriter
@@ -27,7 +27,7 @@ def test_an_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = "(float[n,3,h,w] images) => (float[n,8,p,q] scores) { scores = Conv<strides=[32,32]>(images, k) }"
     for file in ("model.onnx", "fast.onnx"):
-        onnx.save(zoo.model_from(text, k=(8, 3, 1, 1)), file)
+        onnx.save(parsed(text, k=(8, 3, 1, 1)), file)
     needs_a_gpu = "bench(" in EXAMPLES[name] or "tune=True" in EXAMPLES[name]
     with contextlib.suppress(rewriter.MeasureError) if needs_a_gpu else contextlib.nullcontext():
         exec(compile(EXAMPLES[name], name, "exec"), {"__name__": "example"})

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import zoo
+from onnx_text import parsed
 from samples import ROOT
 
 import rewriter
@@ -44,7 +45,7 @@ def test_a_stored_tuning_cache_is_read(tmp_path):
 
 def test_the_example_pass_of_that_release_is_chosen_and_verified():
     trim = runpy.run_path(RELEASED / "trim_channels.py")["TrimChannels"]()
-    model = zoo.model_from(
+    model = parsed(
         "(float[2,64,32,32] x) => (float[2,16,30,30] y) { c = Conv(x, w)  y = Slice(c, start, end, axis) }",
         w=(256, 64, 3, 3), start=[0], end=[16], axis=[1],
     )  # fmt: skip

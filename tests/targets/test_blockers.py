@@ -3,7 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from building import needs_parser, parser_error, written
+from building import needs_parser, parser_error
+from onnx_text import parsed
 
 from rewriter.graph.load import load
 from rewriter.graph.sampling import assume
@@ -14,7 +15,7 @@ _SCALES = np.array([1, 1, 2, 2.0])
 
 
 def _model(body, opset=19, inputs="float[1,4,8,8] x", **constants):
-    model = written(f"({inputs}) => (float y) {{ {body} }}", opset, 10, **constants)
+    model = parsed(f"({inputs}) => (float y) {{ {body} }}", opset, ir=10, **constants)
     model.graph.output[0].type.tensor_type.ClearField("shape")
     return model
 

@@ -6,8 +6,8 @@ import statistics
 
 import pytest
 from fit_classic import PROFILER_US, layer_in
+from onnx_text import parsed
 from samples import ROOT
-from zoo import model_from
 
 import rewriter
 from rewriter.pass_api import Candidate, Pass
@@ -20,7 +20,7 @@ def applied(model, **options):
 
 
 def causal_block(dilation):
-    return model_from(
+    return parsed(
         f"""(float[8,64,16384] x) => (float[8,64,16384] y) {{ s = Conv(x, stem)  p = Pad(s, pads)
         a = Conv<dilations=[{dilation}]>(p, u)  r = Relu(a)  q = Pad(r, pads)  b = Conv<dilations=[{dilation}]>(q, v)
         c = Add(b, s)  d = Relu(c)  y = Conv(d, head) }}""",
@@ -43,16 +43,16 @@ def test_no_dilation_is_folded_where_that_parts_a_layer_from_its_sum_and_activat
 
 
 LEFT_ALONE = {
-    "a 1D classifier, which TensorRT fuses as it is": model_from(
+    "a 1D classifier, which TensorRT fuses as it is": parsed(
         """(float[32,16,8192] x) => (float[32,64,1] y) { a = Conv<pads=[4,4]>(x, u)  b = Relu(a)
         c = MaxPool<kernel_shape=[2], strides=[2]>(b)  d = Conv<pads=[4,4]>(c, v)  e = Relu(d)
         y = GlobalAveragePool(e) }""", u=(32, 16, 9), v=(64, 32, 9),
     ),
-    "long depthwise kernels, whose folds add copies": model_from(
+    "long depthwise kernels, whose folds add copies": parsed(
         """(float[8,256,1000] x) => (float[8,256,1000] y) { a = Conv<pads=[31,31], group=256>(x, u)  b = Conv(a, v)
         y = Relu(b) }""", u=(256, 1, 63), v=(256, 256, 1),
     ),
-    "an image's stem, which has a kernel of its own": model_from(
+    "an image's stem, which has a kernel of its own": parsed(
         "(float[32,3,224,224] x) => (float[32,64,112,112] y) { y = Conv<pads=[3,3,3,3], strides=[2,2]>(x, u) }",
         u=(64, 3, 7, 7),
     ),
@@ -65,7 +65,7 @@ def test_what_was_measured_to_lose_is_left_alone(name):
 
 
 def test_a_rewrite_must_lose_at_none_of_the_given_shapes():
-    model = model_from(
+    model = parsed(
         "(float[n,64,h,w] x) => (float[n,3,h,w] y) { y = Conv<pads=[1,1,1,1]>(x, u) }", u=(3, 64, 3, 3)
     )  # fmt: skip
     large, small, options = {"x": (1, 64, 1024, 1024)}, {"x": (1, 64, 16, 16)}, {"passes": ["fold-outputs"]}
@@ -90,7 +90,7 @@ class Shortcut(Pass):
 
 
 def test_of_two_rewrites_that_exclude_each_other_the_better_is_applied_whichever_comes_first():
-    model = model_from(
+    model = parsed(
         """(float[64,64,64] x) => (float[64,64,64] y) { a = Transpose(x)  b = Abs(a)  c = Transpose(b)  d = Abs(c)
         e = Transpose(d)  f = Abs(e)  g = Transpose(f)  y = Abs(g) }"""
     )
