@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewriter.api import advice, destinations, parsing, planning, stages
+from rewriter.api import advice, conversion, destinations, parsing, planning, stages
 from rewriter.api.result import Result
 from rewriter.api.run import Run, estimate, rewrite, sample, start
 from rewriter.api.settings import Settings
@@ -91,7 +91,7 @@ def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None
     if run.calibration:
         cache = run.calibration.finish(run.model, run.facts, run.feeds, run.test_shapes, settings.verify)
     if settings.to_fp16:
-        stages.convert_to_fp16(run)
+        conversion.convert_to_fp16(run)
     parsing.require_parsing(run)
     stages.survey_output(run)
     stages.list_conversions(run)

@@ -24,6 +24,7 @@ from rewriter.graph.sampling import assume
 from rewriter.pass_api.contract import Pass
 from rewriter.report.report import Facts
 from rewriter.targets.base import Judge
+from rewriter.verify.request import Request
 
 
 @dataclass
@@ -101,6 +102,20 @@ def sample(run: Run) -> list[str]:
     run.assumed = assume(run.model, run.settings.shapes, run.settings.static)
     shape_sets(run.model, run.test_shapes)
     return run.assumed
+
+
+def request_of(run: Run) -> Request:
+    """What the run asks of a verification."""
+    settings = run.settings
+    return Request(
+        shapes=run.test_shapes,
+        feeds=run.feeds or (),
+        tolerances=run.tolerances,
+        precision=run.facts.precision,
+        to_fp16=settings.to_fp16,
+        reproducer=settings.reproducer,
+        progress=settings.progress,
+    )
 
 
 def needed_repairs(run: Run) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rewriter.api import demands, parsing, unlocking
-from rewriter.api.run import Run
+from rewriter.api.run import Run, request_of
 from rewriter.config.shapes import typed
 from rewriter.config.tolerances import Tolerances
 from rewriter.errors import MeasureError
@@ -17,7 +17,6 @@ from rewriter.graph.sampling import assume
 from rewriter.report.records import Finding
 from rewriter.targets import blockers
 from rewriter.text import counted
-from rewriter.verify.request import Request
 
 
 def _counts(model: Model) -> dict[str, int]:
@@ -107,35 +106,12 @@ def tune(run: Run) -> None:
     )
 
 
-def _request(run: Run) -> Request:
-    settings = run.settings
-    return Request(
-        shapes=run.test_shapes,
-        feeds=run.feeds or (),
-        tolerances=run.tolerances,
-        precision=run.facts.precision,
-        to_fp16=settings.to_fp16,
-        reproducer=settings.reproducer,
-        progress=settings.progress,
-    )
-
-
 def verify(run: Run) -> None:
     from rewriter.verify.proof import prove
 
-    verification, run.facts.evidence = prove(reload(run.model), run.model, run.outcome, _request(run))
+    verification, run.facts.evidence = prove(reload(run.model), run.model, run.outcome, request_of(run))
     run.facts.sections["verification"] = verification.summary().to_dict()
     run.facts.notes += verification.notes
-
-
-def convert_to_fp16(run: Run) -> None:
-    from rewriter.verify.halving import halved
-
-    run.output, notes = halved(run.model, _request(run), run.settings.verify)
-    if run.output is not run.model:
-        run.output.unconverted = run.model.unconverted
-        assume(run.output, run.settings.shapes)
-    run.facts.notes += notes
 
 
 def benchmark(run: Run) -> None:

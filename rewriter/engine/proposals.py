@@ -36,7 +36,7 @@ def propose(name: str, rewrite: Pass, number: int, scope: Scope, context: Contex
             else:
                 by_anchor[found.nodes[0]].append(found)
     proposal.sites = [
-        Site(name, rewrite, number, graph, candidates, context.target.precision) for candidates in by_anchor.values()
+        Site(name, rewrite, number, graph, candidates, context.target) for candidates in by_anchor.values()
     ]
     return proposal
 

@@ -16,6 +16,7 @@ from rewriter.graph.node import Node, id_of
 from rewriter.pass_api.contract import Candidate, Pass, references_of, traits_of
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph, scope_of
+from rewriter.pass_api.target import Target
 
 
 @contextmanager
@@ -45,7 +46,7 @@ class Site:
     round: int
     graph: Graph
     candidates: list[Candidate]
-    precision: str
+    target: Target
     refusal: Refused | None = None
     rivals: Callable[[Collection[Node]], Iterable[list[Site]]] = _no_rivals  # by later pass, its sites on these nodes
 
@@ -78,7 +79,7 @@ class Site:
                 )
             require_agreement(change)
             if not change.traits.required:
-                require_range(change, self.precision)
+                require_range(change, self.target.precision)
             return change
         except Refused as refusal:
             self.refusal = self.refusal or refusal
