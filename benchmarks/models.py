@@ -153,6 +153,7 @@ SOURCES = {
     "piper": Source(partial(from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")),
     "kokoro": Source(partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")),
     "silero-vad": Source(partial(from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")),
+    "magika": Source(partial(from_wheel, "magika==1.0.1", "magika/models/standard_v3_3/model.onnx")),
     "minilm": Source(partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
 }
 

@@ -34,6 +34,8 @@ def _proposal(graph: Graph, node: Node, conv: Convolution, crop: Node, cuts: dic
         trimmed = _trimmed(axes[index - 2], shape[index] if shape else None, cut)
         if trimmed is None:
             return Refusal(node, "crop-exceeds-padding", f"{crop!r} may cut more than the padding adds")
+        if _can_be_empty(axes[index - 2], trimmed, shape[index] if shape else None):
+            return Refusal(node, "can-be-empty", f"{crop!r} leaves nothing of a short input, which a Conv cannot do")
         axes[index - 2] = trimmed
     build = partial(_build, node, replace(conv, axes=tuple(axes)), crop)
     return Candidate([node, crop], build, f"fold {crop!r} into {conv}")
@@ -52,6 +54,12 @@ def _trimmed(axis: Axis, length: Dim | None, cut: slice) -> Axis | None:
         return None
     result = replace(axis, begin=axis.begin - cut.start * axis.stride, end=axis.end + min(cut.stop, 0) * axis.stride)
     return result if min(result.begin, result.end) >= 0 else None
+
+
+def _can_be_empty(axis: Axis, trimmed: Axis, length: Dim | None) -> bool:
+    """Whether the trimmed window finds no room in the shortest input that the original takes."""
+    shortest = length if isinstance(length, int) else max(axis.span - axis.begin - axis.end, 1)
+    return shortest + trimmed.begin + trimmed.end < trimmed.span
 
 
 def _build(node: Node, conv: Convolution, crop: Node, edit: Edit) -> None:

@@ -1,8 +1,10 @@
-"""Reads what a Slice keeps."""
+"""Reads what a Slice keeps, and gives it other axes."""
 
 from __future__ import annotations
 
-from rewriter.pass_api import Graph, Node, integers
+from collections.abc import Sequence
+
+from rewriter.pass_api import Edit, Graph, Node, integers
 
 FAR = 2**31 - 1  # exporters write at least this for the end of an axis
 
@@ -22,3 +24,16 @@ def cuts_of(graph: Graph, node: Node) -> dict[int, slice] | None:
         if start != 0 or step != 1 or end < (size if isinstance(size, int) else FAR):
             cuts[axis % len(shape)] = slice(start, end, step)
     return cuts
+
+
+def axes_of(graph: Graph, node: Node) -> list[int] | None:
+    """The axes that a Slice lists, or else the first ones that it has starts for; None if they are not known."""
+    axes = integers(graph, node, 3, "axes")
+    count = len(node.attribute("starts", ())) or graph.info(node.input(1)).size
+    return None if axes is None or not count else axes or list(range(count))
+
+
+def with_axes(edit: Edit, inputs: Sequence[str], axes: Sequence[int]) -> list[str]:
+    """The inputs of a Slice with these axes, which ONNX wants in the type of the bounds."""
+    like = next((name for name in inputs[1:] if edit.info(name).dtype), inputs[1])
+    return [*inputs[:3], edit.literal(list(axes), like), *inputs[4:]]

@@ -8,6 +8,8 @@ from typing import Any
 
 from rewriter.pass_api import Carrier, Edit, Graph, Node, integers, is_expanded, is_weight, operators
 
+from ..common.cuts import axes_of, with_axes
+
 Rewrite = Callable[[Carrier], Sequence[str]]
 
 
@@ -109,6 +111,19 @@ def _all_inputs(scope: _Scope, node: Node) -> Step | None:
 
 
 def _slice(scope: _Scope, node: Node) -> Step | None:
+    """TensorRT takes a Slice without axes only if it has a start for each, which the lifted one has not."""
+    if scope.graph.opset < 10:
+        return _on_listed_axes(scope, node)
+    if node.input(3) and (listed := integers(scope.graph, node, 3, "axes")) and min(listed) >= 0:
+        return _on_first(node)
+    axes = axes_of(scope.graph, node)
+    if axes is None:
+        return None
+    places = [axis % 3 for axis in axes]
+    return _on_first(node, lambda c: with_axes(c.edit, ["", *map(c.plain, node.inputs[1:])], places)[1:])
+
+
+def _on_listed_axes(scope: _Scope, node: Node) -> Step | None:
     axes = integers(scope.graph, node, 3, "axes")
     if axes is None:
         return None
@@ -117,7 +132,7 @@ def _slice(scope: _Scope, node: Node) -> Step | None:
 
 def _pad(scope: _Scope, node: Node) -> Step | None:
     if node.input(3):
-        return _slice(scope, node)
+        return _on_listed_axes(scope, node)
     pads = integers(scope.graph, node, 1, "pads")
     return _with_list(node, 1, "pads", [*pads[:3], 0, *pads[3:], 0]) if pads else None
 

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from rewriter.pass_api import Array, Edit, Graph, Node, integers, is_expanded, is_weight, operators, value_of
 
+from ..common.cuts import axes_of, with_axes
 from .families import Layout
 
 T = TypeVar("T")
@@ -168,12 +169,13 @@ def _batch_norm(graph: Graph, node: Node, layout: Layout) -> Move | None:
 
 
 def _slice(graph: Graph, node: Node, layout: Layout) -> Move | None:
-    axes = integers(graph, node, 3, "axes")
-    count = len(node.attribute("starts")) if graph.opset < 10 else graph.info(node.inputs[1]).size
-    if axes is None or not count:
+    axes = axes_of(graph, node)
+    if axes is None:
         return None
-    places = [_place(layout, axis) for axis in axes or range(count)]
-    return _on_first(node, layout, axes=places) if graph.opset < 10 else _with_list(node, layout, 3, "axes", places)
+    places = [_place(layout, axis) for axis in axes]
+    if graph.opset < 10:
+        return _on_first(node, layout, axes=places)
+    return Move(_on_first(node, layout).ports, lambda edit, inputs: edit.clone(node, with_axes(edit, inputs, places)))
 
 
 def _pad(graph: Graph, node: Node, layout: Layout) -> Move | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rewriter.engine.disputed import require_agreement
 from rewriter.engine.ranges import require_range
+from rewriter.engine.soundness import require_soundness
 from rewriter.errors import PassError, RewriterError, brief
 from rewriter.graph.change import Change
 from rewriter.graph.draft import BrokenEditError, Draft, Refused
@@ -78,6 +79,7 @@ class Site:
                     candidate.nodes, traits_of(self.proposer, candidate), references_of(self.proposer)
                 )
             require_agreement(change)
+            require_soundness(change, self.target)
             if not change.traits.required:
                 require_range(change, self.target.precision)
             return change

@@ -12,7 +12,8 @@ from rewriter.graph.node import Node, bodies_of, proto_of, reads_of, record_make
 from rewriter.graph.sampling import at_other_shapes
 
 
-def _fault(scope: Scope, node: Node) -> str | None:
+def schema_fault(scope: Scope, node: Node) -> str | None:
+    """What ONNX's checker says against a node's form: its attributes and its numbers of inputs and outputs."""
     context = checker.C.CheckerContext()
     context.ir_version, context.opset_imports = scope.model.proto.ir_version, {"": scope.opset}
     try:
@@ -28,10 +29,10 @@ def validate(change: Change) -> None:
     ONNX's checker cannot see the tensors that subgraphs capture, so nodes with subgraphs are left out.
     """
     for node in change.added:
-        if proto_of(node).domain or bodies_of(node) or not (fault := _fault(change.scope, node)):
+        if proto_of(node).domain or bodies_of(node) or not (fault := schema_fault(change.scope, node)):
             continue
         original = change.copies.get(node)
-        if original is None or not _fault(change.scope, original):
+        if original is None or not schema_fault(change.scope, original):
             raise BrokenEditError(fault)
 
 

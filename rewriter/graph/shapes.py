@@ -15,16 +15,18 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from rewriter.errors import brief
 from rewriter.graph import operators
 from rewriter.graph.dims import Dim, product, quotient, symbol
 from rewriter.graph.disputes import WINDOWED, disputes
 from rewriter.graph.evaluate import argument, clamped, evaluate, slices
 from rewriter.graph.geometry import Convolution, window
-from rewriter.graph.node import Node, proto_of
+from rewriter.graph.node import Node, bodies_of, proto_of, remembered
 from rewriter.graph.tensors import SMALL, Info, info_of_type, type_of_info
 
 _Inputs = Sequence[Info]
 _TO_THE_END = 2**31 - 1
+_REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, TypeError)
 
 
 def _info(node: Node, dtype: int, dims: Sequence[Dim | None]) -> Info:
@@ -244,19 +246,39 @@ def schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
-def _ask_onnx(node: Node, inputs: _Inputs, opset: int) -> list[Info]:
-    unknown = [Info()] * len(node.outputs)
+def _onnx_types(node: Node, inputs: _Inputs, opset: int) -> dict[str, onnx.TypeProto]:
+    """The outputs by name; none if the operator or an input's type is unknown. Raises if ONNX rejects the node."""
     found = schema(node.op, opset)
     given = {name: info for name, info in zip(node.inputs, inputs, strict=True) if name}
     if found is None or not all(info.dtype for info in given.values()):
-        return unknown
+        return {}
     types = {name: type_of_info(info) for name, info in given.items()}
     data = {name: numpy_helper.from_array(info.known) for name, info in given.items() if info.known is not None}
     imports = [onnx.helper.make_opsetid("", opset)]
+    return onnx.shape_inference.infer_node_outputs(found, proto_of(node), types, data, opset_imports=imports)
+
+
+def objection(node: Node, inputs: _Inputs, opset: int) -> str | None:
+    """What ONNX's full check says against a node with these inputs: a type outside its constraints, or a shape."""
+
+    def asked() -> str | None:
+        try:
+            _onnx_types(node, inputs, opset)
+        except _REJECTIONS as error:
+            return brief(error)
+        return None
+
+    if bodies_of(node) or not node.inputs:  # subgraphs capture tensors that ONNX is not told of here
+        return None
+    given = tuple((info.dtype, info.shape, None if info.known is None else info.known.tobytes()) for info in inputs)
+    return remembered(node, (given, tuple(map(bool, node.inputs)), len(node.outputs), opset), asked)
+
+
+def _ask_onnx(node: Node, inputs: _Inputs, opset: int) -> list[Info]:
     try:
-        inferred = onnx.shape_inference.infer_node_outputs(found, proto_of(node), types, data, opset_imports=imports)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, TypeError):
-        return unknown
+        inferred = _onnx_types(node, inputs, opset)
+    except _REJECTIONS:
+        return [Info()] * len(node.outputs)
     symbols = {str(d): d for info in inputs for d in info.shape or () if not isinstance(d, int)}
     results = []
     for name in node.outputs:

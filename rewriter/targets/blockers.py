@@ -10,13 +10,13 @@ from rewriter.report.records import Finding
 from rewriter.targets.build_rules import CODES, Blocker, of_input, of_node
 from rewriter.text import counted
 
-__all__ = ["CODES", "findings"]
+__all__ = ["CODES", "findings", "severity"]
 
 _NAMED = 3  # further places with the same finding
 _ASSUMED_RELEASE = (10, 0)  # nothing is said of older ones, unless one is asked for
 
 
-def _severity(blocker: Blocker, target: Target) -> str | None:
+def severity(blocker: Blocker, target: Target) -> str | None:
     """An error if the target's release refuses it, a note if that depends on something unknown, or else None."""
     certain = "error" if blocker.is_certain else "note"
     if target.name == "tensorrt-rtx":
@@ -28,13 +28,13 @@ def _severity(blocker: Blocker, target: Target) -> str | None:
     return certain if target.tensorrt_version < blocker.until else None
 
 
-def _finding(blocker: Blocker, severity: str, names: list[str]) -> Finding:
+def _finding(blocker: Blocker, level: str, names: list[str]) -> Finding:
     message, others = blocker.reason, names[1:]
     if others:
         message += "; likewise " + ", ".join(f"'{name}'" for name in others[:_NAMED])
     if len(others) > _NAMED:
         message += f" and {counted(len(others) - _NAMED, 'other')}"
-    return Finding(blocker.code, severity, names[0], message, blocker.fix, source=blocker.source)
+    return Finding(blocker.code, level, names[0], message, blocker.fix, source=blocker.source)
 
 
 def findings(model: Model, target: Target) -> list[Finding]:
@@ -48,5 +48,5 @@ def findings(model: Model, target: Target) -> list[Finding]:
         for node in scope.nodes:
             for blocker in dict.fromkeys(of_node(scope, node, target)):
                 places[blocker].append(node.name)
-    found = ((blocker, _severity(blocker, target)) for blocker in places)
-    return [_finding(blocker, severity, places[blocker]) for blocker, severity in found if severity]
+    found = ((blocker, severity(blocker, target)) for blocker in places)
+    return [_finding(blocker, level, places[blocker]) for blocker, level in found if level]

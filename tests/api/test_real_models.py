@@ -52,7 +52,7 @@ def test_a_model_without_convolutions_comes_out_byte_for_byte(tmp_path):
     assert (tmp_path / "out.onnx").read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["piper", KOKORO, "silero-vad", "basic-pitch", "dnsmos", "ppocr-det"])
+@pytest.mark.parametrize("name", ["piper", KOKORO, "silero-vad", "basic-pitch", "dnsmos", "ppocr-det", "magika"])
 def test_default_settings_rewrite_and_verify(name):
     result, _ = verified(models.fetch(name))
     before = onnx.load(models.fetch(name)).graph

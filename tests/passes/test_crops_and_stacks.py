@@ -41,7 +41,7 @@ def test_random_crops_are_folded_exactly_or_refused():
             after = oracle.forced(before, CROP)
             oracle.assert_equivalent(before, after, net.feeds())
             folded += after != before
-    assert folded > 25
+    assert folded > 20
 
 
 def test_a_crop_of_more_than_the_padding_is_refused():

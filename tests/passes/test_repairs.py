@@ -25,6 +25,25 @@ def repaired(before, name, was_refused=True, feeds=None, **settings):
     return after
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Slice(x, starts, ends)",
+        "y = Slice(x, starts, ends, , steps)",
+        'y = Slice(x, starts, ends, "", "")',
+        'y = Slice(x, starts, ends, steps, "")',
+        'y = Conv(x, w, "")',
+        'y, z = Split<axis=1>(x, "")',
+        'y = Trilu(x, "")',
+    ],
+)
+def test_an_omitted_input_is_spelled_as_the_parser_wants_it(body):
+    lists = {"starts": np.int32([0, 1]), "ends": np.int32([1, 4]), "steps": np.int32([1, 2]), "zero": [0]}
+    before = parsed(f"(float[1,4,8,8] x) => (float[a,b,c,d] y) {{ {body} }}", w=(4, 4, 1, 1), **lists)
+    after = repaired(before, "repair-optional-inputs", was_refused=body != "y = Slice(x, starts, ends)")
+    assert oracle.counts(after) == oracle.counts(before)
+
+
 def _quantized_layer(weights, zero, scale=0.01, bias_scale=0.0004):
     text = f"""{_IMAGE} {{ q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
         w = DequantizeLinear<axis=0>(wq, ws, wz)  b = DequantizeLinear<axis=0>(bq, bs)  y = Conv(d, w, b) }}"""

@@ -39,6 +39,17 @@ def _severities(proto, *releases, **settings):
         (_model("n = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)  y = Relu(n)"), "attribute", "dilated"),
         (_model("n, i = MaxPool<kernel_shape=[2,2]>(x)  y = Cast<to=1>(i)"), "attribute", "indices"),
         (_model('n = Resize<mode="linear", antialias=1>(x, , s)  y = Relu(n)', s=_SCALES), "attribute", "antialias"),
+        (_model("n = Slice(x, a, b)  y = Relu(n)", a=[0, 0], b=[1, 2]), "attribute", "needs its axes"),
+        (_model('n = Conv(x, w, "")  y = Relu(n)', w=(4, 4, 1, 1)), "attribute", "empty name"),
+        (_model("n = Conv(x, w)  y = Relu(n)", inputs="float[1,1,2,2,2,2] x", w=(1,) * 6), "attribute", "3 axes"),
+        (_model("n = ReduceMax(x, a)  y = Relu(n)", inputs="float[4,4] x, int64[1] a"), "attribute", "constant axes"),
+        (_model('n = Resize<mode="cubic">(x, , s)  y = Relu(n)', s=[1, 2, 2, 2.0]), "attribute", "last 2 axes"),
+        (_model("n = LpPool<kernel_shape=[2,2], p=3>(x)  y = Relu(n)"), "attribute", "p of 1 or 2"),
+        (_model("n, m = LayerNormalization(x, g)  y = Add(n, m)", g=(8,)), "attribute", "no mean"),
+        (_model("n = InstanceNormalization(x, g, g)  y = Relu(n)", 19, "float[2,4] x", g=(4,)), "attribute", "3 axes"),
+        (_model('n = ScatterND<reduction="add">(x, i, x)  y = Relu(n)', i=[[0]]), "attribute", "no reduction"),
+        (_model("n = STFT(x, h, w)  y = Relu(n)", 19, "float[1,64,1] x, float[8] w", h=4), "attribute", "stored"),
+        (_model("n = DequantizeLinear(w, s)  y = Add(x, n)", w=np.uint8([1]), s=0.1), "quantization", "UINT8 weights"),
         (_model("n = Cast<to=2>(x)  y = Cast<to=1>(n)"), "type", "UINT8"),
         (_model("y = Cast<to=1>(n)", inputs="int16[4] n"), "type", "INT16"),
         (_model("n = Reshape(x, s)  y = ReduceSum<keepdims=0>(n)", s=[1] + [2] * 8), "size", "9 axes"),
@@ -52,7 +63,7 @@ def _severities(proto, *releases, **settings):
 )
 def test_a_blocker_names_its_node_and_the_parser_refuses_it(model, code, words):
     for target in ("tensorrt", "tensorrt-rtx"):
-        [finding] = _found(model, target=target)
+        [finding] = _found(model, "10.16", target)
         assert (finding.code, finding.severity, finding.fixable) == (f"build-{code}", "error", False)
         assert finding.node == ("y" if words == "zero point" else "n") and words in finding.message
         assert finding.code in blockers.CODES

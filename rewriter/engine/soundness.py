@@ -1,0 +1,79 @@
+"""Keeps every pass from breaking a model: for ONNX, for the chosen TensorRT, or at a shape that was given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rewriter.graph.change import Change
+from rewriter.graph.commit import schema_fault
+from rewriter.graph.draft import Refused
+from rewriter.graph.model import Scope
+from rewriter.graph.node import Node, bodies_of
+from rewriter.graph.shapes import objection
+from rewriter.pass_api.target import Target
+from rewriter.targets.blockers import severity
+from rewriter.targets.build_rules import Blocker, of_node
+
+_NO_REFUSALS = ("plugin", "disputed")  # a pass may bring in a plugin, and `require_agreement` sees to disputes
+
+
+def _originals(change: Change) -> Iterator[tuple[Scope, Node]]:
+    """The removed nodes, with those of their subgraphs."""
+    for node in change.removed:
+        yield change.scope, node
+        for body in bodies_of(node):
+            for scope in body.nested():
+                yield from ((scope, inner) for inner in scope.nodes)
+
+
+def _objection(side: Scope | Change, node: Node) -> str | None:
+    return objection(node, [side.info(name) for name in node.inputs], side.opset)
+
+
+def _require_valid(change: Change) -> None:
+    """A malformed node is a fault in the pass's code, and is left for `validate` to raise."""
+    for node in change.added:
+        reason = _objection(change, node)
+        if not reason or schema_fault(change.scope, node):
+            continue
+        if not any(old.op == node.op and _objection(scope, old) for scope, old in _originals(change)):
+            raise Refused("invalid-result", f"ONNX would reject the new {node.op}: {reason}")
+
+
+def _refusals(side: Scope | Change, node: Node, target: Target) -> list[Blocker]:
+    return [each for each in of_node(side, node, target) if each.kind not in _NO_REFUSALS and severity(each, target)]
+
+
+def _fault(blocker: Blocker) -> str:
+    """Equal for the same fault at two nodes, whose sizes may differ."""
+    return blocker.kind if blocker.kind == "size" else blocker.reason
+
+
+def _require_buildable(change: Change, target: Target) -> None:
+    after = [(node, blocker) for node in change.added for blocker in _refusals(change, node, target)]
+    if not after:
+        return
+    before = {_fault(blocker) for scope, node in _originals(change) for blocker in _refusals(scope, node, target)}
+    for node, blocker in after:
+        if _fault(blocker) not in before:
+            raise Refused("would-not-build", f"the new {node.op} would not build: {blocker.reason}")
+
+
+def _require_contents(change: Change) -> None:
+    """A window finds no room in an empty tensor, and a Reshape reads its size of 0 as another."""
+    scope = change.scope
+    sets = [scope.samples, *(samples.get(scope, {}) for samples in scope.model.other_samples)]
+    names = [name for node in change.removed for name in (*node.inputs, *node.outputs)]
+    for number, samples in enumerate(sets, 1):
+        for name in names:
+            if name in samples and samples[name].size == 0 and scope.info(name).size != 0:
+                raise Refused("can-be-empty", f"'{name}' is empty at the shapes of set {number}")
+
+
+def require_soundness(change: Change, target: Target) -> None:
+    """Refuse a change that brings in a fault which the removed nodes do not have. A sketch is never applied."""
+    if not change.traits.required:
+        _require_contents(change)
+    if not change.is_sketch:
+        _require_valid(change)
+        _require_buildable(change, target)
