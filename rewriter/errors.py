@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 
 class RewriterError(Exception):
@@ -47,7 +49,23 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} '{name}'; {hint}known: {', '.join(names) or 'none'}")
 
 
+def without_folders(text: str) -> str:
+    """Another program's message without this machine's folders, since reports are passed around.
+
+    Only known folders go, as the names of nodes look like paths too.
+    """
+    import re
+    import tempfile
+
+    start = r"(?<![\w.~/:])"
+    with suppress(OSError):  # there is no temporary folder, or the current one was deleted
+        text = re.sub(rf"{re.escape(tempfile.gettempdir())}[/\\]trt-rewriter-\w+[/\\]?", "", text)
+        for folder, short in ((os.getcwd(), ""), (os.path.expanduser("~"), "~/")):
+            text = re.sub(start + re.escape(folder + os.sep), short, text)
+    return re.sub(rf"{start}/\S*/(site-packages/|(?=[\w-]+\.(cc|cpp|cu|h|py)\b))", "", text)  # of the program itself
+
+
 def brief(error: BaseException) -> str:
     """Another library's exception as one line."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = " ".join(without_folders(str(error)).split()) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

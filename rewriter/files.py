@@ -1,8 +1,9 @@
-"""Reading users' text files, and replacing files so that a failure leaves the old one whole."""
+"""Reading users' text files, and replacing files so that a failure leaves the old one whole, as do its other names."""
 
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import os
 import secrets
@@ -54,6 +55,30 @@ def is_same_file(a: PathLike, b: PathLike) -> bool:
     return os.path.realpath(a) == os.path.realpath(b)
 
 
+def entry(path: PathLike) -> Path:
+    """The full path of a name in its folder. Links to folders are followed, but not a link of that name."""
+    return Path(path).parent.resolve() / Path(path).name
+
+
+def is_linked(path: Path) -> bool:
+    """Whether a file has another name: it is a symbolic link, or one of several hard links."""
+    return path.is_symlink() or (path.exists() and path.stat().st_nlink > 1)
+
+
+def from_here(path: Path) -> Path:
+    """A path that we found and the user did not type, as it may be shown: from the current folder."""
+    try:
+        return Path(os.path.relpath(path))
+    except (ValueError, OSError):  # it is on another drive, or the current folder was deleted
+        return path
+
+
+def unused_name(path: str) -> str:
+    """`path`, or else the first of `path-2`, `path-3` and so on that nothing has yet."""
+    names = (path if number == 1 else f"{path}-{number}" for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
 def require_apart(path: PathLike, kept: Mapping[Path, str]) -> None:
     """Refuse to write over any of the `kept` files, each of which comes with what it is."""
     require_writable(path)
@@ -65,14 +90,14 @@ def require_apart(path: PathLike, kept: Mapping[Path, str]) -> None:
 def require_writable(path: PathLike) -> None:
     """Fail now, before minutes of work, if `path` plainly cannot be written."""
     try:
-        target = Path(path).resolve()
+        target = entry(path)
         if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
             raise InputError(f"cannot write {path}: it is a folder")
         if not target.parent.is_dir():
-            raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
-        if target.exists() and not target.is_file():
+            raise InputError(f"cannot write {path}: the folder {Path(path).parent} does not exist")
+        if target.parent == Path("/dev") or (target.exists() and not target.is_file()):  # /dev/stdout is a link
             raise InputError(f"cannot write {path}: it is not a regular file")
-        if target.exists() and is_read_only(target):
+        if target.exists() and not target.is_symlink() and is_read_only(target):
             raise InputError(f"cannot write {path}: it is read-only")
     except (OSError, RuntimeError, ValueError) as error:  # a name too long, a loop of links, a null byte
         raise InputError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
@@ -127,9 +152,12 @@ def locked(folder: Path) -> Iterator[bool]:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A stream whose content replaces `path` in one step when the block ends without an error."""
+    """A stream whose content replaces `path` in one step when the block ends without an error.
+
+    A link is replaced itself, so the file that it led to stays as it is.
+    """
     require_writable(path)
-    target = Path(path).resolve()
+    target = entry(path)
     temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         nameless = _nameless(target.parent)
@@ -140,7 +168,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             if nameless:
                 _give_name(stream, temporary)
         if target.exists():
-            shutil.copymode(target, temporary)
+            temporary.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
         temporary.replace(target)
         _sync_folder(target.parent)
     except OSError as error:

@@ -15,6 +15,7 @@ from rewriter.config.shapes import typed
 from rewriter.engine import discovery
 from rewriter.files import is_same_file
 from rewriter.graph.inputs import given_sets, real_inputs, shape_sets
+from rewriter.report.outcome import RUNS_IN_FP32
 from rewriter.report.records import Advice, Finding
 from rewriter.targets.dla.target import DlaJudge
 
@@ -25,6 +26,7 @@ _OF_A_MEASUREMENT = ("precision", "shapes", "inputs", "plugins", "trtexec")
 _OF_THE_MODEL = ("shapes", "static", "outputs", "constant_weights", "to_fp16", "calibration_cache")
 _OF_THE_CHOICE = ("passes", "skip", "multiple", "force", "tune", "plugins", "trtexec")
 _OF_A_REWRITING = (*_OF_THE_TARGET, *_OF_THE_MODEL, "inputs", "rtol", "atol", *_OF_THE_CHOICE)
+_OF_A_CONVERSION = (*_OF_THE_TARGET, "shapes", "inputs", "plugins", "passes", "to_fp16")
 _FLAGS = {"shapes": "--shape", "dla_limits": "--dla-limit"}
 
 
@@ -100,6 +102,12 @@ def _tuning(run: Run, source: str, output: str, settings: Settings) -> list[Advi
     return [Advice("let your GPU choose the rewrites", _optimize(source, output, replace(settings, tune=True)))]
 
 
+def _halving(model: str, stem: str, settings: Settings, keys: Collection[str]) -> Advice:
+    operands = [model, "-o", _operand(f"{stem}.fp16.onnx")]
+    command = _command("optimize", operands, replace(settings, to_fp16=True), keys)
+    return Advice("convert it to FP16, which is lossy; as it is, it will run in FP32", command)
+
+
 def _dla_build(judge: DlaJudge, model: str, settings: Settings) -> list[Advice]:
     types = [] if judge.hardware.strongly_typed else ["--fp16"]
     if types and judge.target.precision == "int8":
@@ -142,6 +150,9 @@ def after_optimize(run: Run) -> list[Advice]:
     if run.calibration:
         build = ["trtexec", f"--onnx={output}", "--fp16", "--int8", f"--calib={settings.calibration_cache}"]
         return [*advice, Advice("build it", shlex.join(build))]
+    if RUNS_IN_FP32 in codes:
+        stem = os.path.splitext(output)[0]
+        advice.append(_halving(output, stem, replace(settings, passes=[]), _OF_A_CONVERSION))
     is_comparable = run.output.changed and not settings.outputs and not is_same_file(source, output)
     if not settings.bench and is_comparable and not needed_repairs(run):
         advice.append(Advice("measure the speedup", _command("bench", [source, output], settings, _OF_A_MEASUREMENT)))
@@ -156,11 +167,16 @@ def after_check(run: Run, findings: Collection[Finding]) -> list[Advice]:
         return []
     source, suffix = _operand(run.source), "dla" if isinstance(run.judge, DlaJudge) else "fast"
     output = _operand(f"{Path(source).stem}.{suffix}.onnx")
-    settings, reasons = _improved(run, {finding.code for finding in findings})
+    codes = {finding.code for finding in findings}
+    settings, reasons = _improved(run, codes)
     advice = []
-    if reasons or any(finding.fixable and finding.severity == "error" for finding in findings):
+    if reasons or any(finding.fixable for finding in findings):
         why = f"rewrite it {' and '.join(reasons)}" if reasons else "rewrite and verify it"
+        if run.int8_losses and settings.calibration_cache is None:
+            why += ", into another file that loses INT8"
         advice.append(Advice(why, _optimize(source, output, settings)))
-    if any(finding.code == "worth-tuning" for finding in findings):
+    if RUNS_IN_FP32 in codes:
+        advice.append(_halving(source, Path(source).stem, settings, _OF_A_REWRITING))
+    if "worth-tuning" in codes:
         advice += _tuning(run, source, output, settings)
     return advice

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewriter.api.settings import Settings
+from rewriter.config.choices import is_strongly_typed, release
 from rewriter.convert.calibration_cache import cache_text, version_number
 from rewriter.convert.qdq import without_quantizers
 from rewriter.convert.scales import Scales
@@ -29,7 +30,6 @@ FLAG = "--calibration-cache"
 CONVERTED, MISSING, LOSSY = CODES = ("calibration-cache", "missing-scales", "int8-error")
 
 _USUAL_RELEASE = (10, 3)  # for a GPU, where none is given
-_FIRST_RELEASE_WITHOUT_CACHES = (11, 0)
 _LARGE_ERROR = 0.1  # relative L2
 _NAMED = 3  # tensors in a message
 
@@ -51,7 +51,7 @@ class Cache:
 
 
 def _require_usable(settings: Settings, target: Target) -> None:
-    if target.name == "tensorrt-rtx" or (target.tensorrt_version or _USUAL_RELEASE) >= _FIRST_RELEASE_WITHOUT_CACHES:
+    if is_strongly_typed(target.name, (target.tensorrt_version or _USUAL_RELEASE)[0]):
         raise InputError(f"TensorRT for RTX, and TensorRT from 11 on, read Q/DQ nodes and no cache; drop {FLAG}")
     if target.precision != "int8":
         raise InputError(f"{FLAG} is for an INT8 build, not {target.precision}; give --precision int8")
@@ -73,8 +73,8 @@ def require_as_planned(asked: Settings, plan: Recording) -> None:
 
 
 def _version(settings: Settings, target: Target) -> int:
-    given = (settings.tensorrt_version or "").strip().split(".")
-    patch = int(given[2]) if len(given) > 2 else 0
+    given = release(settings.tensorrt_version) if settings.tensorrt_version else ()
+    patch = given[2] if len(given) > 2 else 0
     return version_number(*(target.tensorrt_version or _USUAL_RELEASE), patch)
 
 

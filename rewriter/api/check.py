@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rewriter.api import advice, examination, parsing
+from rewriter.api import advice, examination, parsing, precisions
 from rewriter.api.optimize import optimized
 from rewriter.api.run import estimate, rewrite, sample, start
 from rewriter.api.settings import Settings
@@ -19,6 +19,7 @@ from rewriter.engine.driver import rare_collections
 from rewriter.errors import InputError, unknown
 from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes
+from rewriter.report import outcome
 from rewriter.report.findings import Findings
 from rewriter.report.records import Finding
 
@@ -72,11 +73,13 @@ def check(
 ) -> Findings:
     """List what could be improved in a model, given as a path, a ModelProto or a GraphSurgeon graph.
 
-    What `optimize` would fix with the same arguments is an error; the rest are notes, unless their codes are in
-    `errors`. Findings whose codes are in `ignore` are left out. The result is false if there is an error.
+    What `optimize` would repair with the same arguments is an error, and so are its rewrites for speed from an
+    estimated 1.1x on the whole model. The rest are notes, unless their codes are in `errors`. Findings whose codes
+    are in `ignore` are left out. The result is false if there is an error.
 
     Nothing is written and no model is run, unless `fix` is set: a file with errors that can be fixed is then rewritten
-    in place, verified with `inputs` and tolerances if given, and the result is that of the new file.
+    in place, verified with `inputs` and tolerances if given, and the result is that of the new file. A file that would
+    lose INT8 is left as it is.
     """
     return checked(model, Settings.of(locals()))
 
@@ -86,9 +89,13 @@ def checked(source: Any, settings: Settings) -> Findings:
     if settings.fix and (settings.trtexec_log is not None or not isinstance(source, str | os.PathLike)):
         raise InputError("--fix rewrites a file in place: give the model's path, and no --trtexec-log")
     found = _examined(source, settings)
-    if settings.fix and any(finding.fixable and finding.severity == "error" for finding in found.findings):
+    if settings.fix and _needs_fixing(found.findings):
         return _fixed(source, settings)
     return found
+
+
+def _needs_fixing(findings: Sequence[Finding]) -> bool:
+    return any(finding.fixable and finding.severity == "error" for finding in findings)
 
 
 def _fixed(path: PathLike, settings: Settings) -> Findings:
@@ -98,23 +105,33 @@ def _fixed(path: PathLike, settings: Settings) -> Findings:
     message = f"rewritten in place and verified: {', '.join(applied)}"
     if data := report["written"]["data"]:
         message += f"; its weights are now in {', '.join(data)}"
+    message = "; ".join(filter(None, [message, outcome.growth_line(report), outcome.unused_line(report)]))
     left = _examined(path, settings)
     return replace(left, findings=[Finding(FIXED, "note", "", message), *left.findings])
+
+
+def _as_asked(findings: Sequence[Finding], ignored: set[str], raised: set[str]) -> list[Finding]:
+    return [replace(f, severity="error") if f.code in raised else f for f in findings if f.code not in ignored]
 
 
 def _examined(source: Any, settings: Settings) -> Findings:
     log = examination.read_log(settings)
     ignored, raised = (matching_codes(codes, settings.passes) for codes in (settings.ignore, settings.errors))
     if settings.parse:
-        parsing.start_parser()
+        parsing.start_parser(settings.target)
     run = start(source, without_ignored(settings))
     sample(run)
     found = examination.of_the_file(run)
     before, before_us = examination.placed(run), run.judge.estimate_us(run.model)
     rewrite(run, keep_cutouts=False)
-    of_rewrites, dla = examination.of_the_rewrites(run, before, log)
-    found += [*of_rewrites, *examination.of_the_result(run)]
-    kept = [replace(f, severity="error") if f.code in raised else f for f in found if f.code not in ignored]
-    kept.sort(key=lambda finding: (finding.severity, bool(finding.node)))
-    outlook = estimate(run, before_us), advice.after_check(run, kept)
-    return Findings(run.source or "model", settings.target, run.facts.precision, kept, dla, *outlook)
+    run.facts.precision, times = precisions.of_the_engine(run), estimate(run, before_us)
+    of_rewrites, dla = examination.of_the_rewrites(run, before, log, outcome.estimated_speedup(times))
+    found = _as_asked([*found, *of_rewrites, *examination.of_the_result(run)], ignored, raised)
+    commands = advice.after_check(run, found)
+    if run.int8_losses:
+        loss = precisions.int8_would_be_lost(run, "error" if _needs_fixing(found) else "note")
+        found[:0] = _as_asked([loss], ignored, raised)
+        if run.source is not None:
+            found = [replace(finding, fixable=False) for finding in found]
+    found.sort(key=lambda finding: (finding.severity, bool(finding.node)))
+    return Findings(run.source or "model", settings.target, run.facts.precision, found, dla, times, commands)

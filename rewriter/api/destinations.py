@@ -7,7 +7,8 @@ from pathlib import Path
 
 from rewriter.api.settings import Settings
 from rewriter.errors import InputError
-from rewriter.files import PathLike, is_same_file, require_apart, require_writable
+from rewriter.files import PathLike, entry, is_same_file, require_apart, require_writable
+from rewriter.graph.data_files import is_our_data, is_unused, written_for
 from rewriter.graph.model import Model
 from rewriter.report.report import require_report_path
 
@@ -38,6 +39,13 @@ def input_files(model: Model) -> dict[Path, str]:
     """Those, and the model's own file."""
     own = {} if model.path is None else {model.path: "the input model"}
     return own | data_files(model)
+
+
+def unused_data(output: PathLike, source: Model) -> list[Path]:
+    """The data files of ours, written for the output's name or read by this run, that no model beside it needs."""
+    target = entry(output)
+    read = (file for file in source.storage.stamps if file.parent == target.parent and is_our_data(file))
+    return sorted(filter(is_unused, {*written_for(target), *read}))
 
 
 def require_distinct(source: object, settings: Settings) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-from rewriter.api import calibration, demands, parsing, tracking, unlocking
+from rewriter.api import calibration, demands, parsing, precisions, tracking, unlocking
 from rewriter.api.run import Run
 from rewriter.api.settings import Settings
 from rewriter.config.choices import is_dla
@@ -25,9 +26,11 @@ from rewriter.targets.dla.rules import RULES, Obstacle
 from rewriter.targets.dla.target import DlaJudge
 from rewriter.text import counted
 
-_OWN_CODES = ("assumed-shape", "lfs-pointer", "opset", "outputs", "static", "worth-tuning")
+_OWN_CODES = ("assumed-shape", "lfs-pointer", "opset", "outputs", "static", "worth-tuning", *precisions.CODES)
 _DLA_CODES = (*demands.CODES, *explain.LOG_CODES, *(f"dla-{code}" for code in RULES))
 CODES = (*_OWN_CODES, *_DLA_CODES, *blockers.CODES, *calibration.CODES, parsing.CODE, tracking.CODE, unlocking.CODE)
+_FOR_SPEED = ("pays", "neutral")  # the judge's reasons for a rewrite that repairs nothing
+_LEAST_SPEEDUP = 1.1  # of the whole model, for such rewrites to be errors; a smaller one is within the estimate's error
 
 
 def read_log(settings: Settings) -> BuildLog | None:
@@ -80,9 +83,12 @@ def _dla_summary(run: Run, dla: Hardware, before: Placement, after: Placement) -
 
 
 def of_the_rewrites(
-    run: Run, before: Placement | None, log: BuildLog | None
+    run: Run, before: Placement | None, log: BuildLog | None, speedup: float | None
 ) -> tuple[list[Finding], dict[str, Any] | None]:
-    """An error for each rewrite, and for a DLA the summary. There, a rewrite goes with the fallback that it repairs."""
+    """A finding for each rewrite, and for a DLA the summary. There, a rewrite goes with the fallback that it repairs.
+
+    One that is only for speed is a note, unless the whole model is estimated to gain enough.
+    """
     rewrites: dict[str, list[Remark]] = defaultdict(list)
     for remark in run.outcome.remarks:
         if remark.kind == "applied":
@@ -96,8 +102,10 @@ def of_the_rewrites(
         if log is not None:
             found += explain.against_log(before, log, discovery.repairers(run.passes))
         summary = _dla_summary(run, run.judge.hardware, before, after)
-    for remarks in rewrites.values():
-        found += [Finding(each.pass_name, "error", each.node, each.message, fixable=True) for each in remarks]
+    is_worth_it = speedup is not None and speedup >= _LEAST_SPEEDUP
+    for remark in chain.from_iterable(rewrites.values()):
+        severity = "note" if remark.code in _FOR_SPEED and not is_worth_it else "error"
+        found.append(Finding(remark.pass_name, severity, remark.node, remark.message, fixable=True))
     return found, summary
 
 
@@ -106,6 +114,7 @@ def of_the_result(run: Run) -> list[Finding]:
     found += blockers.findings(run.model, run.judge.target)
     if run.calibration:
         found += run.calibration.findings(run.settings.inputs is not None)
+    found += precisions.fp32_note(run)
     found += unlocking.constant_weights_hint(run)
     if run.model.unconverted is not None and run.model.changed:
         found.append(Finding("opset", "note", "", f"in the output of optimize, {conversion_note(run.model)}"))

@@ -27,8 +27,22 @@ def _summary(run: Run, model: Model) -> ParseSummary | None:
     if not installed_engines():
         return None
     with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
-        found = parse_summary([on_disk(model, Path(folder, "model.onnx"))], run.settings.plugins)
+        found = parse_summary([on_disk(model, Path(folder, "model.onnx"))], run.settings.plugins, run.settings.target)
     return found[0] if found else None
+
+
+def _is_chosen(run: Run, parser: ParseSummary) -> bool:
+    """Whether the parser is that of the TensorRT that will build the engine. Another's refusal says nothing of it."""
+    target = run.judge.target
+    engine = "tensorrt-rtx" if target.name == "tensorrt-rtx" else "tensorrt"
+    return parser.engine == engine and target.tensorrt_version in (None, parser.release)
+
+
+def _caveat(run: Run, parser: ParseSummary) -> str:
+    if _is_chosen(run, parser):
+        return ""
+    major, minor = parser.release
+    return f"; that says nothing of the chosen TensorRT, which is not {parser.engine} {major}.{minor}"
 
 
 def _is_changed(run: Run) -> bool:
@@ -97,12 +111,13 @@ def require_parsing(run: Run) -> None:
         )
     run.facts.sections["parser"] = {
         "engine": before.engine,
+        "is_chosen": _is_chosen(run, before),
         "parses": [before.parses, after.parses],
         "reshapes": [before.reshapes, after.reshapes],
         "errors": [before.error, after.error],
     }
     if after.error:
-        run.facts.notes.append(f"{after.engine} cannot parse the result: {after.error}")
+        run.facts.notes.append(f"{after.engine} cannot parse the result: {after.error}{_caveat(run, after)}")
 
 
 def _node_name(model: Model, objection: Objection) -> str:
@@ -114,10 +129,11 @@ def _node_name(model: Model, objection: Objection) -> str:
     return str(next(iter(node.output), "")) if node.op_type == objection.op and not node.name else ""
 
 
-def _finding(model: Model, engine: str, objection: Objection, fixable: bool) -> Finding:
+def _finding(run: Run, model: Model, parser: ParseSummary, objection: Objection, fixable: bool) -> Finding:
     what = f"this {objection.op}" if objection.op else "the model"
-    message = f"the parser of {engine} refuses {what}: {objection.reason}"
-    return Finding(CODE, "error", _node_name(model, objection), message, fixable=fixable)
+    message = f"the parser of {parser.engine} refuses {what}: {objection.reason}{_caveat(run, parser)}"
+    severity = "error" if _is_chosen(run, parser) else "note"
+    return Finding(CODE, severity, _node_name(model, objection), message, fixable=fixable)
 
 
 def parser_findings(run: Run) -> list[Finding]:
@@ -133,6 +149,6 @@ def parser_findings(run: Run) -> list[Finding]:
         return []
     after = (_of_result(run) if _is_changed(run) else None) or before
     if after.parses or after is before:
-        return [_finding(original, before.engine, each, after.parses) for each in before.objections]
+        return [_finding(run, original, before, each, after.parses) for each in before.objections]
     rewritten = load(to_proto(run.output))
-    return [_finding(rewritten, after.engine, each, fixable=False) for each in after.objections]
+    return [_finding(run, rewritten, after, each, fixable=False) for each in after.objections]

@@ -21,10 +21,10 @@ class Result:
     """A rewritten model, with the `report` of its run and the `plan` that repeats it."""
 
     def __init__(
-        self, rewritten: Model, report: Report, plan: Plan, input_data: Mapping[Path, str], cache: Cache | None = None
+        self, rewritten: Model, report: Report, plan: Plan, kept: Mapping[Path, str], cache: Cache | None = None
     ) -> None:
         self._rewritten, self.report, self.plan = rewritten, report, plan
-        self._input_data, self._cache = input_data, cache
+        self._kept, self._cache = kept, cache
 
     @functools.cached_property
     def model(self) -> ModelProto:
@@ -38,9 +38,9 @@ class Result:
     def save(self, path: PathLike) -> list[Path]:
         """Write the rewritten model, and give the data files that must stay beside it.
 
-        A failure leaves an existing file whole. The input's external data is never overwritten. A calibration
-        cache that was asked for is written with the model.
+        A failure leaves an existing file whole. The input's external data is never overwritten, nor is the input if
+        that would cost it its INT8. A calibration cache that was asked for is written with the model.
         """
-        require_apart(path, self._input_data)
+        require_apart(path, self._kept)
         with self._cache.written_with(path) if self._cache else nullcontext():
-            return save(self._rewritten, path, keep=self._input_data)
+            return save(self._rewritten, path, keep=self._kept)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 from rewriter.api import destinations, planning
@@ -12,7 +13,7 @@ from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerances
 from rewriter.engine import choosers, discovery, driver
 from rewriter.engine.plan import Recording, Replay, recording_of
-from rewriter.engine.site import Chooser
+from rewriter.engine.site import Chooser, Decision, Site
 from rewriter.errors import MeasureError
 from rewriter.graph.feeds import Feed
 from rewriter.graph.freeze import fold_shape_arithmetic, make_weights_constant
@@ -20,6 +21,7 @@ from rewriter.graph.inputs import Shapes, shape_sets, usual_precision
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
 from rewriter.graph.outputs import cut_at
+from rewriter.graph.precisions import drops_int8
 from rewriter.graph.sampling import assume
 from rewriter.pass_api.contract import Pass
 from rewriter.report.report import Facts
@@ -54,6 +56,7 @@ class Run:
     calibration: Calibration | None = None
     feeds: list[Feed] | None = None
     outcome: driver.Outcome = field(default_factory=driver.Outcome)
+    int8_losses: list[str] = field(default_factory=list)  # the rewrites that drop INT8, each with its place
     bench_failure: MeasureError | None = None
 
 
@@ -111,7 +114,7 @@ def request_of(run: Run) -> Request:
         shapes=run.test_shapes,
         feeds=run.feeds or (),
         tolerances=run.tolerances,
-        precision=run.facts.precision,
+        precision=run.judge.target.precision,
         to_fp16=settings.to_fp16,
         reproducer=settings.reproducer,
         progress=settings.progress,
@@ -140,6 +143,15 @@ def rewrite(run: Run, keep_cutouts: bool) -> None:
     if run.settings.static:
         fold_shape_arithmetic(run.model)
     choose = run.calibration.following(run.model, run.choose) if run.calibration else run.choose
-    run.outcome = driver.run(run.model, run.passes, run.settings.context(run.judge), choose, keep_cutouts)
+    drops: list[bool] = []  # for each step
+
+    def watched(site: Site) -> Decision | None:
+        decision = choose(site)
+        if decision and decision.change:
+            drops.append(drops_int8(decision.change))
+        return decision
+
+    run.outcome = driver.run(run.model, run.passes, run.settings.context(run.judge), watched, keep_cutouts)
+    run.int8_losses = [f"{step.pass_name} at '{step.node}'" for step in compress(run.outcome.steps, drops)]
     if isinstance(run.choose, Replay):
         run.choose.require_complete()

@@ -94,6 +94,8 @@ class Settings:
             given["shapes"] = given_sets(given["shapes"])
         if isinstance(given.get("outputs"), str):
             given["outputs"] = [name.strip() for name in given["outputs"].split(",")]
+        if type(given.get("tensorrt_version")) is int:
+            given["tensorrt_version"] = str(given["tensorrt_version"])
         return Settings(**given)
 
     def judge(self, usual_precision: str = "fp16") -> Judge:

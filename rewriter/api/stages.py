@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rewriter.api import demands, parsing, unlocking
+from rewriter.api import demands, parsing, precisions, unlocking
 from rewriter.api.run import Run, request_of
 from rewriter.config.shapes import typed
 from rewriter.config.tolerances import Tolerances
@@ -14,6 +14,8 @@ from rewriter.graph.node import id_of, origins_of
 from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.opsets import conversion_note
 from rewriter.graph.sampling import assume
+from rewriter.graph.save import size_of
+from rewriter.measure.trtexec_command import Command
 from rewriter.report.records import Finding
 from rewriter.targets import blockers
 from rewriter.text import counted
@@ -26,13 +28,16 @@ def _counts(model: Model) -> dict[str, int]:
 
 
 def read_inputs(run: Run) -> None:
-    """Check the user's data and tolerances against the model, before any work."""
+    """Check the user's data and tolerances against the model, and their trtexec command, before any work."""
+    if run.settings.trtexec is not None:
+        Command(run.settings.trtexec).require_room_for(run.settings.plugins)
     run.tolerances = Tolerances.checked(run.settings.rtol, run.settings.atol, run.model.graph.outputs)
     if run.settings.inputs is not None:
         run.feeds = checked_inputs(run.model, run.settings.inputs)
 
 
 def _add_column(run: Run, model: Model) -> None:
+    run.facts.sizes.append(size_of(model))
     for key, count in _counts(model).items():
         run.facts.counts.setdefault(key, []).append(count)
     for key, value in (run.judge.placement(model) or {}).items():
@@ -73,13 +78,15 @@ def review(run: Run) -> None:
     """Note what is still wrong with the result."""
     facts = run.facts
     facts.findings += blockers.findings(run.model, run.judge.target)
-    if (parser := facts.sections.get("parser")) and not parser["parses"][-1]:
+    if (parser := facts.sections.get("parser")) and parser["is_chosen"] and not parser["parses"][-1]:
         message = f"{parser['engine']} cannot parse the result: {parser['errors'][-1]}"
         facts.findings.append(Finding(parsing.CODE, "error", "", message))
     run.builds = all(finding.severity != "error" for finding in facts.findings)
     if dla := facts.sections.get("dla"):
         placement = {key: values[-1] for key, values in dla.items()}
         facts.findings += demands.unmet(run.settings, placement, placement)
+    facts.precision = precisions.of_the_engine(run)
+    facts.findings += [*precisions.int8_is_lost(run), *precisions.fp32_note(run)]
     facts.findings += unlocking.constant_weights_hint(run)
     facts.findings.sort(key=lambda finding: finding.severity)
     facts.notes += run.judge.notes(run.output, run.outcome.traits)
@@ -123,7 +130,7 @@ def benchmark(run: Run) -> None:
         timed = bench(
             reload(run.model),
             run.output,
-            precision=run.facts.precision,
+            precision=run.judge.target.precision,
             shapes=run.test_shapes,
             inputs=settings.inputs,
             profile=True,

@@ -8,8 +8,9 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from rewriter.files import entry, from_here
+from rewriter.graph.data_files import is_our_data
 from rewriter.graph.model import Model
-from rewriter.graph.save import is_our_data
 from rewriter.report.records import Finding
 
 CODE = "untracked-data"
@@ -36,13 +37,13 @@ def untracked_data(model: Model, fixing: bool) -> list[Finding]:
     files = list(model.storage.stamps)
     if model.path is None or not files:
         return []
-    staged = _staged([model.path.resolve(), *files])
+    staged = _staged([entry(model.path), *files])
     if not staged or not staged[0]:
         return []
     found = []
     for file, is_staged in zip(files, staged[1:], strict=False):
         if not is_staged:
-            name = str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+            name = str(from_here(file))
             severity = "error" if fixing or is_our_data(file) else "note"
             message = f"Git has the model but not its data file {name}, without which it cannot be loaded"
             found.append(Finding(CODE, severity, "", message, shlex.join(["git", "add", "-f", "--", name])))

@@ -7,6 +7,7 @@ import sys
 
 from rewriter.commands.options import add_options, settings
 from rewriter.errors import NotEquivalentError, UnverifiedError
+from rewriter.files import unused_name
 from rewriter.report import text
 
 _OWN_FLAGS = ("output", "to_fp16", "plan", "save_plan", "tune", "tune_budget", "tune_cache", "bench")
@@ -37,7 +38,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rewriter.api import demands
     from rewriter.api.optimize import optimized
     from rewriter.api.settings import Settings
 
@@ -45,15 +45,14 @@ def run(args: argparse.Namespace) -> int:
     options |= {name: getattr(args, name) for name in _OWN_FLAGS}
     options |= {
         "verify": not args.no_verify,
-        "reproducer": f"{args.output}.reproducer",
+        "reproducer": unused_name(f"{args.output}.reproducer"),
         "progress": sys.stderr.isatty(),
     }
     try:
         result, failure = optimized(args.model, Settings.of(options))
     except (NotEquivalentError, UnverifiedError) as error:
         raise type(error)(f"{error}. Nothing was written to {args.output}") from error
-    report = result.report.to_dict()
-    print(text.render(report, args.verbose))
+    print(text.render(result.report.to_dict(), args.verbose))
     if failure:
         raise failure
-    return 1 if any(finding["code"] in demands.CODES for finding in report["findings"]) else 0
+    return 1 if any(finding.severity == "error" for finding in result.report.findings) else 0

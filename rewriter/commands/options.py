@@ -25,7 +25,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "how the engine will run (default: fp16, or int8 for a Q/DQ model); changes no type in the model",
     },
     "tensorrt-version": {
-        "metavar": "X.Y",
+        "metavar": "X[.Y]",
         "help": "the release that builds the engine; decides repairs and the DLA's rules (Orin: 10.3, Xavier: 8.5)",
     },
     "dla-limit": {"metavar": "KEY=N", "action": "append", "help": "override a DLA limit, such as cbuf_banks=15"},

@@ -13,7 +13,7 @@ from typing import Any
 from rewriter.config.choices import PRECISIONS, TARGETS, share
 from rewriter.config.shapes import parse_shapes
 from rewriter.errors import InputError, brief, unknown
-from rewriter.files import PathLike, read_text
+from rewriter.files import PathLike, from_here, read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -92,6 +92,11 @@ def _tolerance(key: str, value: Any) -> Any:
     return value
 
 
+def _release(key: str, value: Any) -> str:
+    """A number with a point needs quotes, as 10.10 would be read as 10.1."""
+    return str(value) if type(value) is int else str(_text(key, value))
+
+
 def _share(key: str, value: Any) -> float:
     return share(value)
 
@@ -118,7 +123,7 @@ _KEYS: dict[str, Reader] = {
     "skip": _names,
     "static": _switch,
     "target": _choice(TARGETS),
-    "tensorrt-version": _text,
+    "tensorrt-version": _release,
 }
 
 
@@ -136,7 +141,7 @@ def _read(table: Mapping[str, Any], folder: Path, *others: str) -> dict[str, Any
             raise unknown("key", key, [*_KEYS, *others])
     found = {key.replace("-", "_"): _KEYS[key](key, value) for key, value in table.items() if key in _KEYS}
     if "inputs" in found:
-        found["inputs"] = str(folder / found["inputs"])
+        found["inputs"] = str(from_here(folder) / found["inputs"])
     return found
 
 
@@ -183,9 +188,10 @@ def project_settings(model: PathLike) -> dict[str, Any]:
     """The settings for a model, from the nearest pyproject.toml that has them: above the model, else above here."""
     path = Path(os.path.abspath(model))
     for folder in dict.fromkeys((*path.parents, Path.cwd(), *Path.cwd().parents)):
-        if (table := _our_table(folder / "pyproject.toml")) is not None:
+        file = from_here(folder / "pyproject.toml")
+        if (table := _our_table(file)) is not None:
             try:
                 return _settings(table, path, folder)
             except InputError as error:
-                raise InputError(f"{folder / 'pyproject.toml'}: {error}") from error
+                raise InputError(f"{file}: {error}") from error
     return {}

@@ -100,7 +100,7 @@ def _checked(proto: ModelProto, path: Path | None) -> Model:
         raise InputError("not an ONNX model, or a truncated one: it has no graph with outputs")
     if not proto.opset_import:
         raise InputError("the model imports no opset; the file may be truncated")
-    model = Model(proto, Storage(path and path.parent), path)
+    model = Model(proto, Storage.beside(path) if path else Storage(), path)
     if 0 < model.graph.opset < opsets.OLDEST_WRITTEN:
         model = opsets.raised(model)
     for tensor in tensors_in(proto):

@@ -8,24 +8,20 @@ folder take turns, or one would delete the data that another has just written as
 from __future__ import annotations
 
 import hashlib
-import mmap
-import re
 import shutil
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from rewriter.files import PathLike, is_read_only, locked, replacing, require_writable
-from rewriter.graph import limits
-from rewriter.graph.load import FIRST_BYTE, decode, tensors_in
+from rewriter.files import PathLike, entry, is_linked, locked, replacing, require_writable
+from rewriter.graph import data_files, limits
+from rewriter.graph.load import decode, tensors_in
 from rewriter.graph.model import Model
 from rewriter.graph.serialize import Serializer, header, weight_bytes
 from rewriter.graph.tensors import Stored, byte_size, is_external
 
 _ALIGNMENT = 64
-_DATA_SUFFIX = r"\.[0-9a-f]{12}\.data"
 
 
 def to_proto(model: Model) -> ModelProto:
@@ -54,15 +50,6 @@ def _reference(name: str, tensor: Stored, location: str, offset: int) -> TensorP
     return proto
 
 
-def _data_stem(path: Path) -> str:
-    """The model's file name as a location: UTF-8, short enough for a suffix, and without the ".." that ONNX refuses."""
-    return re.sub(r"\.{2,}", ".", path.name.encode(errors="replace")[:200].decode(errors="ignore")).rstrip(".")
-
-
-def is_our_data(file: Path) -> bool:
-    return re.fullmatch(f".*{_DATA_SUFFIX}", file.name) is not None
-
-
 def _save_with_data(model: Model, path: Path) -> list[Path]:
     tensors: list[Stored] = []
 
@@ -77,82 +64,82 @@ def _save_with_data(model: Model, path: Path) -> list[Path]:
             digest.update(chunk)
         offsets.append(offsets[-1] + byte_size(tensor) + -byte_size(tensor) % _ALIGNMENT)
     digest.update(repr(offsets).encode())
-    data, places = path.with_name(f"{_data_stem(path)}.{digest.hexdigest()[:12]}.data"), iter(offsets)
+    data, places = data_files.named(path, digest.hexdigest()), iter(offsets)
     encoded = Serializer(model, lambda name, tensor: _reference(name, tensor, data.name, next(places))).encode()
     existed = data.exists()
     try:
-        if tensors and data not in model.storage.stamps:  # else it is the file that these very bytes were read from
+        if tensors and (data not in model.storage.stamps or is_linked(data)):  # else these bytes were read from it
             with replacing(data) as stream:
                 for tensor in tensors:
                     stream.writelines(model.storage.chunks(tensor))
                     stream.write(bytes(-byte_size(tensor) % _ALIGNMENT))
+            model.storage.stamps.pop(data, None)  # the same bytes, in a file of their own
         with replacing(path) as stream:
             stream.writelines(encoded)
     except BaseException:
-        if not existed and not _mentions(path, data.name):
+        if not existed and not data_files.mentions(path, data):
             data.unlink(missing_ok=True)
         raise
     return [data] if tensors else []
-
-
-def _mentions(path: Path, name: str) -> bool:
-    """Whether a file is a model, under whatever name, that may refer to the data file `name`."""
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as stream:
-            if stream.read(1) != FIRST_BYTE:
-                return False
-            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                return content.find(name.encode()) >= 0
-    except OSError:
-        return True
-
-
-def _remove_superseded_data(path: Path, kept: Collection[Path]) -> None:
-    """Delete data files that we once wrote for this path, if no model beside them refers to them any more."""
-    ours = re.compile(re.escape(_data_stem(path)) + _DATA_SUFFIX)
-    with suppress(OSError):
-        files = list(path.parent.iterdir())
-        for data in (file for file in files if ours.fullmatch(file.name) and file not in kept):
-            others = (file for file in files if file.suffix != ".data")
-            if not is_read_only(data) and not any(_mentions(file, data.name) for file in others):
-                data.unlink()
 
 
 def _write(model: Model, path: PathLike, external: bool) -> list[Path]:
     inline = not (external or model.external) and weight_bytes(model) < limits.MAX_PROTOBUF_BYTES
     encoded = Serializer(model).encode() if inline else None
     if encoded is None or encoded.size > limits.MAX_PROTOBUF_BYTES:
-        return _save_with_data(model, Path(path).resolve())
+        return _save_with_data(model, entry(path))
     with replacing(path) as stream:
         stream.writelines(encoded)
     return []
 
 
+def _copy(source: Path, path: PathLike) -> None:
+    if entry(source) != entry(path):
+        with source.open("rb") as original, replacing(path) as stream:
+            shutil.copyfileobj(original, stream)
+
+
+def _own_file(model: Model) -> Path | None:
+    """The file that was read, if it still is the model."""
+    return model.path if model.is_on_disk() and not model.changed else None
+
+
 def save(model: Model, path: PathLike, external: bool = False, keep: Collection[Path] = ()) -> list[Path]:
     """Write the model, and give the data files that it needs. One that no pass changed is copied byte for byte.
 
-    Neither the model's own data files nor those in `keep` are deleted.
+    The data of the model that it replaces is deleted, unless it is the new model's own or is in `keep`.
     """
     require_writable(path)
-    target = Path(path).resolve()
-    source = model.path if model.is_on_disk() and not model.changed and not external else None
-    if source and (not model.external or source.parent.resolve() == target.parent):
-        if source.resolve() != target:
-            with source.open("rb") as original, replacing(path) as stream:
-                shutil.copyfileobj(original, stream)
-        return list(model.storage.stamps)
+    target, storage = entry(path), model.storage
+    source = None if external else _own_file(model)
+    is_data_at_hand = not model.external or (storage.folder == target.parent and not storage.has_linked_data())
     with locked(target.parent) as alone:
-        data = _write(model, path, external)
-        if alone:
-            _remove_superseded_data(target, {*model.storage.stamps, *keep})
+        superseded = set(data_files.owned_by(target)).difference(storage.stamps, keep) if alone else set()
+        if source and is_data_at_hand:
+            _copy(source, path)
+            data = list(storage.stamps)
+        else:
+            data = _write(model, path, external)
+        data_files.remove_unused(superseded)
     return data
+
+
+def size_of(model: Model) -> int:
+    """The bytes that a model takes with its external data; if it is not on disk, to within a few for each tensor."""
+    if source := _own_file(model):
+        return source.stat().st_size + sum(size for size, _ in model.storage.stamps.values())
+    sizes = []
+
+    def count(name: str, tensor: Stored) -> TensorProto:
+        sizes.append(byte_size(tensor))
+        return header(name, tensor)
+
+    return Serializer(model, count).whole().size + sum(sizes)
 
 
 def on_disk(model: Model, spare: Path) -> Path:
     """A file that holds the model: its own if that still does, or else `spare`."""
-    if model.path is not None and not model.changed and model.is_on_disk():
-        return model.path
+    if source := _own_file(model):
+        return source
     save(model, spare)
     return spare

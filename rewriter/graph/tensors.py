@@ -14,6 +14,7 @@ import numpy.typing as npt
 from onnx import TensorProto, TypeProto, helper, numpy_helper
 
 from rewriter.errors import InputError, brief
+from rewriter.files import from_here, is_linked
 from rewriter.graph.dims import Dim, symbol
 from rewriter.graph.limits import MAX_ELEMENTS
 
@@ -105,10 +106,29 @@ def byte_size(tensor: Stored) -> int:
 
 @dataclass(frozen=True)
 class Storage:
-    """Reads tensors, whose external data must lie in `folder`."""
+    """Reads tensors, whose external data must lie in `folder`, or be linked from there into one of the `stores`.
+
+    `stamps` has each data file under the name that the model uses, with its size and time when first seen.
+    """
 
     folder: Path | None = None
-    stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, compare=False)  # of data files when first seen
+    stores: tuple[Path, ...] = ()
+    stamps: dict[Path, tuple[int, int]] = field(default_factory=dict, compare=False)
+
+    @staticmethod
+    def beside(model: Path) -> Storage:
+        """For a model's file. As in ONNX Runtime, a model that is a link may have its data beside the real file.
+
+        In a Hugging Face cache, snapshots link to the blobs of their repository, and those to the blobs of all.
+        """
+        folder = model.parent.resolve()
+        repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+        caches = [each.parent for each in repositories if each.name.startswith("models--")]
+        return Storage(folder, (model.resolve().parent, *(each / "blobs" for each in (*repositories, *caches))))
+
+    def has_linked_data(self) -> bool:
+        """`onnx.load` refuses a data file that is reached through a link, or has a second name."""
+        return any(file.resolve() != file or is_linked(file) for file in self.stamps)
 
     def locate(self, tensor: TensorProto) -> tuple[Path, int, int]:
         """The file, offset and length of an external tensor."""
@@ -118,7 +138,8 @@ class Storage:
         if self.folder is None:
             raise InputError(f"{what} is not loaded; pass the model's path instead of a ModelProto")
         try:
-            path = (self.folder / location).resolve()
+            path = self.folder / location
+            real = path.resolve()
             offset, length = int(entries.get("offset", 0)), byte_size(tensor)
             declared = int(entries.get("length", length))
             status = path.stat() if path.is_file() else None
@@ -126,10 +147,14 @@ class Storage:
             raise InputError(f"{what} has a malformed location, offset or length") from error
         except OSError as error:
             raise InputError(f"{what} cannot be read: {error.strerror}") from error
-        if not path.is_relative_to(self.folder.resolve()):
-            raise InputError(f"{what} points outside the model's folder")
+        if not real.is_relative_to(self.folder):
+            if ".." in Path(location).parts or Path(location).is_absolute():
+                raise InputError(f"{what} points outside the model's folder; export the model with its data beside it")
+            if not any(map(real.is_relative_to, self.stores)):
+                remedy = "if you trust that file, copy it in place of the link"
+                raise InputError(f"{what} is a link that leads outside the model's folder; {remedy}")
         if status is None:
-            raise InputError(f"{what} is missing: no file {path}")
+            raise InputError(f"{what} is missing: no file {from_here(path)}")
         if self.stamps.setdefault(path, stamp := (status.st_size, status.st_mtime_ns)) != stamp:
             raise InputError(f"{what} has changed since the model was loaded")
         if offset < 0 or declared < length or offset + length > status.st_size:

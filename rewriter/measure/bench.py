@@ -19,6 +19,7 @@ from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes, given_sets, real_inputs, sample_shapes, shape_sets, show, usual_precision
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
+from rewriter.graph.precisions import computes_in_fp32
 from rewriter.graph.sampling import assume
 from rewriter.graph.save import on_disk
 from rewriter.graph.tensors import Array, Shape
@@ -32,6 +33,10 @@ from rewriter.measure.statistics import Ratio, ratio
 # The relative L2 distance between two engines' outputs that rounding can explain.
 TOLERANCES = {"fp16": 0.05, "tf32": 0.02, "int8": 0.15}
 _ROUNDS, _ROUND_US = 31, 20_000.0
+_CONVERTED = (
+    "these are the times after a conversion to FP16: this engine runs an FP32 file in FP32, "
+    "which --precision tf32 times; optimize --to-fp16 converts it"
+)
 
 
 @dataclass(frozen=True)
@@ -188,6 +193,8 @@ def bench(
             for timing, path in zip(timings, paths, strict=True)
             if profile
         ]
+    if any(timing.is_halved and computes_in_fp32(model) for timing, model in zip(timings, models, strict=True)):
+        notes.append(_CONVERTED)
     notes += [note for timing in timings for note in timing.notes]
     runs = [_run(each, [timing.samples_us[i] for timing in timings]) for i, each in enumerate(sets)]
     mismatch = None if b is None else timings[1].mismatch

@@ -11,15 +11,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx
 from google.protobuf.message import EncodeError
 from polygraphy.backend import onnx as polygraphy_onnx
 from polygraphy.backend import trt as polygraphy_trt
 from polygraphy.backend.trt import util as polygraphy_util
 from polygraphy.logger import G_LOGGER
 
+from rewriter.config.choices import is_strongly_typed
 from rewriter.errors import MeasureError, brief
-from rewriter.graph.load import load
+from rewriter.graph.load import as_given, load
 from rewriter.graph.sampling import assume
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Shape
@@ -45,7 +45,7 @@ class Builder:
             raise MeasureError(f"TensorRT {self.version} is too old; install 8.5 or later, or use --trtexec")
         self._before_10 = not self.rtx and major < 10
         self.cache_file = None if self.rtx or gpu is None else CacheFile(gpu, self.version)
-        self.strongly_typed = self.rtx or major >= 11
+        self.strongly_typed = is_strongly_typed(engine, major)
         self._plugins: set[str] = set()
         G_LOGGER.colors = False
         # A logger written in Python takes the interpreter's lock inside TensorRT's, which can deadlock two builds.
@@ -128,10 +128,10 @@ class Builder:
 def _prepared(path: Path, frozen: Mapping[str, Shape] | None, halve: bool, folder: Path) -> Path | bytes:
     from rewriter.convert.fp16 import to_fp16
 
+    model = load(path)
     if frozen is None:
-        proto = onnx.load(path, format="protobuf")
+        proto = to_proto(as_given(model))
     else:
-        model = load(path)
         assume(model, frozen, static=True)
         proto = polygraphy_onnx.fold_constants(to_proto(model), allow_onnxruntime_shape_inference=False)
     proto = to_fp16(proto) if halve else proto

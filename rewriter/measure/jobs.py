@@ -57,6 +57,7 @@ class Timing:
     card: Card | None = None
     notes: tuple[str, ...] = ()
     timed_out: bool = False  # whether the error is only that the time was up
+    is_halved: bool = False  # whether FP32 in the model was converted to FP16 for a strongly typed engine
 
     def median(self, shape_index: int = 0) -> float:
         return statistics.median(self.samples_us[shape_index])

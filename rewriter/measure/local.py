@@ -8,10 +8,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from rewriter.errors import MeasureError
+from rewriter.config.choices import is_strongly_typed
+from rewriter.errors import MeasureError, without_folders
 from rewriter.measure.gate import Gate
 from rewriter.measure.jobs import Job, Timing
-from rewriter.measure.process import START_SECONDS, Worker, WorkerLostError, WorkerTimeoutError, installed_engines
+from rewriter.measure.process import (
+    START_SECONDS,
+    Worker,
+    WorkerLostError,
+    WorkerTimeoutError,
+    for_a_worker,
+    installed_engines,
+)
 from rewriter.measure.progress import counting
 
 _MAX_WORKERS = 12
@@ -78,7 +86,7 @@ class LocalBackend:
             job,
             shapes=job.shapes or ({},),
             inputs=job.inputs and job.inputs.absolute(),
-            plugins=tuple(os.path.abspath(p) if os.path.exists(p) else p for p in job.plugins),
+            plugins=for_a_worker(job.plugins),
         )
         results: dict[int, Timing] = {}
         parallel = self._compiles_on_cpu and len(job.models) > 1
@@ -104,7 +112,17 @@ class LocalBackend:
                 timings = [t if t.layers or t.error else replace(t, notes=t.notes + note) for t in progress.timings]
             for index, timing in zip(pending, timings, strict=True):
                 results[index] = timing if pending[0] == 0 else replace(timing, mismatch=None)
-        return [results[i] for i in range(len(job.models))]
+        return [self._finished(results[i], job) for i in range(len(job.models))]
+
+    def _finished(self, timing: Timing, job: Job) -> Timing:
+        """A worker knows neither the user's folder nor our temporary one, so its messages lose them here."""
+        major = int(self.identity["version"].split(".")[0])
+        return replace(
+            timing,
+            error=timing.error and without_folders(timing.error),
+            notes=tuple(map(without_folders, timing.notes)),
+            is_halved=job.precision == "fp16" and is_strongly_typed(self._engine, major),
+        )
 
     def _converse(self, worker: Worker, job: Job, parallel: bool, progress: _Progress) -> list[Timing]:
         worker.send("job", (job, parallel))

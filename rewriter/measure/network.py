@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rewriter.errors import without_folders
 from rewriter.files import PathLike
-from rewriter.measure.process import START_SECONDS, Worker, WorkerLostError, installed_engines
+from rewriter.measure.process import START_SECONDS, Worker, WorkerLostError, for_a_worker, installed_engines
 
 _PARSE_SECONDS = 300.0
 
@@ -36,7 +37,7 @@ class Objection:
 class ParseSummary:
     """`reshapes` counts the shuffle, squeeze and unsqueeze layers that act on activations.
 
-    `error` is the first of the `objections`, in full.
+    `error` is the first of the `objections`, in full. `release` is that of the `engine`.
     """
 
     parses: bool
@@ -44,6 +45,7 @@ class ParseSummary:
     reshapes: int | None
     engine: str
     objections: tuple[Objection, ...] = field(default=(), compare=False)
+    release: tuple[int, int] = field(default=(0, 0), compare=False)
 
 
 class _Parser:
@@ -54,6 +56,7 @@ class _Parser:
         self._worker: Worker | None = None
         self._is_ready = False
         self._cannot_start = False
+        self._release = (0, 0)
         self._lock = threading.RLock()
         atexit.register(self._close)
 
@@ -79,7 +82,7 @@ class _Parser:
                 return None
             try:
                 if not self._is_ready:
-                    worker.receive(START_SECONDS)
+                    self._release = worker.receive(START_SECONDS)[1]
                     self._is_ready = True
                 worker.send("parse", (os.fspath(path), tuple(plugins)))
                 found, reshapes = worker.receive(_PARSE_SECONDS)[1]
@@ -92,9 +95,9 @@ class _Parser:
             except BaseException:  # an answer may be left in the pipe
                 self._close()
                 raise
-        objections = tuple(Objection(*each) for each in found)
+        objections = tuple(Objection(index, node, op, without_folders(why)) for index, node, op, why in found)
         error = str(objections[0]) if objections else None
-        return ParseSummary(not objections, error, reshapes, self._engine, objections)
+        return ParseSummary(not objections, error, reshapes, self._engine, objections, self._release)
 
 
 @functools.cache
@@ -103,9 +106,14 @@ def _parser(engine: str, process: int) -> _Parser:
     return _Parser(engine)
 
 
-def start_parser() -> None:
+def _engines(target: str) -> list[str]:
+    """The installed ones, and first the target's own."""
+    return sorted(installed_engines(), key=lambda engine: engine != target)
+
+
+def start_parser(target: str) -> None:
     """Let TensorRT load in the background, if it is installed."""
-    for engine in installed_engines():
+    for engine in _engines(target):
         if _parser(engine, os.getpid()).start():
             return
 
@@ -120,13 +128,13 @@ def _summaries(engine: str, paths: list[Path], plugins: Sequence[str]) -> list[P
     return summaries
 
 
-def parse_summary(paths: Iterable[PathLike], plugins: Sequence[str] = ()) -> list[ParseSummary] | None:
+def parse_summary(
+    paths: Iterable[PathLike], plugins: Sequence[str] = (), target: str = "tensorrt"
+) -> list[ParseSummary] | None:
     """One summary for each file; None if no TensorRT is installed that starts on this machine."""
     files = [Path(path).absolute() for path in paths]
-    # The worker has a folder of its own; a bare name is left to the system's search path.
-    libraries = [os.path.abspath(name) if os.path.exists(name) else name for name in plugins]
-    for engine in installed_engines():
-        found = _summaries(engine, files, libraries)
+    for engine in _engines(target):
+        found = _summaries(engine, files, for_a_worker(plugins))
         if found is not None:
             return found
     return None

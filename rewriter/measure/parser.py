@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from rewriter.config.choices import is_strongly_typed
 from rewriter.measure.channel import Channel, serve
 from rewriter.measure.process import ENGINES
 
@@ -41,7 +42,9 @@ class _Parser:
     def __init__(self, engine: str) -> None:
         self._trt: Any = importlib.import_module(ENGINES[engine])
         self._is_rtx = engine == "tensorrt-rtx"
-        self._major = int(self._trt.__version__.split(".")[0])
+        major, minor = map(int, self._trt.__version__.split(".")[:2])
+        self._major, self.release = major, (major, minor)
+        self._strongly_typed = is_strongly_typed(engine, major)
         self._logger = self._trt.Logger(self._trt.Logger.ERROR)
         self._builder = self._trt.Builder(self._logger)
         self._trt.init_libnvinfer_plugins(self._logger, "")
@@ -60,7 +63,7 @@ class _Parser:
 
     def _network(self) -> Any:
         flags = self._trt.NetworkDefinitionCreationFlag
-        if self._is_rtx or self._major >= 11:
+        if self._strongly_typed:
             return self._builder.create_network(1 << int(flags.STRONGLY_TYPED))
         return self._builder.create_network(1 << int(flags.EXPLICIT_BATCH) if self._major < 10 else 0)
 
@@ -85,7 +88,7 @@ class _Parser:
 
 def main(channel: Channel) -> None:
     parser = _Parser(sys.argv[1])
-    channel.send("ready")
+    channel.send("ready", parser.release)
     while True:
         path, plugins = channel.receive()[1]
         parser.load_plugins(plugins)

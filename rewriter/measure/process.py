@@ -10,10 +10,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from rewriter.errors import without_folders
 
 ENGINES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}  # with their modules, in order of preference
 LOG = "worker.log"
@@ -36,6 +38,11 @@ def cache_folder() -> Path:
     """Where measurements are kept between runs."""
     home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
     return Path(home, "trt-rewriter").absolute()
+
+
+def for_a_worker(libraries: Iterable[str]) -> tuple[str, ...]:
+    """A worker has a folder of its own, so it needs full paths. A bare name is left to the system's search path."""
+    return tuple(str(Path(name).absolute()) if os.path.exists(name) else name for name in libraries)
 
 
 def _environment(engine: str, folder: str) -> dict[str, str]:
@@ -100,7 +107,7 @@ class Worker:
         finally:
             deadline.cancel()
         if kind == "fatal":
-            raise WorkerLostError(value)
+            raise WorkerLostError(without_folders(value))
         return kind, value
 
     def _last_words(self) -> str:
@@ -111,7 +118,7 @@ class Worker:
         lines: list[str] = []
         with suppress(OSError):
             lines = self._log.read_text(errors="replace").strip().splitlines()
-        return ": ".join([f"TensorRT's process ended ({cause})", *(line[:300] for line in lines[-1:])])
+        return ": ".join([f"TensorRT's process ended ({cause})", *(without_folders(line)[:300] for line in lines[-1:])])
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 import statistics
 import subprocess
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from onnx import TensorProto, helper
 
-from rewriter.errors import InputError, MeasureError, RewriterError, brief
+from rewriter.errors import MeasureError, RewriterError, brief
 from rewriter.graph.inputs import real_inputs
 from rewriter.graph.load import load
 from rewriter.graph.save import save, to_proto
@@ -24,6 +23,7 @@ from rewriter.measure.feeds import matching
 from rewriter.measure.jobs import Job, LayerTime, Timing
 from rewriter.measure.progress import counting
 from rewriter.measure.timing_cache import CacheFile
+from rewriter.measure.trtexec_command import Command
 
 _SECONDS = 3600  # for one command; a build on a small board is slow
 _CACHE = "timing.cache"
@@ -32,17 +32,6 @@ _ONCE = ("--warmUp=0", "--duration=0", "--iterations=1")
 _TIMED = ("--warmUp=200", "--duration=0", "--iterations=50")
 _PLAIN = "trtexec could not run an engine as a CUDA graph, so its time includes launch overhead"
 _NO_GRAPH = re.compile(r"CUDA graph capture.*failed|cannot be captured", re.IGNORECASE)
-
-
-def split_command(command: Sequence[str]) -> list[str]:
-    """A command as a list of arguments. A string is split as a shell would split it, but no shell sees it."""
-    try:
-        arguments = shlex.split(command) if isinstance(command, str) else list(command)
-    except ValueError as error:
-        raise InputError(f"cannot split the trtexec command: {error}") from error
-    if not arguments or not all(isinstance(each, str) and "\0" not in each for each in arguments) or not arguments[0]:
-        raise InputError('the trtexec command must name a program, as in --trtexec "/usr/src/tensorrt/bin/trtexec"')
-    return arguments
 
 
 def _pairs(flag: str, values: Mapping[str, object]) -> list[str]:
@@ -62,6 +51,7 @@ class _Subject:
     layers: tuple[LayerTime, ...] = ()
     notes: dict[str, None] = field(default_factory=dict)
     error: str | None = None
+    is_halved: bool = False
 
     def shapes(self, flag: str, shapes: Mapping[str, Shape]) -> list[str]:
         """trtexec refuses shapes for a static model."""
@@ -77,7 +67,9 @@ class _Subject:
     def timing(self) -> Timing:
         if self.error is not None:
             return Timing(error=self.error)
-        return Timing(tuple(map(tuple, self.samples)), layers=self.layers, notes=tuple(self.notes))
+        return Timing(
+            tuple(map(tuple, self.samples)), layers=self.layers, notes=tuple(self.notes), is_halved=self.is_halved
+        )
 
 
 class TrtexecBackend:
@@ -86,22 +78,25 @@ class TrtexecBackend:
     workers = 1
 
     def __init__(self, command: Sequence[str]) -> None:
-        self._command, self._lock = split_command(command), threading.Lock()
+        self._command, self._lock = Command(command), threading.Lock()
         log = self._probe()
         tag = re.search(r"\[TensorRT(.RTX)? v(\d{4,6})\]", log)
         if tag is None:
-            raise MeasureError(f"{self._command[0]} printed no TensorRT version; is it trtexec, version 8 or later?")
+            raise MeasureError(
+                f"{self._command.program} printed no TensorRT version; is it trtexec, version 8 or later?"
+            )
         major, minor = divmod(int(tag[2]) // 100, 10 if len(tag[2]) == 4 else 100)
-        self._major, self._strongly_typed = major, bool(tag[1]) or major >= 11
+        self._major, is_rtx = major, bool(tag[1])
+        self._strongly_typed = is_rtx or major >= 11 or self._command.has("--stronglyTyped")
         gpu = re.search(r"Selected Device: *(.*\S)", log)
+        on_a_dla = [word for word in self._command.words if word.startswith("--") and "DLA" in word]
         self.identity = {
             "gpu": gpu[1] if gpu else "unknown",
             "engine": "trtexec",
-            "version": " ".join([f"{major}.{minor}.{int(tag[2]) % 100}", *(a for a in self._command if "DLA" in a)]),
+            "version": " ".join([f"{major}.{minor}.{int(tag[2]) % 100}", *on_a_dla]),
             "driver": "unknown",
         }
-        has_own_cache = any(each.startswith(("--timingCacheFile", "--noBuilderCache")) for each in self._command)
-        is_rtx = bool(tag[1])
+        has_own_cache = self._command.has("--timingCacheFile", "--noBuilderCache")
         self._cache = None if is_rtx or has_own_cache else CacheFile(self.identity["gpu"], self.identity["version"])
 
     def __enter__(self) -> TrtexecBackend:
@@ -126,14 +121,14 @@ class TrtexecBackend:
     def _call(self, *arguments: str) -> str:
         try:
             done = subprocess.run(
-                [*self._command, *arguments],
+                self._command.followed_by(arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 timeout=_SECONDS,
             )
         except OSError as error:
-            raise MeasureError(f"cannot run {self._command[0]}: {error.strerror}") from error
+            raise MeasureError(f"cannot run {self._command.program}: {error.strerror}") from error
         except subprocess.TimeoutExpired as error:
             raise MeasureError(f"trtexec did not finish within {_SECONDS} seconds") from error
         log = done.stdout.decode(errors="replace")
@@ -156,7 +151,7 @@ class TrtexecBackend:
         elif job.precision == "fp16":
             from rewriter.convert.fp16 import to_fp16
 
-            model = load(to_fp16(to_proto(model)))
+            model, subject.is_halved = load(to_fp16(to_proto(model))), True
         if self._cache:
             flags.append(f"--timingCacheFile={subject.folder.with_name(_CACHE)}")
         subject.inputs = real_inputs(model)
@@ -218,6 +213,7 @@ class TrtexecBackend:
 
     def run(self, job: Job) -> list[Timing]:
         """Builds each engine once, then alternates between them. A sample is the median of one run of trtexec."""
+        self._command.require_room_for(job.plugins)
         given: Sequence[Mapping[str, Array]] = []
         if job.inputs is not None:
             from rewriter.graph.feeds import read_inputs

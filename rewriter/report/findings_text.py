@@ -37,7 +37,7 @@ def _placements(result: Record) -> list[str]:
 def _estimates(result: Record) -> list[str]:
     lines, speedup = [], outcome.estimated_speedup(result["estimate"])
     if speedup is not None and any(finding["fixable"] for finding in result["findings"]):
-        setting = f"{result['target']}, {result['precision']}"
+        setting = result["target"] + (outcome.once_converted(result) or f", {result['precision']}")
         lines.append(f"estimated speedup after optimize for {setting}: {speedup:.2f}x (cost model, not measured)")
     needs_the_user = any(each["severity"] == "error" and not each["fixable"] for each in result["findings"])
     if not needs_the_user and (slowest := outcome.slowest_line(result["estimate"])):
@@ -45,11 +45,16 @@ def _estimates(result: Record) -> list[str]:
     return lines
 
 
+def _is_settled(finding: Record) -> bool:
+    """Whether it is a DLA's note that a rewrite elsewhere removes."""
+    return bool(finding["severity"] == "note" and finding["fixable"] and finding["code"].startswith("dla-"))
+
+
 def as_text(result: Record, verbose: bool = False) -> str:
     """The verdict, the outlook and the next commands come first, and then the findings."""
     outlook = [*_placements(result), *_estimates(result), *advice_lines(result["next"])]
     lines = [f"{result['model']}: {_verdict(result)}", *(f"  {line}" for line in outlook)]
-    shown = [each for each in result["findings"] if verbose or each["severity"] == "error" or not each["fixable"]]
+    shown = [each for each in result["findings"] if verbose or not _is_settled(each)]
     lines += finding_lines(shown, verbose, f"{result['model']}: ")
     if mended := len(result["findings"]) - len(shown):
         lines.append(f"{result['model']}: note: the rewrites also settle {counted(mended, 'note')}; -v lists them")

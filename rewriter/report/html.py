@@ -38,11 +38,15 @@ def _effect_cards(report: Record) -> list[Markup]:
         ]
     if speedup := outcome.measured_speedup(report):
         times = " to ".join(map(html_bench.duration, report["benchmark"]["runs"][0]["median_us"]))
-        return [_card(f"{speedup['value']:.2f}x", f"measured: {times}", _tone(speedup))]
+        return [_card(f"{speedup['value']:.2f}x", f"measured{outcome.once_converted(report)}: {times}", _tone(speedup))]
     estimate = outcome.estimated_speedup(report["estimate"])
     if estimate is None or report["tuning"] or not report["rewrites"]:
         return []
-    return [_card(f"\N{ALMOST EQUAL TO} {estimate:.2f}x", "estimated speedup; not measured")]
+    return [
+        _card(
+            f"\N{ALMOST EQUAL TO} {estimate:.2f}x", f"estimated speedup{outcome.once_converted(report)}; not measured"
+        )
+    ]
 
 
 def _cards(report: Record) -> Markup:
@@ -58,9 +62,11 @@ def _cards(report: Record) -> Markup:
 
 def _changes(report: Record) -> Markup:
     items = [tag("li", tag("b", name), " ", what) for name, what in outcome.changes(report)]
-    lines = [outcome.written_line(report), f"tuning: {report['tuning']['message']}" if report["tuning"] else ""]
+    tuning = f"tuning: {report['tuning']['message']}" if report["tuning"] else ""
+    lines = [outcome.written_line(report), outcome.unused_line(report), tuning]
+    warnings = [tag("p", tag("b", line)) for line in outcome.warning_lines(report)]
     listed = tag("ul", *items) if items else tag("p", f"{outcome.headline(report)}.")
-    return section("What changed", listed, *(tag("p.muted", line) for line in lines if line))
+    return section("What changed", listed, *warnings, *(tag("p.muted", line) for line in lines if line))
 
 
 def _finding(finding: Record) -> Markup:

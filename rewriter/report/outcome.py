@@ -17,6 +17,12 @@ _OPEN = {
     "loses-at-a-shape": "would be faster at the first shapes, but slower at others",
     "dla-subgraph-limit": "would need more DLA subgraphs than the limit",
 }
+INT8_LOST, RUNS_IN_FP32 = "int8-lost", "runs-in-fp32"
+_WARNINGS = {
+    INT8_LOST: "INT8 is gone from layers that had it; see what is left",
+    RUNS_IN_FP32: "The file is FP32, and this TensorRT will run it in FP32; --to-fp16 converts it",
+}
+_MUCH_LARGER, _MANY_BYTES = 1.2, 100_000  # a growth is named if it reaches both
 _LOSSY = ("--to-fp16", "--calibration-cache")
 _LEAST_SHARE = 0.05  # of the time, for a kind of work to be named
 _KINDS = 3  # of operators, that are named for one reason
@@ -39,6 +45,23 @@ def blocked_line(report: Record) -> str:
     if any(code == "parser" or code.startswith("build-") for code in errors):
         return "TensorRT cannot build the result as it is; see what is left"
     return ""
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e6:.2g} MB"
+
+
+def growth_line(report: Record) -> str:
+    before, after = report["bytes"]
+    if after < max(before * _MUCH_LARGER, before + _MANY_BYTES):
+        return ""
+    return f"the model grows from {_megabytes(before)} to {_megabytes(after)}"
+
+
+def warning_lines(report: Record) -> list[str]:
+    """What a user would not expect of the result."""
+    lines = [*(_WARNINGS.get(finding["code"], "") for finding in report["findings"]), growth_line(report)]
+    return [line for line in lines if line]
 
 
 def changes(report: Record) -> list[tuple[str, str]]:
@@ -64,16 +87,22 @@ def estimated_speedup(estimate: Record | None) -> float | None:
     return before / after if before and after else None
 
 
+def once_converted(result: Record) -> str:
+    """The times of an FP32 file for a strongly typed engine are those after its conversion."""
+    return " once it is converted to FP16" if result["precision"] == "fp32" else ""
+
+
 def speed_line(report: Record) -> str:
     """A measurement if there is one, and else the estimate; empty if there is neither."""
     if speedup := measured_speedup(report):
-        return f"measured speedup: {speedup['value']:.2f}x"
+        return f"measured speedup{once_converted(report)}: {speedup['value']:.2f}x"
     if report["tuning"]:
         return f"tuning: {report['tuning']['message']}"
     ratio = estimated_speedup(report["estimate"])
     if ratio is None or not report["rewrites"]:
         return ""
-    return f"estimated speedup of the whole model: {ratio:.2f}x (from the cost model, not measured)"
+    what = f"the whole model{once_converted(report)}"
+    return f"estimated speedup of {what}: {ratio:.2f}x (from the cost model, not measured)"
 
 
 def slowest_line(estimate: Record | None) -> str:
@@ -196,3 +225,8 @@ def written_line(report: Record) -> str:
         return f"wrote {written['model']}"
     needed = counted(len(data), "data file") if data[1:] else data[0]
     return f"wrote {written['model']}, which needs {needed} beside it"
+
+
+def unused_line(report: Record) -> str:
+    names = report["unused_data"]
+    return f"safe to delete, as no model in the folder uses it any more: {', '.join(names)}" if names else ""

@@ -45,7 +45,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Finding:
-    """`severity` is "error" or "note". `fixable` says that `optimize`, with the same settings, removes it.
+    """`severity` is "error" or "note". `fixable` says that `optimize` with the same settings removes it, also in place.
 
     A DLA rule has a `source`, and a `basis`: "documented" or "inferred".
     """

@@ -35,10 +35,12 @@ class Facts:
     layers: dict[str, dict[str, str]] = field(default_factory=dict)  # the input's convolutions by id
     findings: list[Finding] = field(default_factory=list)  # what is still wrong with the result
     counts: dict[str, list[int]] = field(default_factory=dict)  # before and after
+    sizes: list[int] = field(default_factory=list)  # in bytes, before and after
     conversions: dict[str, str] = field(default_factory=dict)  # what each flag changed
     steps: list[Step] = field(default_factory=list)
     evidence: list[list[str]] = field(default_factory=list)  # for each step
     written: dict[str, Any] | None = None  # the output and its data files
+    unused_data: list[str] = field(default_factory=list)  # the files beside it that are safe to delete
     advice: list[Advice] = field(default_factory=list)
     sections: dict[str, Any] = field(default_factory=dict)  # by the keys in _SECTIONS
 
@@ -49,6 +51,11 @@ class Report:
 
     remarks: list[Remark]
     _facts: Facts
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is still wrong with the result. With an error among them, the command's status is 1."""
+        return list(self._facts.findings)
 
     def to_dict(self) -> dict[str, Any]:
         by_layer: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -66,8 +73,10 @@ class Report:
             "notes": facts.notes,
             "findings": [asdict(finding) for finding in facts.findings],
             "written": facts.written,
+            "unused_data": facts.unused_data,
             "next": [asdict(advice) for advice in facts.advice],
             "counts": facts.counts,
+            "bytes": facts.sizes,
             "rewrites": [{**step.to_dict(), "evidence": e} for step, e in zip(facts.steps, evidence, strict=True)],
             "conversions": facts.conversions,
             "remarks": [remark.to_dict() for remark in self.remarks],

@@ -43,8 +43,8 @@ def _outcome(report: Record) -> str:
     width = max((len(name) for name, _ in changes), default=0)
     lines = [f"{outcome.headline(report)}{':' if changes else '.'}"]
     lines += [f"  {name:{width}}  {what}" for name, what in changes]
-    lines += [outcome.blocked_line(report), *outcome.effect_lines(report)]
-    lines += [outcome.verification_line(report), outcome.written_line(report)]
+    lines += [outcome.blocked_line(report), *outcome.warning_lines(report), *outcome.effect_lines(report)]
+    lines += [outcome.verification_line(report), outcome.written_line(report), outcome.unused_line(report)]
     return "\n".join(plain(line) for line in lines if line)
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
-from rewriter.config.choices import PRECISIONS, TARGETS
-from rewriter.errors import InputError, unknown
+from rewriter.config.choices import PRECISIONS, TARGETS, release
+from rewriter.errors import unknown
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge
 from rewriter.targets.dla.hardware import hardware
@@ -18,10 +17,8 @@ def _release(engine: str, text: str | None) -> tuple[int, int] | None:
     """The classic release that builds for a GPU, if it is given. TensorRT for RTX counts its releases otherwise."""
     if text is None or engine != "tensorrt":
         return None
-    match = isinstance(text, str) and re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(\.[0-9]+)*", text.strip())
-    if not match:
-        raise InputError(f"cannot read the TensorRT version {text!r}: write it as text, like '10.3'")
-    return int(match[1]), int(match[2])
+    major, minor, *_ = (*release(text), 0)
+    return major, minor
 
 
 def judge_for(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewriter.errors import InputError
-from rewriter.files import PathLike, read_text
+from rewriter.files import PathLike, is_linked, read_text, write_text
 from rewriter.measure.process import cache_folder
 
 _HEADER = json.dumps({"format": "trt-rewriter-tuning-cache", "version": 1})
@@ -42,6 +42,8 @@ class Cache:
             with suppress(ValueError, TypeError):  # a line that an interruption cut short
                 key, before, after, low = json.loads(line)
                 self._trials[key] = Trial(float(before), float(after), float(low))
+        if is_linked(self._path):  # what is appended must not reach the file's other names
+            write_text(self._path, "\n".join(lines))
         self._append("" if lines else _HEADER)
 
     def key(self, before: str, after: str) -> str:

@@ -53,7 +53,7 @@ def test_the_flag_is_named_just_when_it_would_unlock_a_rewrite():
     [hint] = [each for each in rewriter.check(model, **settings).findings if each.code == "constant-weights"]
     assert hint.severity == "note" and "--constant-weights" in hint.fix
     assert not rewriter.optimize(model, verify=False, **settings).changed
-    assert not rewriter.check(_listed("y = Relu(x)"), **settings).findings
+    assert not rewriter.check(_listed("y = Relu(x)"), ignore=["runs-in-fp32"], **settings).findings
 
     result = rewriter.optimize(model, constant_weights=True, verify=False, **settings)
     assert result.report.to_dict()["rewrites"]

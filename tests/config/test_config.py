@@ -60,7 +60,7 @@ def test_the_nearest_file_with_our_table_counts():
     Path("a/b").mkdir(parents=True)
     Path("a/b/pyproject.toml").write_text("not even TOML")
     Path("a/pyproject.toml").write_text('[tool.trt-rewriter]\ninputs = "data.npz"')
-    assert project_settings("a/b/m.onnx") == {"inputs": str(Path.cwd() / "a/data.npz")}
+    assert project_settings("a/b/m.onnx") == {"inputs": str(Path("a/data.npz"))}
 
 
 def test_optimize_reads_the_settings():

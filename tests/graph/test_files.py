@@ -59,13 +59,6 @@ def test_odd_paths(tmp_path, capsys, external, name):
     assert is_rewritten(folder / name, ragged()) and "entrée 1.onnx" in (folder / "r é.html").read_text("utf-8")
 
 
-def test_a_link_is_written_through(tmp_path):
-    real, link = write(ragged(), tmp_path / "real.onnx"), tmp_path / "link.onnx"
-    link.symlink_to(real)
-    rewriter.optimize(link, **FORCED).save(link)
-    assert link.is_symlink() and is_rewritten(real, ragged())
-
-
 def test_superseded_data_goes_unless_another_model_uses_it(tmp_path):
     out = tmp_path / "out" / "out.onnx"
     out.parent.mkdir()

@@ -17,6 +17,7 @@ from rewriter.measure.bench import bench, from_exports
 from rewriter.measure.exports import read_layer_info, read_profile, read_times
 from rewriter.measure.jobs import Job
 from rewriter.measure.timing_cache import CacheFile
+from rewriter.measure.trtexec_command import Command
 from rewriter.report.timing import render
 
 PROFILE = """[
@@ -200,3 +201,43 @@ def test_version_11_gets_no_precision_flag_and_one_failure_spares_the_rest(trtex
 def test_a_bad_command(command, error, cause):
     with pytest.raises(error, match=cause):
         open_backend(command)
+
+
+def names(call):
+    return [argument.partition("=")[0] for argument in call]
+
+
+def test_each_flag_that_we_pass_yields_to_the_users_or_is_refused_by_name(trtexec, tmp_path):
+    np.savez(tmp_path / "in.npz", x=np.ones((1, 8), np.float32))
+    options = {"shapes": "x:1x8", "profile": True, "plugins": ["p.so"], "inputs": tmp_path / "in.npz"}
+    bench(model("Relu"), trtexec=trtexec("100300"), **options)
+    ours, yielding = {name for call in calls(tmp_path) for name in names(call)}, []
+    for name in sorted(ours):
+        try:
+            Command(["trtexec", f"{name}=7"]).require_room_for(["p.so"])
+            yielding.append(f"{name}={tmp_path / '7'}")
+        except InputError as error:
+            assert name in str(error)
+    assert {"--duration", "--warmUp", "--iterations", "--fp16"} <= set(names(yielding)) < ours
+    (tmp_path / "calls").unlink()
+    bench(model("Relu"), trtexec=[*trtexec("100300"), *yielding], **options)
+    assert all(set(yielding) <= set(call) and len(set(names(call))) == len(call) for call in calls(tmp_path))
+
+
+def test_a_flag_inside_a_remote_command_counts_too():
+    command = Command(["remote", "trtexec --duration=1 --noCudaGraph"])
+    assert command.followed_by(["--duration=0", "--useCudaGraph", "--warmUp=0"])[2:] == ["--warmUp=0"]
+
+
+@pytest.mark.parametrize(
+    ("command", "precision", "is_converted"),
+    [
+        (["110100"], None, True),
+        (["100300", "--stronglyTyped"], None, True),
+        (["110100"], "tf32", False),
+        (["100300"], None, False),
+    ],
+)
+def test_a_conversion_for_the_timing_is_told(trtexec, command, precision, is_converted):
+    result = bench(model("Relu"), shapes="x:1x8", precision=precision, trtexec=[*trtexec(command[0]), *command[1:]])
+    assert any("after a conversion to FP16" in note for note in result.notes) == is_converted

@@ -146,7 +146,7 @@ def test_what_blocks_the_build_comes_first(capsys):
     path = write(net.model(net.op("Det", net.input(4, 3, 3))), "m.onnx")
     status, printed, _ = command(capsys, "optimize", path, "-o", "o.onnx")
     lines = printed.splitlines()
-    assert status == 0 and "cannot build" in lines[1] and "Det" in lines[lines.index("What is left:") + 1]
+    assert status == 1 and "cannot build" in lines[1] and "Det" in lines[lines.index("What is left:") + 1]
     assert not suggested(printed) and not rewriter.check(path)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rewriter.config.choices import release
 from rewriter.errors import InputError, unknown
 
 # The sources are those of the rules that use each limit.
@@ -80,15 +80,13 @@ def _show(version: Version) -> str:
 
 def _version(name: str, text: str | None) -> Version:
     default, ranges = _RELEASES[name]
-    text = default if text is None else text
-    match = isinstance(text, str) and re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(\.[0-9]+)?(\.[0-9]+)*", text.strip())
-    if not match:
-        raise InputError(f"cannot read the TensorRT version {text!r}: write it as text, like '{default}'")
-    version = int(match[1]), int(match[2])
+    major, *rest = release(default if text is None else text)
+    earliest = next((first[1] for first, _ in ranges if first[0] == major), 0)  # for a bare major version
+    version = major, rest[0] if rest else earliest
     if not any(first <= version <= last for first, last in ranges):
         known = ", ".join(_show(a) if a == b else f"{_show(a)} to {_show(b)}" for a, b in ranges)
         raise InputError(f"TensorRT {_show(version)} is not known to support {name}; these releases do: {known}")
-    if version == (11, 4) and match[3] == ".0":
+    if version == (11, 4) and rest[1:2] == [0]:
         raise InputError(f"TensorRT 11.4.0 does not support {name}; 11.4.1 does")
     return version
 

@@ -1,0 +1,64 @@
+"""The precision that a model's own types give it: whether it computes in FP32, and whether a change costs it INT8."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from onnx import TensorProto
+
+from rewriter.graph.change import Change
+from rewriter.graph.model import Model
+from rewriter.graph.node import Node
+from rewriter.graph.operators import QUANTIZERS, RESHAPES, WEIGHTED
+from rewriter.graph.view import View
+
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_BYTES = (TensorProto.INT8, TensorProto.UINT8)
+# Operators that hand on the values of their first input.
+_MOVES = RESHAPES | {"DepthToSpace", "Gather", "Identity", "Pad", "Slice", "SpaceToDepth", "Split", "Transpose"}
+# The inputs that a layer multiplies.
+_FACTORS = {
+    **dict.fromkeys((*WEIGHTED, "ConvInteger", "MatMulInteger"), (0, 1)),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (0, 3)),
+}
+
+
+def computes_in_fp32(model: Model) -> bool:
+    """Whether its convolutions and products are in FP32, and none in half precision. Without any, all nodes count."""
+    nodes = [(scope, node) for scope in model.scopes() for node in scope.members if node.op not in ("Cast", "Constant")]
+    layers = [(scope, node) for scope, node in nodes if node.op in WEIGHTED] or nodes
+    types = {scope.info(name).dtype for scope, node in layers for name in (*node.inputs, *node.outputs) if name}
+    return TensorProto.FLOAT in types and types.isdisjoint(_HALVES)
+
+
+def _is_int8(view: View, name: str) -> bool:
+    """Whether a tensor holds 8-bit integers, or only moves or dequantizes them."""
+    while (node := view.definition(name)) and node.op in _MOVES:
+        name = node.input(0)
+    if node and node.op == "DequantizeLinear":
+        name = node.input(2) or node.input(0)
+    return view.info(name).dtype in _BYTES
+
+
+def _operands(view: View, node: Node) -> list[str]:
+    if node.op in _FACTORS:
+        return [node.input(index) for index in _FACTORS[node.op]]
+    if node.op in _MOVES or node.op in QUANTIZERS:
+        return []
+    return [name for name in node.inputs if name and not view.is_constant(name)]
+
+
+def _reads(view: View, nodes: Iterable[Node], results: Iterable[str]) -> Counter[bool]:
+    """How many of the nodes' operands and of the results are INT8, and how many are not."""
+    names = [*results, *(name for node in nodes for name in _operands(view, node))]
+    return Counter(_is_int8(view, name) for name in names)
+
+
+def drops_int8(change: Change) -> bool:
+    """Whether it trades INT8 values for others. To merge, split or move quantized layers does not."""
+    before = _reads(change.scope, change.removed, change.replaced)
+    if not before[True]:
+        return False
+    after = _reads(change, change.added, change.replaced)
+    return after[True] < before[True] and after[False] > before[False]
