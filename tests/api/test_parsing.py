@@ -8,6 +8,7 @@ from onnx_text import parsed
 
 import rewriter
 from rewriter.api import parsing
+from rewriter.engine import soundness
 from rewriter.errors import MeasureError, PassError
 from rewriter.measure import network
 from rewriter.pass_api import Candidate, Pass
@@ -67,15 +68,21 @@ class AbsPlugin(Pass):
                 yield Candidate([node], build, "use the plugin")
 
 
+@pytest.fixture
+def unknown_rules(monkeypatch):
+    """Leaves it to the parser to find out what the engine would know and refuse."""
+    monkeypatch.setattr(soundness, "of_node", lambda *given: [])
+
+
 @pytest.mark.parametrize("verify", [True, False])
-def test_an_unparsable_result_is_not_written_and_its_rewrite_is_named(verify, tmp_path):
+def test_an_unparsable_result_is_not_written_and_its_rewrite_is_named(verify, tmp_path, unknown_rules):
     passes, output = [CopyRelus(), CompressAll(), AbsPlugin()], tmp_path / "out.onnx"
     with pytest.raises(PassError, match=r"not after compress-all at 'c'.*Compress.*--skip compress-all"):
         rewriter.optimize(_chain(), passes=passes, force=True, verify=verify, output=output)
     assert not output.exists()
 
 
-def test_a_fix_leaves_the_file_as_it_was(tmp_path):
+def test_a_fix_leaves_the_file_as_it_was(tmp_path, unknown_rules):
     class Needed(CompressAll):
         traits = rewriter.pass_api.Traits(required=True)
 
