@@ -9,7 +9,7 @@ from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.tensors import Shape
-from rewriter.targets.gpu.classic_kernels import layer_us
+from rewriter.targets.gpu.classic_kernels import SLOWDOWN, layer_us, slow_layer_us
 from rewriter.targets.gpu.classic_layout import POINTWISE, Layouts
 from rewriter.targets.gpu.costs import (
     BYTES,
@@ -40,11 +40,14 @@ _FARTHEST = 24  # steps after a change, through nodes that take on its layout
 
 
 class Classic:
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, is_slow: bool = False) -> None:
+        """`is_slow` stands for a small GPU in place of the measured one."""
         self._precision = precision
+        self._layer_us = slow_layer_us if is_slow else layer_us
+        self._scale = BYTES[precision] / BYTES["fp16"] * (SLOWDOWN if is_slow else 1)
 
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
-        layouts, scale = Layouts(side), BYTES[self._precision] / BYTES["fp16"]
+        layouts, scale = Layouts(side), self._scale
         costs: Costs = {}
         reformatted: set[str] = set()
         for node in nodes:
@@ -56,7 +59,7 @@ class Classic:
             if not is_layer:
                 work, time = _kernel(layouts, node, scale)
             elif layer := layer_of(side, node):
-                work, time = Work.LAYERS, layer_us(layer, self._precision)
+                work, time = Work.LAYERS, self._layer_us(layer, self._precision)
             elif is_unknown_layer(side, node):
                 return None
             else:

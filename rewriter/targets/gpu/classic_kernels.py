@@ -12,6 +12,8 @@ from rewriter.graph.geometry import Convolution
 from rewriter.targets.gpu.costs import BYTES, Layer, round_up
 
 _LAUNCH_US = 4.5  # what the smallest layer takes
+SLOWDOWN = 20  # of arithmetic and traffic on a small GPU
+_CLOCK_SLOWDOWN = 3  # of waiting for one sum there, which more units would not shorten
 _OUTPUT_TILE = 64
 _LONGEST_PACKED_DEPTHWISE = _LONGEST_FIRST_LAYER = 7  # taps along one axis
 
@@ -94,3 +96,11 @@ def combined_us(work: tuple[float, float, float, float], rates: Rates) -> float:
 
 def layer_us(layer: Layer, precision: str) -> float:
     return combined_us(work_of(layer, precision), RATES[kernel_class(layer.conv)])
+
+
+def slow_layer_us(layer: Layer, precision: str) -> float:
+    """On a small GPU, where a launch takes as long as on the measured one, and the busiest unit sets the rest."""
+    gathered, products, elements, depth = work_of(layer, precision)
+    rates = RATES[kernel_class(layer.conv)]
+    busy = max(gathered * rates.gather, products * rates.multiply, elements * rates.traffic)
+    return _LAUNCH_US + max(busy * SLOWDOWN, depth * rates.step * _CLOCK_SLOWDOWN)

@@ -61,10 +61,14 @@ class Layer:
         return math.prod(self.result) // self.conv.outputs
 
     @property
+    def weights(self) -> int:
+        conv = self.conv
+        return conv.taps * conv.inputs * conv.outputs // conv.groups
+
+    @property
     def elements(self) -> int:
         """All that it reads and writes."""
-        conv = self.conv
-        return math.prod(self.data) + math.prod(self.result) + conv.taps * conv.inputs * conv.outputs // conv.groups
+        return math.prod(self.data) + math.prod(self.result) + self.weights
 
 
 def layer_of(side: Side, node: Node) -> Layer | None:

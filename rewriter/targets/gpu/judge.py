@@ -14,6 +14,7 @@ from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.gpu.classic import Classic
 from rewriter.targets.gpu.costs import NOTHING_US, Costs, Engine, Work, differing
 from rewriter.targets.gpu.rtx import Rtx
+from rewriter.targets.gpu.slow_card import doubt_on_a_slow_card
 
 _MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
 _WORTH_TUNING_US = 2.0  # an estimated gain that is too unsure to take is named if it is at least this large
@@ -44,14 +45,23 @@ class GpuJudge(Judge):
             return self._by_traits(change)
         context = self._engine.affected(change)
         verdict = replace(self._estimated(change, context), context=tuple(context))
-        if not verdict.pays or change.is_sketch:
+        if not verdict.pays:
             return verdict
-        others = [self._estimated(resampled, context) for resampled in at_other_shapes(change)]
+        doubts, others = [self._doubt(change, context)], []
+        for resampled in () if change.is_sketch else at_other_shapes(change):
+            doubts.append(self._doubt(resampled, context))
+            others.append(self._estimated(resampled, context))
         for number, other in enumerate(others, 2):
             if other.gain_us < 0:
                 message = f"it loses at the shapes of set {number}: {other.message}"
                 return replace(verdict, pays=False, code="loses-at-a-shape", message=message)
-        return verdict
+        doubt = next(filter(None, doubts), None)
+        return _worth_tuning(verdict, f"{verdict.message}, but {doubt}") if doubt else verdict
+
+    def _doubt(self, change: Change, context: list[Node]) -> str | None:
+        """Classic TensorRT is also that of a Jetson."""
+        is_classic = isinstance(self._engine, Classic)
+        return doubt_on_a_slow_card(change, context, self.target.precision) if is_classic else None
 
     def _estimated(self, change: Change, context: list[Node]) -> Verdict:
         before = self._costs_now(change.scope, [*change.removed, *context])
@@ -108,4 +118,6 @@ class GpuJudge(Judge):
 
 
 def _worth_tuning(verdict: Verdict, doubt: str) -> Verdict:
-    return replace(verdict, code="worth-tuning", message=f"{doubt}; --tune tells whether it is faster on your engine")
+    return replace(
+        verdict, pays=False, code="worth-tuning", message=f"{doubt}; --tune tells whether it is faster on your engine"
+    )
