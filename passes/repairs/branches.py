@@ -8,7 +8,7 @@ from functools import partial
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Target
 
 from ..common.readers import is_read
-from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED
+from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED, is_older
 
 _BRANCHES = ("then_branch", "else_branch")
 _SHAPES_MAY_DIFFER = (10, 11)
@@ -38,8 +38,10 @@ def _is_refused(graph: Graph, node: Node, target: Target) -> bool:
     if target.name == "tensorrt-rtx":
         return False
     first, second = (graph.subgraph(node, name) for name in _BRANCHES)
-    needs_one_shape = target.tensorrt_version is None or target.tensorrt_version < _SHAPES_MAY_DIFFER
+    needs_one_shape = is_older(target, _SHAPES_MAY_DIFFER)
     for one, other in zip(map(first.info, first.outputs), map(second.info, second.outputs), strict=False):
+        if one.rank is None or other.rank is None:
+            continue
         if one.rank != other.rank or (needs_one_shape and one.static != other.static):
             return True
     return False

@@ -5,12 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Target, operators, value_of
+from rewriter.pass_api import (
+    Array,
+    Candidate,
+    Context,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Target,
+    Traits,
+    operators,
+    value_of,
+)
 
 from .releases import FIRST, REQUIRED, is_older
 
@@ -24,6 +38,7 @@ _INTEGERS: dict[int, Any] = {
 _UINT8_MIDDLE = 128
 _ASYMMETRIC_ON_A_DLA = (10, 11)
 _OPTIONAL_ZERO_POINT = (9, 0)
+_ACCEPTED = "accepted"  # the kind for a UINT8 pair on float weights, in a model that parses
 _ADVICE = "for INT8 speed, quantize symmetrically (in ONNX Runtime, with ActivationSymmetric and QInt8)"
 
 
@@ -87,9 +102,12 @@ class DequantizeConstants(Pass):
     summary = "Store an INT32 bias, or other weights whose quantization TensorRT refuses, as floats"
     order = FIRST
     traits = REQUIRED
+    traits_by_kind = MappingProxyType({_ACCEPTED: Traits(proven_on=(), doubt="the parser takes the original")})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for after in _dequantizers(graph):
+        found = _dequantizers(graph)
+        is_refused = any(each.is_refused for each in found)
+        for after in found:
             node = after.node
             before = _Quantizer.of(graph, graph.producer(node.input(0)), "QuantizeLinear")
             if after.is_plain_int8 or not graph.is_constant((before or after).node.input(0)):
@@ -103,7 +121,8 @@ class DequantizeConstants(Pass):
                 yield Candidate([node], partial(_build_floats, before, after), "store the INT32 bias as floats")
             else:
                 summary = f"store the {name} weights as floats, so their layer does not run in INT8; {_ADVICE}"
-                yield Candidate([node], partial(_build_floats, before, after), summary)
+                kind = "" if is_refused or before is None else _ACCEPTED
+                yield Candidate([node], partial(_build_floats, before, after), summary, kind=kind)
 
 
 def _build_floats(before: _Quantizer | None, after: _Quantizer, edit: Edit) -> None:

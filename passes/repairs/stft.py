@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from onnx import TensorProto
 
 from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, value_of
 
@@ -31,11 +32,18 @@ class StftToConv(Pass):
             except Refused as refusal:
                 yield Refusal(node, refusal.code, str(refusal))
                 continue
-            is_refused = parts == 2 or is_older(context.target, _REAL_SIGNALS_PARSE)
+            is_refused = parts == 2 or is_older(context.target, _REAL_SIGNALS_PARSE) or not _is_readable(graph, node)
             summary = f"STFT of {frame} samples every {hop} as a Conv"
             yield Candidate(
                 [node], partial(_build, node, hop, frame, parts), summary, kind="" if is_refused else PARSED
             )
+
+
+def _is_readable(graph: Graph, node: Node) -> bool:
+    """The parser wants the hop, the window and the frame's length stored in the file, and the numbers as INT64."""
+    sources = [graph.definition(name) for name in node.inputs[1:] if name]
+    is_stored = all(source is None or source.op == "Constant" for source in sources)
+    return is_stored and graph.info(node.inputs[1]).dtype == TensorProto.INT64
 
 
 def _number(graph: Graph, name: str) -> int | None:
@@ -72,17 +80,18 @@ def _basis(window: Array, bins: int, parts: int) -> Array:
     filters[:, 1, 0] = -sines[turns] * window
     if parts == 2:
         filters[:, 0, 1], filters[:, 1, 1] = -filters[:, 1, 0], filters[:, 0, 0]
-    return filters.reshape(2 * bins, parts, frame)
+    return filters.reshape(2 * bins, parts, frame).astype(window.dtype, copy=False)
 
 
 def _build(node: Node, hop: int, frame: int, parts: int, edit: Edit) -> None:
     signal = node.inputs[0]
-    window = value_of(edit, node.inputs[2]) if node.input(2) else np.ones(frame)
+    like = node.input(2) or edit.literal(np.ones(frame), signal)
+    window = value_of(edit, like)
     bins = frame // 2 + 1 if node.attribute("onesided", 1) else frame
     if edit.info(signal).rank == 2:
         data = edit.with_axes("Unsqueeze", signal, [1])
     else:
         data = edit.transpose(signal, [0, 2, 1])
-    weights = edit.literal(_basis(window, bins, parts), signal)
+    weights = edit.computed(like, [2 * bins, parts, frame], lambda: _basis(window, bins, parts))
     frames = edit.transpose(edit.op("Conv", data, weights, kernel_shape=[frame], strides=[hop]), [0, 2, 1])
     edit.replace(node.outputs[0], edit.reshape(frames, [*edit.sizes(frames)[:2], bins, 2]))

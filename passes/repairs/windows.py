@@ -10,9 +10,10 @@ from typing import Any
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, operators
 
 from ..common.readers import is_read
-from .releases import FIRST, REQUIRED
+from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED, is_older
 
 _TOO_LARGE = {1: 100_000, 2: 100_000, 3: 31_622_777}  # elements of a window, by its rank
+_SKIPS_EMPTY_OUTPUTS = (10, 0)  # older parsers were not tried
 _ALONG_AXES = ("kernel_shape", "strides", "dilations")
 _Window = dict[str, Any]  # the attributes of one pool
 
@@ -21,6 +22,7 @@ class RepairPools(Pass):
     summary = "Split a pool whose window is too large for TensorRT, and drop a MaxPool's unused indices"
     order = FIRST
     traits = REQUIRED
+    traits_by_kind = UNLESS_PARSED
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes:
@@ -31,7 +33,9 @@ class RepairPools(Pass):
                 continue
             kernel = node.attribute("kernel_shape", ())
             if len(node.outputs) > 1:
-                yield Candidate([node], partial(_build, node, [_window(node)]), "drop the MaxPool's unused indices")
+                kind = "" if indices or is_older(context.target, _SKIPS_EMPTY_OUTPUTS) else PARSED
+                build = partial(_build, node, [_window(node)])
+                yield Candidate([node], build, "drop the MaxPool's unused indices", kind=kind)
             elif len(kernel) in _TOO_LARGE and math.prod(kernel) >= _TOO_LARGE[len(kernel)]:
                 yield _smaller(graph, node, kernel)
 

@@ -12,6 +12,7 @@ from rewriter.engine.fingerprint import fitted
 from rewriter.engine.site import Decision, Site
 from rewriter.errors import InputError
 from rewriter.files import PathLike, read_json, require_apart, write_text
+from rewriter.graph.draft import Refused
 from rewriter.graph.model import Model
 from rewriter.report.records import Step
 from rewriter.report.terminal import shortened
@@ -108,6 +109,7 @@ class Replay:
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self.left = {(step.pass_name, step.round, step.site): step for step in steps}
+        self._refusals: dict[tuple[str, int, str], Refused] = {}
 
     def __call__(self, site: Site) -> Decision | None:
         key = site.pass_name, site.round, site.id
@@ -116,8 +118,13 @@ class Replay:
             if step and dict(candidate.params) == step.params and (change := site.draft(candidate)):
                 del self.left[key]
                 return Decision("planned", "as planned", candidate, change)
+        if step and site.refusal:
+            self._refusals[key] = site.refusal
         return Decision("not-planned", "not in the plan")
 
     def require_complete(self) -> None:
-        for step in self.left.values():
+        for key, step in self.left.items():
+            if refusal := self._refusals.get(key):
+                place = f"{step.pass_name} at '{step.node}'"
+                raise InputError(f"the plan does not fit: {place} is refused as {refusal.code}: {refusal}")
             raise InputError(f"the plan does not fit: {step.pass_name} offers no {step.params} at '{step.node}'")

@@ -11,8 +11,8 @@ class Traits:
 
     Attributes:
         required: TensorRT cannot build the model without the rewrite, so it is applied whatever it costs.
-        neutral: TensorRT's parser makes the same rewrite itself. It is always applied, as it opens the nodes to other
-            passes at no cost.
+        neutral: TensorRT's parser makes the same rewrite itself. It opens the nodes to other passes at no cost, so it
+            is applied unless it would grow the file by much.
         repairs: the codes of the findings that the rewrite is the right repair for, such as "dla-cbuf".
         proven_on: the GPU targets on which it was seen to pay. On another, an estimated gain only makes it worth
             tuning. None trusts the estimate on all.
@@ -23,6 +23,8 @@ class Traits:
         composes: other rewrites of the same nodes stay possible after it, so it is not compared with them.
         marks: words without commas, left on every node that it adds. Copies inherit them and files keep them, so
             that a pass can tell its own results by `Node.marks`.
+        prevents_overflow: the nodes that it replaces can overflow in FP16, and its own cannot. It is applied whatever
+            it costs at the precisions fp16 and int8.
     """
 
     required: bool = False
@@ -35,6 +37,7 @@ class Traits:
     partial_sums: bool = False
     marks: tuple[str, ...] = ()
     composes: bool = False
+    prevents_overflow: bool = False
 
     def __post_init__(self) -> None:
         for name in ("repairs", "proven_on", "marks"):

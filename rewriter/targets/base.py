@@ -13,6 +13,8 @@ from rewriter.graph.node import Node
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 
+_MOST_UNNEEDED_BYTES = 2**21
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -27,6 +29,15 @@ class Verdict:
     context: tuple[Node, ...] = ()  # the nodes beside the change that the verdict depends on
 
 
+def _unneeded(change: Change, verdict: Verdict) -> Verdict:
+    """For a rewrite that the parser would make itself: it is free, except in the file."""
+    size = sum(array.nbytes for array in change.constants.values())
+    if size > _MOST_UNNEEDED_BYTES:
+        message = f"the parser takes the original, and the new weights would add {size / 1e6:.1f} MB to the file"
+        return replace(verdict, pays=False, code="not-needed", message=message)
+    return replace(verdict, pays=True, code="neutral", message="it costs nothing, and lets other rewrites apply")
+
+
 class Judge(ABC):
     """Decides for one target whether a change is worth making, from the change alone."""
 
@@ -39,10 +50,10 @@ class Judge(ABC):
         verdict = self.weigh(change)
         if change.traits.required:
             return replace(verdict, pays=True, code="required", message="TensorRT cannot build the model without it")
+        if change.traits.prevents_overflow and self.target.precision != "tf32":
+            return replace(verdict, pays=True, code="overflow", message="the original can overflow in FP16")
         if change.traits.neutral:
-            return replace(
-                verdict, pays=True, code="neutral", message="it costs nothing, and lets other rewrites apply"
-            )
+            return _unneeded(change, verdict)
         return verdict
 
     @abstractmethod

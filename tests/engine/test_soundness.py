@@ -71,6 +71,13 @@ def test_the_release_decides_what_may_be_brought_in(release, is_written):
     assert _written(lambda e, x: e.op("Gelu", x), tensorrt_version=release).changed == is_written
 
 
+def test_a_plan_is_held_to_the_same_rules():
+    plan = _written(lambda e, x: e.op("Abs", x)).plan
+    faulty = Writes(lambda e, x: e.op("Slice", x, e.ints([0]), e.ints([1])))
+    with pytest.raises(rewriter.InputError, match="refused as would-not-build"):
+        rewriter.optimize(parsed(_RELU, 20, ir=9), passes=[faulty], plan=plan, verify=False)
+
+
 def test_a_fault_that_the_model_has_stops_no_rewrite():
     text = """(float[1,16,64] x) => (float[1,16,58] y) { a = Conv(x, w)
         p = MaxPool<kernel_shape=[2], dilations=[2]>(a)  y = Conv(p, w) }"""

@@ -182,6 +182,54 @@ def test_stft_is_then_folded_like_a_convolution(release, code):
     assert code in [remark["code"] for remark in report["remarks"] if remark["pass"] == "stft-to-conv"]
 
 
+def _stft(frame, head="", kind=np.int64):
+    text = f"(float[1,16384,1] x) => (float[1,?,?,2] y) {{ {head}  y = STFT<onesided=1>(x, hop, window) }}"
+    return parsed(text, hop=kind(160), **{"taper" if head else "window": np.hanning(frame)})
+
+
+def _codes(model, name, **settings):
+    report = rewriter.optimize(model, passes=[name], verify=False, **settings).report.to_dict()
+    return [remark["code"] for remark in report["remarks"] if remark["pass"] == name]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"tensorrt_version": "10.5"}, {"target": "tensorrt-rtx"}, {"target": "orin-dla", "tensorrt_version": "10.7"}],
+)
+def test_an_stft_that_the_release_takes_is_replaced_only_if_the_file_stays_small(settings):
+    assert _codes(_stft(400), "stft-to-conv", **settings) == ["neutral"]
+    assert _codes(_stft(1024), "stft-to-conv", **settings) == ["not-needed"]
+    assert rewriter.check(_stft(8192), **settings).passed
+
+
+def test_a_large_stft_is_replaced_where_it_is_refused():
+    assert _codes(_stft(1024), "stft-to-conv", tensorrt_version="10.3") == ["required"]
+    for model in (_stft(1024, kind=np.int32), _stft(1024, "window = Sqrt(taper)")):
+        assert _codes(model, "stft-to-conv") == ["required"]
+    assert parser_error(model)
+
+
+_IF = """(float[1,4] x) => (float[1,?] y) { y = If(c) <then_branch = a () => (float[1,8] t) {
+    t = Concat<axis=1>(x, x) }, else_branch = b () => (float[1,4] u) { u = Relu(x) }> }"""
+_POOL = f'{_IMAGE} {{ y, "" = MaxPool<kernel_shape=[1,1]>(x) }}'
+
+
+@pytest.mark.parametrize(("text", "name"), [(_IF, "inline-if"), (_POOL, "repair-pools")])
+def test_a_repair_is_required_only_by_a_release_that_needs_it(text, name):
+    model = parsed(text, c=True)
+    assert parser_error(model) is None
+    assert _codes(model, name, tensorrt_version="8.6") == ["required"]
+    for settings in ({}, {"tensorrt_version": "10.11"}, {"target": "tensorrt-rtx"}):
+        assert _codes(model, name, **settings) == ["neutral"]
+
+
+def test_a_uint8_pair_on_float_weights_parses_and_is_left():
+    text = f"{_IMAGE} {{ q = QuantizeLinear(w, s, z)  d = DequantizeLinear(q, s, z)  y = Conv(x, d) }}"
+    model = parsed(text, w=(4, 4, 1, 1), s=0.01, z=np.uint8(0))
+    assert parser_error(model) is None
+    assert not rewriter.optimize(model, verify=False).changed
+
+
 @pytest.mark.parametrize(
     ("call", "opset", "newer"),
     [
