@@ -64,7 +64,7 @@ def _faults(scope, node):
 def refused_forms(proto):
     """Each kind of form once. Conv and ConvTranspose count as one operator, as rewrites turn one into the other."""
     model = load(proto)
-    found = {each.message.split(";")[0] for each in blockers.findings(model, Target("tensorrt", "fp16", {}, (8, 5)))}
+    found = {each.message.split(";")[0] for each in blockers.findings(model, Target("tensorrt", "tf32", {}, (8, 5)))}
     for scope in model.scopes():
         for node in scope.nodes:
             op = "Conv" if node.op in operators.CONVOLUTIONS else node.op
