@@ -1,9 +1,10 @@
-"""Keeps every pass from breaking a model: for ONNX, for the chosen TensorRT, or at a shape that was given."""
+"""Keeps every pass from breaking a model: for ONNX, for the chosen TensorRT, or where a tensor is empty."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.commit import schema_fault
 from rewriter.graph.draft import Refused
@@ -15,6 +16,8 @@ from rewriter.targets.blockers import severity
 from rewriter.targets.build_rules import Blocker, of_node
 
 _NO_REFUSALS = ("plugin", "disputed")  # a pass may bring in a plugin, and `require_agreement` sees to disputes
+_WINDOWS = operators.CONVOLUTIONS | operators.POOLS | {"STFT"}
+_REACH = 16  # nodes between a Slice and a new window
 
 
 def _originals(change: Change) -> Iterator[tuple[Scope, Node]]:
@@ -70,10 +73,34 @@ def _require_contents(change: Change) -> None:
                 raise Refused("can-be-empty", f"'{name}' is empty at the shapes of set {number}")
 
 
+def _crop_before(change: Change, name: str) -> Node | None:
+    """The model's own Slice that shortens a dynamic axis on the way to a tensor, with no window between."""
+    for _ in range(_REACH):
+        node = change.definition(name)
+        if node is None or node.op in _WINDOWS or not node.inputs:
+            break
+        if node.op == "Slice" and node in change.scope.members and not node.made_by:
+            before, after = change.info(node.inputs[0]).shape or (), change.info(name).shape or ()
+            if any(not isinstance(new, int) and new != old for old, new in zip(before, after, strict=False)):
+                return node
+        name = node.inputs[0]
+    return None
+
+
+def _require_room(change: Change) -> None:
+    """Where the original has no window, it runs on what a Slice leaves of a short input, even if that is nothing."""
+    if any(node.op in _WINDOWS for _, node in _originals(change)):
+        return
+    for node in change.added:
+        if node.op in _WINDOWS and (crop := _crop_before(change, node.input(0))):
+            raise Refused("can-be-empty", f"{crop!r} may leave nothing of a short input, which a {node.op} cannot take")
+
+
 def require_soundness(change: Change, target: Target) -> None:
     """Refuse a change that brings in a fault which the removed nodes do not have. A sketch is never applied."""
     if not change.traits.required:
         _require_contents(change)
+        _require_room(change)
     if not change.is_sketch:
         _require_valid(change)
         _require_buildable(change, target)

@@ -94,6 +94,15 @@ def test_nothing_is_rewritten_around_a_tensor_that_is_empty_at_a_given_shape():
     assert (result.changed, _remarks(result)) == (False, {"can-be-empty"})
 
 
+@pytest.mark.parametrize(("length", "codes"), [("L", {"can-be-empty"}), (8, set())])
+def test_no_new_window_reads_what_a_slice_may_empty(length, codes):
+    text = f"""(float[1,8,{length},4] x) => (float[1,2,?,8] y) {{ s = Slice(x, starts, ends, axes)  r = Relu(s)
+        y = DepthToSpace<blocksize=2>(r) }}"""
+    model = parsed(text, starts=[2], ends=[-2], axes=[2])
+    assert oracle.refusals(model, "merge-pixel-shuffles") == codes
+    assert bool(oracle.nodes(oracle.forced(model, "merge-pixel-shuffles"), "DepthToSpace")) == bool(codes)
+
+
 @pytest.mark.parametrize("kind", [np.int32, np.int64])
 @pytest.mark.parametrize(
     ("operands", "starts", "ends"),
