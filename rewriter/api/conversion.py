@@ -1,16 +1,62 @@
-"""The stage of `optimize` that converts the rewritten model to FP16."""
+"""The stage of `optimize` that converts the rewritten model to FP16, and what it reports."""
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from rewriter.api.run import Run, request_of
+from rewriter.errors import NotEquivalentError, UnverifiedError
 from rewriter.graph.sampling import assume
+from rewriter.text import counted
+
+if TYPE_CHECKING:
+    from rewriter.convert.full_precision import Kept
+    from rewriter.verify.models import Comparison
+
+_NAMED = 3  # nodes in a note
+
+
+def _kept_notes(kept: Kept) -> list[str]:
+    notes = []
+    for reason in dict.fromkeys(kept.values()):
+        nodes = list(dict.fromkeys(step.node for step in kept if kept[step] is reason))
+        names = ", ".join(f"'{node.name}'" for node in nodes[:_NAMED])
+        if len(nodes) > _NAMED:
+            names += f" and {len(nodes) - _NAMED} more"
+        notes.append(f"--to-fp16 kept {counted(len(nodes), 'node')} in FP32, as {reason.value}: {names}")
+    return notes
+
+
+def _record(run: Run, check: Comparison) -> None:
+    """Put the error of the converted model in the place of the rewrites' own, which is far smaller."""
+    from rewriter.verify.halving import TOLERANCE
+    from rewriter.verify.models import DIFFERENT
+
+    if not check:
+        kind = NotEquivalentError if check.outcome == DIFFERENT else UnverifiedError
+        advice = "allow more with --rtol and --atol" if run.feeds else "check on real data with --inputs"
+        raise kind(f"--to-fp16 failed its check: {check.message}; drop the flag, or {advice}")
+    if run.tolerances:
+        cost = "each output is within its tolerance"
+    else:
+        error = max(error for error, _ in check.errors.values())
+        cost = f"the relative L2 error is {error:.2g} (at most {TOLERANCE} allowed)"
+    run.facts.sections["verification"] = check.summary().to_dict() | {"message": f"in FP16, {check.message}"}
+    run.facts.notes += [f"converted to FP16, which is lossy: {cost}", *check.notes]
 
 
 def convert_to_fp16(run: Run) -> None:
     from rewriter.verify.halving import halved
 
-    run.output, notes = halved(run.model, request_of(run), run.settings.verify)
-    if run.output is not run.model:
-        run.output.unconverted = run.model.unconverted
+    result = halved(run.model, request_of(run), run.settings.verify)
+    if result.model is None:
+        run.facts.notes.append("--to-fp16 changed nothing: every layer is in half precision already, or needs FP32")
+    else:
+        if result.check is None:
+            run.facts.notes.append("converted to FP16, which is lossy; the error was not checked")
+        else:
+            _record(run, result.check)
+        run.output = result.model
+        run.output.external, run.output.unconverted = run.model.external, run.model.unconverted
         assume(run.output, run.settings.shapes)
-    run.facts.notes += notes
+    run.facts.notes += _kept_notes(result.kept)

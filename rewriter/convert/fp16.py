@@ -1,56 +1,58 @@
-"""The lossy conversion to FP16, by ONNX Runtime's converter."""
+"""The lossy conversion to FP16."""
 
 from __future__ import annotations
 
-import logging
-import warnings
+from onnx import GraphProto, ModelProto, TensorProto, checker, inliner
 
-from onnx import ModelProto, TensorProto
-
+from rewriter.convert.few_casts import narrow_steps
+from rewriter.convert.flow import Flow
+from rewriter.convert.full_precision import Kept, by_structure
+from rewriter.convert.narrowing import narrowed
 from rewriter.errors import InputError, brief
-from rewriter.graph.load import load, tensors_in
-from rewriter.graph.model import Model
-from rewriter.graph.save import to_proto
-from rewriter.graph.serialize import copy_of
+from rewriter.graph.load import load
+from rewriter.graph.serialize import copy_of, header
 
 
-def unconverted_operators() -> list[str]:
-    """Those that the converter leaves in FP32, between casts."""
-    from onnxruntime.transformers import float16
-
-    return [op for op in float16.DEFAULT_OP_BLOCK_LIST if op not in ("Min", "Max")]
-
-
-def converted(proto: ModelProto) -> Model:
-    from onnxruntime.transformers import float16
-
-    logger = logging.getLogger(float16.__name__)
-    level, blocked = logger.level, unconverted_operators()
-    logger.setLevel(logging.ERROR)
-    copy = copy_of(proto)
-    for number, node in enumerate(copy.graph.node):  # the converter names its casts after nodes
-        node.name = node.name or f"{node.op_type}:{number}"
+def _inlined(proto: ModelProto) -> ModelProto:
+    """Each call of a function may need other types. The weights stay out of it, as they may exceed 2 GB."""
+    graph = proto.graph
+    light = GraphProto(
+        node=graph.node,
+        input=graph.input,
+        output=graph.output,
+        value_info=graph.value_info,
+        initializer=[header(tensor.name, tensor) for tensor in graph.initializer],
+    )
+    bare = ModelProto(
+        ir_version=proto.ir_version, opset_import=proto.opset_import, functions=proto.functions, graph=light
+    )
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            model = load(float16.convert_float_to_float16(copy, keep_io_types=True, op_block_list=blocked))
-    except MemoryError:
-        raise
-    except Exception as error:  # it raises all kinds
-        raise InputError(f"the model cannot be converted to FP16: {brief(error)}") from error
-    finally:
-        logger.setLevel(level)
-    for graph in model.scopes():
-        graph.changed = True  # so that it is written in order: the converter appends its casts
-    return model
+        flat = inliner.inline_local_functions(bare)
+    except (RuntimeError, checker.ValidationError) as error:
+        raise InputError(f"--to-fp16 cannot inline the model's functions: {brief(error)}") from error
+    copy = copy_of(proto)
+    for ours, theirs in (
+        (copy.graph.node, flat.graph.node),
+        (copy.graph.value_info, flat.graph.value_info),
+        (copy.functions, flat.functions),
+        (copy.opset_import, flat.opset_import),
+    ):
+        del ours[:]
+        ours.extend(theirs)
+    return copy
 
 
-def is_half_already(proto: ModelProto) -> bool:
-    """Whether the model has weights in half precision, and none in FP32."""
-    types = {tensor.data_type for tensor in tensors_in(proto) if len(tensor.dims) > 1}
-    return TensorProto.FLOAT not in types and not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
+def flow_of(proto: ModelProto) -> Flow:
+    return Flow(load(_inlined(proto) if proto.functions else proto), TensorProto.FLOAT16)
+
+
+def converted(flow: Flow, kept: Kept) -> ModelProto | None:
+    """The model in FP16 but for the kept steps; None if that leaves nothing to convert."""
+    steps = narrow_steps(flow, kept)
+    return narrowed(flow, steps, kept) if steps else None
 
 
 def to_fp16(proto: ModelProto) -> ModelProto:
-    """A copy that computes in FP16 and keeps its inputs and outputs. A model with no FP32 weights is not copied."""
-    return proto if is_half_already(proto) else to_proto(converted(proto))
+    """A copy that computes in FP16 and keeps its inputs and outputs. A model with nothing to convert is not copied."""
+    flow = flow_of(proto)
+    return converted(flow, by_structure(flow)) or proto

@@ -2,121 +2,157 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
+from onnx import TensorProto, helper
 
-from rewriter.convert.fp16 import is_half_already
-from rewriter.convert.full_precision import keep_in_fp32, norms, reading_out_of_range, touching
-from rewriter.errors import NotEquivalentError, UnverifiedError
-from rewriter.graph.feeds import Feed
+from rewriter.config.tolerances import Tolerances
+from rewriter.convert.exact_integers import ROUNDINGS, places
+from rewriter.convert.flow import JOIN, MOVES, SHAPE_READERS, Flow, Tensor, data_of, upstream
+from rewriter.convert.fp16 import converted, flow_of
+from rewriter.convert.front_ends import images, unactivated
+from rewriter.convert.full_precision import Kept, Reason, also, by_structure, completed, quantized_layers
 from rewriter.graph.inputs import shape_sets
+from rewriter.graph.limits import MAX_PROTOBUF_BYTES
 from rewriter.graph.load import load
-from rewriter.graph.model import Model, Scope
-from rewriter.graph.node import Node
+from rewriter.graph.model import Model
+from rewriter.graph.operators import COMPARISONS
 from rewriter.graph.save import to_proto
+from rewriter.graph.serialize import copy_of, weight_bytes
 from rewriter.graph.tensors import FLOATS
-from rewriter.text import counted
-from rewriter.verify.models import DIFFERENT, Comparison, compare_models, progress_bar
-from rewriter.verify.pair import Terms, peak_nodes, peak_of
-from rewriter.verify.partial_sums import FP16_LIMIT
+from rewriter.verify.half_range import bright_feeds, peaks_on, too_large, too_small
+from rewriter.verify.models import DIFFERENT, EQUIVALENT, Comparison, compare_models, progress_bar
+from rewriter.verify.pair import Terms
 from rewriter.verify.request import Request
-from rewriter.verify.runtime import RunError, Runner, quiet
 
 TOLERANCE = 0.02  # relative L2 error of each output
-_LARGE = FP16_LIMIT / 4  # leaves room for other data
-_SMALL = float(np.finfo(np.float16).tiny)
-_ATTEMPTS = 4
-_NAMED = 3  # nodes in a note
+_ATTEMPTS = 8
+_STORED = ":stored"
 
 
-def _out_of_range(model: Model, feeds: Sequence[Feed]) -> list[Node]:
-    """The nodes that make or read a tensor that FP16 cannot hold on these feeds, or only just."""
-    graph = model.graph
-    made = [name for node in graph.nodes for name in node.outputs if not graph.is_constant(name)]
-    names = [name for name in (*feeds[0], *made) if graph.info(name).dtype in FLOATS]
-    peaks = dict.fromkeys(names, 0.0)
-    with quiet(), ExitStack() as cleanup, suppress(RunError):
-        run = Runner(model, cleanup, extra=peak_nodes(names))
-        for outputs in map(run, feeds):
-            peaks = {name: max(peak, peak_of(outputs, name)) for name, peak in peaks.items()}
-    unfit = [name for name, peak in peaks.items() if peak > _LARGE or 0 < peak < _SMALL]
-    return touching(graph, unfit) + reading_out_of_range(model)
+@dataclass(frozen=True)
+class Halved:
+    """`model` is None if there is nothing to convert, and `check` if nothing was checked."""
+
+    model: Model | None
+    kept: Kept
+    check: Comparison | None = None
 
 
-def _float_source(graph: Scope, name: str) -> str | None:
-    """The nearest floating-point tensor whose values decide those of `name`."""
-    while graph.info(name).dtype not in FLOATS:
-        node = graph.producer(name)
-        if node is None or node.op in ("Shape", "Size"):
-            return None
-        name = next((each for each in node.inputs if each and not graph.is_constant(each)), "")
-    return name
+def halved(model: Model, request: Request, verify: bool) -> Halved:
+    flow = flow_of(to_proto(model))
+    flow.model.references = model.references
+    kept = by_structure(flow)
+    if not verify:
+        return Halved(_converted(flow, kept), kept)
+    result = _mended(flow, kept, request)
+    if result.check and result.check.accepted and not request.feeds:
+        peaks = peaks_on(flow, bright_feeds(flow, result.check.accepted[0]))
+        if (more := also(result.kept, too_large(peaks), Reason.BRIGHT)) != result.kept:
+            return _mended(flow, more, request)
+    return result
 
 
-def _decisive(source: Model, half: Model) -> list[tuple[str, str]]:
-    """The tensors of both models from which other outputs than floats are made. Those tip too easily to compare."""
-    pairs = {}
-    for name in source.graph.outputs:
-        first, second = _float_source(source.graph, name), _float_source(half.graph, name)
-        if first and second and not source.graph.is_output(first):
-            pairs[first] = second
-    return list(pairs.items())
-
-
-def _converted(model: Model, source: Model, kept: Collection[Node]) -> Model:
-    half = keep_in_fp32(source, kept)
-    half.references = model.references
-    half.external, half.graph.changed = model.external, True
+def _converted(flow: Flow, kept: Kept) -> Model | None:
+    proto = converted(flow, kept)
+    if proto is None:
+        return None
+    half = load(proto)
+    half.references, half.graph.changed = flow.model.references, True
     return half
 
 
-def _check(source: Model, half: Model, request: Request) -> Comparison:
-    given = shape_sets(source, request.shapes) if request.shapes else []
-    with progress_bar("checking FP16", "inputs", request.progress) as bar:
-        terms = Terms(request.tolerances, TOLERANCE, inner=_decisive(source, half), tick=bar.update)
-        return compare_models(source, half, given, request.feeds, terms)
-
-
-def _kept_note(nodes: Collection[Node], reason: str) -> list[str]:
-    if not nodes:
-        return []
-    names = ", ".join(f"'{node.name}'" for node in list(nodes)[:_NAMED])
-    if len(nodes) > _NAMED:
-        names += f" and {len(nodes) - _NAMED} more"
-    return [f"--to-fp16 kept {counted(len(nodes), 'node')} in FP32, {reason}: {names}"]
-
-
-def halved(model: Model, request: Request, verify: bool) -> tuple[Model, list[str]]:
-    """The model in FP16, and sentences on what that cost and on what stayed in FP32."""
-    proto = to_proto(model)
-    if is_half_already(proto):
-        return model, ["--to-fp16 changed nothing: the weights are in half precision already"]
-    source = load(proto)
-    source.references = model.references
-    in_norms, unfit = dict.fromkeys(norms(source)), dict[Node, None]()
-    norm_note = _kept_note(in_norms, "as the squares in a spelled-out norm would overflow FP16")
-    half = _converted(model, source, in_norms)
-    if not verify:
-        return half, ["converted to FP16, which is lossy; the error was not checked", *norm_note]
-    found = _check(source, half, request)
+def _mended(flow: Flow, kept: Kept, request: Request) -> Halved:
+    """Convert and check, with more in FP32 for as long as the check fails and there is a remedy."""
     for _ in range(_ATTEMPTS):
+        kept = completed(flow, kept)
+        if (half := _converted(flow, kept)) is None:
+            return Halved(None, kept)
+        result = Halved(half, kept, found := _compare(flow, half, request))
         if found.outcome != DIFFERENT or found.feed is None:
             break
-        more = [node for node in _out_of_range(source, [found.feed]) if node not in in_norms and node not in unfit]
-        if not more:
+        peaks = peaks_on(flow, [found.feed])
+        more = also(kept, too_large(peaks), Reason.MEASURED)
+        if more == kept and (excused := _excused(flow, half, found, request)):
+            return replace(result, check=excused)
+        remedies = (more, also(kept, too_small(peaks), Reason.MEASURED), *_other_remedies(flow, kept))
+        if (kept := next((each for each in remedies if each != kept), kept)) == result.kept:
             break
-        unfit.update(dict.fromkeys(more))
-        half = _converted(model, source, in_norms | unfit)
-        found = _check(source, half, request)
-    if not found:
-        kind = NotEquivalentError if found.outcome == DIFFERENT else UnverifiedError
-        raise kind(f"--to-fp16 failed its check: {found.message}; drop the flag, or check on real data with --inputs")
-    if request.tolerances:
-        cost = "each output is within its tolerance"
-    else:
-        error = max(error for error, _ in found.errors.values())
-        cost = f"the relative L2 error is {error:.2g} (at most {TOLERANCE} allowed)"
-    range_note = _kept_note(unfit, "as their values would overflow or underflow FP16")
-    return half, [f"converted to FP16, which is lossy: {cost}", *norm_note, *range_note, *found.notes]
+    return result
+
+
+def _other_remedies(flow: Flow, kept: Kept) -> Iterator[Kept]:
+    """What else can stay in FP32, the cheapest first."""
+    yield also(kept, quantized_layers(flow), Reason.QUANTIZED)
+    yield also(kept, unactivated(flow, images(flow))[0], Reason.OFFSET)
+    roundings = [step for step in flow.steps if step.op in ROUNDINGS | COMPARISONS | {"QuantizeLinear"}]
+    yield also(kept, upstream([*places(flow), *data_of(roundings)], lambda step: True), Reason.ROUNDED)
+    inner = [step for step in flow.steps if step.op == JOIN or any(t.scope.parent for t in step.outputs)]
+    yield also(kept, inner, Reason.SUBGRAPH)
+
+
+def _float_source(tensor: Tensor) -> Tensor | None:
+    """The nearest floating-point tensor whose values decide those of this one."""
+    while tensor.dtype not in FLOATS:
+        step = tensor.maker
+        given = [each for each in step.inputs if each and not each.is_fixed] if step else []
+        if step is None or not given or step.op in SHAPE_READERS | {JOIN}:
+            return None
+        tensor = given[0]
+    return tensor
+
+
+def _runnable(half: Model) -> Model:
+    """A large model runs with its weights in a file, where they stay FP16. A cast behind each widens it."""
+    if weight_bytes(half) < MAX_PROTOBUF_BYTES // 2:
+        return half
+    proto = copy_of(half.proto)
+    graph, stored = proto.graph, []
+    for tensor in graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT16 and tensor.name not in half.graph.input_set:
+            stored.append(tensor.name)
+            tensor.name += _STORED
+    for node in graph.node:
+        if node.op_type == "Constant" and half.graph.info(node.output[0]).dtype == TensorProto.FLOAT16:
+            stored.append(node.output[0])
+            node.output[0] += _STORED
+    graph.node.extend(helper.make_node("Cast", [name + _STORED], [name], to=TensorProto.FLOAT16) for name in stored)
+    copy = load(proto)
+    copy.references = half.references
+    return copy
+
+
+def _compare(flow: Flow, half: Model, request: Request, further: Sequence[Tensor] = ()) -> Comparison:
+    """Other outputs than floats tip too easily to compare, so the tensors that they are made from stand in for them."""
+    sources = [each.origin() for each in (*map(_float_source, flow.results), *further) if each]
+    names = dict.fromkeys(each.name for each in sources if each.scope is flow.model.graph)
+    outputs = {each.origin().name for each in flow.results}
+    given = shape_sets(flow.model, request.shapes) if request.shapes else []
+    with progress_bar("checking FP16", "inputs", request.progress) as bar:
+        inner = [(name, name) for name in names if name not in outputs]
+        terms = Terms(request.tolerances, TOLERANCE, inner=inner, tick=bar.update)
+        return compare_models(flow.model, _runnable(half), given, request.feeds, terms)
+
+
+def _logits(output: Tensor) -> Tensor | None:
+    while output.maker and output.maker.op in MOVES - {JOIN} and len(output.maker.data) == 1:
+        output = output.maker.data[0]
+    return output.maker.input(0) if output.maker and output.maker.op == "Sigmoid" else None
+
+
+def _excused(flow: Flow, half: Model, failed: Comparison, request: Request) -> Comparison | None:
+    """A check that holds, if the one that failed did so only because its data was made up."""
+    if any(failed.feed is feed for feed in request.feeds):
+        return None
+    if request.feeds and failed.errors:
+        note = f"--to-fp16 holds on --inputs; on made-up data, {failed.message}"
+        return Comparison(EQUIVALENT, "the given inputs agree", failed.errors, notes=(note,))
+    # A detector finds nothing in noise, and the relative error of its tiny scores says nothing of real ones.
+    scores = {each.name: logits for each in flow.results if (logits := _logits(each))}
+    if not scores or request.tolerances:
+        return None
+    tolerances = Tolerances(atol=dict.fromkeys(scores, 1.0))  # which leaves only the test that they are finite
+    found = _compare(flow, half, replace(request, tolerances=tolerances), list(scores.values()))
+    errors = {name: error for name, error in found.errors.items() if name not in scores}
+    return replace(found, message="made-up inputs agree, with scores compared ahead of their Sigmoid", errors=errors)

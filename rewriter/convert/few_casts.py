@@ -1,0 +1,63 @@
+"""Chooses the steps to convert among those that may be, so that few casts are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from onnx import TensorProto
+
+from rewriter.convert.flow import MOVES, Flow, Step, Steps, Tensor, downstream, outputs_of, upstream
+
+
+def _tied_inputs(step: Step) -> list[Tensor]:
+    return list(filter(None, map(step.input, step.tied)))
+
+
+def _moves_between(flow: Flow, narrow: Steps) -> Steps:
+    """The moves that take an FP32 tensor to where FP32 is wanted, and the steps that make a constant for there."""
+    wide = [step for step in flow.steps if step not in narrow]
+    read = [tensor for step in wide if step.op not in MOVES or step.can_narrow for tensor in step.data]
+
+    def is_free(step: Step) -> bool:
+        return all(each.is_fixed for each in step.outputs) or (step.op in MOVES and not step.is_layer)
+
+    wanted = upstream([*flow.results, *read], lambda step: step in narrow and is_free(step))
+    first = [step for step in wanted if all(each.is_fixed for each in _tied_inputs(step))]
+    sources = [*flow.inputs, *outputs_of([*wide, *first])]
+    return dict.fromkeys(first) | downstream(
+        (each for each in sources if each.dtype == TensorProto.FLOAT), wanted.__contains__
+    )
+
+
+def _islands(narrow: Steps) -> list[list[Step]]:
+    """The groups of narrow steps that pass narrow tensors to each other."""
+    islands, seen = [], set()
+    for first in narrow:
+        if first in seen:
+            continue
+        seen.add(first)
+        islands.append(island := [first])
+        for step in island:
+            makers = [tensor.maker for tensor in _tied_inputs(step) if tensor.maker]
+            readers = [each for tensor in step.results for each in tensor.readers if tensor in _tied_inputs(each)]
+            for other in (*makers, *readers):
+                if other in narrow and other not in seen:
+                    seen.add(other)
+                    island.append(other)
+    return islands
+
+
+def narrow_steps(flow: Flow, kept: Collection[Step]) -> Steps:
+    """The steps to convert: all that are not kept, but for those that would gain nothing for the casts they need."""
+    narrow = dict.fromkeys(step for step in flow.steps if step.can_narrow and step not in kept)
+    layers = [step for step in flow.steps if step.is_layer and step.data]
+    if layers and all(step.data[0].dtype != TensorProto.FLOAT for step in layers):
+        return {}
+    for step in _moves_between(flow, narrow):
+        del narrow[step]
+    if layers or kept:
+        for island in _islands(narrow):
+            if not any(step.is_layer for step in island):
+                for step in island:
+                    del narrow[step]
+    return narrow
