@@ -37,6 +37,7 @@ GPU_PASSES = (
 )
 TOLERANCE = 1e-4  # of an output's largest value
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_KEEP_THEIR_CONSTANTS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")
 _select = functools.cache(discovery.select)
 
 
@@ -135,6 +136,59 @@ def in_fp32(model):
     return copy
 
 
+def _round_results(body, floats, data):
+    """`data` is the tensors that depend on the values of an input."""
+    made = []
+    for node in body.node:
+        inner = [a.g for a in node.attribute if a.HasField("g")]
+        for each in inner:
+            _round_results(each, floats, data)
+        if node.op_type == "Shape" or (data.isdisjoint(node.input) and not inner):
+            made.append(node)
+            continue
+        data.update(filter(None, node.output))
+        for place, name in enumerate(node.input):
+            if name in floats and name not in data and node.op_type not in _KEEP_THEIR_CONSTANTS:
+                node.input[place] = f"{node.output[0]}:{place}"
+                made += _rounding(name, node.input[place])
+        made.append(node)
+        for place, name in enumerate(node.output):
+            if name in floats:
+                node.output[place] = f"{name}:exact"
+                made += _rounding(node.output[place], name)
+    made = [onnx.NodeProto.FromString(node.SerializeToString()) for node in made]
+    del body.node[:]
+    body.node.extend(made)
+
+
+def _rounding(source, result):
+    narrow = helper.make_node("Cast", [source], [f"{result}:half"], to=TensorProto.FLOAT16)
+    return [narrow, helper.make_node("Cast", narrow.output, [result], to=TensorProto.FLOAT)]
+
+
+def in_true_fp16(model):
+    """An FP32 model that rounds each weight and each result to FP16. ONNX Runtime would not, even in an FP16 model."""
+    copy = in_fp32(model)
+    floats = {name for name, array in stored(copy).items() if array.dtype == np.float32}
+    for body in bodies(onnx.shape_inference.infer_shapes(copy)):
+        values = (*body.value_info, *body.output)
+        floats.update(value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT)
+    _round_results(copy.graph, floats, {value.name for value in copy.graph.input})
+    return copy
+
+
+def fp16_errors(reference, model, feeds):
+    """For each feed, the relative L2 error of each output of `model` in true FP16, where the reference is finite."""
+    feeds = [{n: v.astype("f2").astype("f") if v.dtype == np.float32 else v for n, v in f.items()} for f in feeds]
+
+    def error(a, b):
+        a, b = a[np.isfinite(a)].astype(np.float64), b[np.isfinite(a)]
+        return np.nan_to_num(np.linalg.norm(b - a) / max(np.linalg.norm(a), 1e-6), nan=np.inf, posinf=np.inf)
+
+    runs = zip(run(reference, feeds), run(model, feeds, in_true_fp16), strict=True)
+    return np.array([list(map(error, *pair)) for pair in runs])
+
+
 def _session(model):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -166,9 +220,9 @@ def _with_pads_spelled_out(model, feed):
     return model
 
 
-def run(model, feeds):
+def run(model, feeds, form=in_fp32):
     """The outputs for each feed."""
-    model = in_fp32(model)
+    model = form(model)
     if any(map(_is_same_and_dilated, model.graph.node)):
         return [_session(_with_pads_spelled_out(model, feed)).run(None, feed) for feed in feeds]
     session = _session(model)
@@ -176,12 +230,13 @@ def run(model, feeds):
 
 
 def difference(expected, actual):
-    """The largest error of one run's outputs, each relative to its largest value."""
+    """The largest error of one run's outputs, each relative to its largest value. What is finite must stay so."""
     worst = 0.0
     for a, b in zip(expected, actual, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         a, b = a.astype(np.float64), b.astype(np.float64)
-        worst = max(worst, np.nan_to_num(abs(a - b).max() / max(abs(a).max(), 0.01), nan=np.inf))
+        a, b = a[np.isfinite(a)], b[np.isfinite(a)]
+        worst = max(worst, np.nan_to_num(abs(a - b).max(initial=0) / abs(a).max(initial=0.01), nan=np.inf))
     return worst
 
 
@@ -195,6 +250,7 @@ def assert_well_formed(before, after):
 def assert_equivalent(before, after, feeds):
     assert_well_formed(before, after)
     for expected, actual in zip(run(before, feeds), run(after, feeds), strict=True):
+        assert all(np.isfinite(value).all() for value in expected)
         assert difference(expected, actual) <= TOLERANCE
 
 

@@ -38,8 +38,10 @@ _BATCH = 500  # models that one process of TensorRT's parser is given
 _TARGETS = ("tensorrt", "tensorrt", "tensorrt-rtx", "orin-dla", "orin-dla", "xavier-dla")
 _LOW_LIMITS = {"cbuf_bank_bytes": 128, "channels": 8, "kernel": 3, "pad": 1, "pool_window": 2}  # for small layers
 _COMPUTED_WEIGHTS = {FP32: oracle.TOLERANCE, FP16: 5e-3, BF16: 4e-2}  # ten roundings in their type
+_MUCH_WORSE = 10, 0.01  # in true FP16: times the original's relative L2 error, and the least error that matters
 _MOVES = [name for name in vars(Grower) if not name.startswith("_")] + ["conv"] * 6 + ["same_conv"] * 5
 _MOVES += ["unary", "binary", "with_constant", "reshape", "concat", "shared_weights", "pooling", "pooling", "pooling"]
+_MOVES += ["pole", "slice", "slice"]
 _PATTERNS = [name for name in vars(Patterns) if not name.startswith("_")]
 
 
@@ -54,8 +56,8 @@ def _pruned(net, outputs):
     return net.model(*outputs)
 
 
-def grow(rng):
-    """A net, and its model."""
+def grow(rng, first=None):
+    """A net, and its model. `first` names the move that it starts with."""
     net = random_net(rng)
     grower = Patterns(rng, net, net.dtype == FP32 and net.opset >= 10 and rng.random() < 0.3)
     pool, wanted = grower.pool, rng.randint(3, 7)
@@ -67,7 +69,9 @@ def grow(rng):
         pool.append(random_input(rng, net, rng.choice(CHANNELS), least))
     while len(pool) <= wanted:
         x = pool[-1] if rng.random() < 0.7 else rng.choice(pool)
-        if len(net.shape(x)) <= 2:
+        if first:
+            move, first = first, None
+        elif len(net.shape(x)) <= 2:
             move = rng.choice(["product", "unary"])
         elif patterned and rng.random() < 0.5:
             move = rng.choice(_PATTERNS)
@@ -132,6 +136,32 @@ def _is_exact_in_fp32(model, feeds, passes, steps, settings):
     return not replay.left and all(oracle.difference(*pair) <= oracle.TOLERANCE for pair in results)
 
 
+def _with_silence(net, feed):
+    """Exact zeros inside ordinary data: one element of each input, and a position in all its channels."""
+    silent = {name: value.copy() for name, value in feed.items()}
+    for value in silent.values():
+        if value.dtype != bool and value.ndim > 2:
+            value.flat[net.random.integers(value.size)] = 0
+            value[(0, slice(None), *map(net.random.integers, value.shape[2:]))] = 0
+    return silent
+
+
+def _assert_as_accurate_in_fp16(net, before, after, where):
+    """One value that tips over a step or meets a pole can rule an error, so harm counts if most feeds show it."""
+
+    def errors(offset, feeds):
+        moved = [{n: v if v.dtype == bool else np.asarray(v + np.float32(offset)) for n, v in f.items()} for f in feeds]
+        return [np.median(oracle.fp16_errors(before, model, moved), axis=0) for model in (before, after)]
+
+    def is_worse(old, new):
+        return (old < _MUCH_WORSE[1]) & (new > _MUCH_WORSE[0] * old) & (new > _MUCH_WORSE[1])
+
+    for offset in (0, 100):
+        if is_worse(*errors(offset, net.feeds()[:1])).any():
+            old, new = errors(offset, [net.feeds()[0] for _ in range(9)])
+            assert not is_worse(old, new).any(), f"in FP16, near {offset}, errors of {old} become {new} after {where}"
+
+
 def _has_new_weights(before, after):
     """Whether a rewrite computed values, which it had to round, and did not only move them."""
 
@@ -147,20 +177,21 @@ def _all_passes():
     return tuple(discovery.select(None))
 
 
-def trial(seed, applied=None):
+def trial(seed, applied=None, first=None):
     """Asserts all that must hold, and gives the model before and after; None if the seed makes no usable model.
 
     `applied` counts the rewrites of each pass.
     """
     rng = random.Random(seed)
-    net, before = grow(rng)
+    net, before = grow(rng, first)
     feeds = net.feeds()
+    feeds += [_with_silence(net, feed) for feed in feeds]
     try:
         onnx.checker.check_model(before, full_check=True)
         references = oracle.run(before, feeds)
     except Exception:  # ONNX Runtime lacks some operators in some opsets, and its exceptions share no base
         return None
-    if not all(np.isfinite(value).all() and value.size for outputs in references for value in outputs):
+    if not all(value.size for outputs in references for value in outputs):
         return None
     share, target = rng.choice([0.25, 0.5, 1]), rng.choice(_TARGETS)
     passes = [name for name in _all_passes() if rng.random() < share] or ["pad-channels"]
@@ -191,6 +222,8 @@ def trial(seed, applied=None):
         elif not agrees:
             agrees = _is_exact_in_fp32(before, feeds, passes, outcome.steps, settings)
         assert agrees, f"off by {error:.3g} after {where}"
+    if outcome.steps and net.dtype != BF16 and not any(each.required or each.neutral for each in outcome.traits):
+        _assert_as_accurate_in_fp16(net, before, after, where)
     if only_moves_weights and not oracle.nodes(before, "Shape"):  # a layer that only a Shape reads may rightly go
         for ops in (operators.WEIGHTED, ["DequantizeLinear"]):
             assert bool(oracle.nodes(after, *ops)) == bool(oracle.nodes(before, *ops)), f"layers are lost after {where}"

@@ -70,10 +70,37 @@ class Grower:
         found = [y for y, both in pairs.items() if all(len(a) == len(b) and fits(a, b) for a, b in both)]
         return self.rng.choice([y for y in found if y != x] or [x])
 
+    def _indices(self, values, dtype=None):
+        dtype = dtype or self.rng.choice([TensorProto.INT64, TensorProto.INT32])
+        return self.net.constant(np.minimum(values, 2**31 - 1) if dtype == TensorProto.INT32 else values, dtype)
+
+    def _sliced(self, x, starts, ends, axes, steps=None):
+        """With bounds of either type, and with the optional inputs given, empty or left off."""
+        rng, net, rank = self.rng, self.net, len(self.net.shape(x))
+        lists = {"starts": starts, "ends": ends, "axes": axes, "steps": steps or [1] * len(axes)}
+        if rng.random() < 0.3:
+            listed = {axis % rank: place for place, axis in enumerate(axes)}
+            count = rank if rng.random() < 0.8 else max(listed) + 1
+            for key, whole in (("starts", 0), ("ends", 2**31 - 1), ("steps", 1)):
+                lists[key] = [lists[key][listed[axis]] if axis in listed else whole for axis in range(count)]
+            lists["axes"] = None
+        if set(lists["steps"]) == {1} and (net.opset < 10 or rng.random() < 0.7):
+            lists["steps"] = None
+        if net.opset < 10:
+            return net.op("Slice", x, **lists)
+        dtype = rng.choice([TensorProto.INT64, TensorProto.INT64, TensorProto.INT32])
+        inputs = ["" if values is None else self._indices(values, dtype) for values in lists.values()]
+        while not inputs[-1] and rng.random() < 0.8:
+            inputs.pop()
+        return net.op("Slice", x, *inputs)
+
     def _layer(self, x, outputs, kernel, transposed=False, **attributes):
         rng, net, group = self.rng, self.net, attributes.get("group", 1)
         if not self.quantized or rng.random() < 0.2:
-            return net.conv(x, outputs, kernel, rng.random() < 0.7, transposed, **attributes)
+            y = net.conv(x, outputs, kernel, rng.random() < 0.7, transposed, **attributes)
+            if len(net.nodes[-1].input) == 2 and rng.random() < 0.15:
+                net.nodes[-1].input.append("")
+            return y
         axis = rng.choice([None, int(transposed)]) if net.opset >= 13 else None
         shape = net.conv_weights(x, outputs, kernel, group, transposed)
         weights = net.quantized_weight(shape, axis, rng.choice([0, 0, 0, 6]), rng.random() < 0.6)
@@ -141,11 +168,31 @@ class Grower:
         operands = {"Pow": [positive, net.constant(self.rng.choice([-0.5, 2, 1.5]))], "Div": [x, positive]}
         return net.op(op, *operands.get(op, [positive]))
 
+    def pole(self, x):
+        """A Log, a root or a division that is not finite on silence, or that is guarded against it."""
+        rng, net = self.rng, self.net
+        size = net.op("Mul", x, x) if rng.random() < 0.5 else net.op("Abs", x)
+        guard = rng.choice(["", "", "", "Add", "Max", "Where"])
+        safe = net.op(guard, size, net.constant(0.01)) if guard in ("Add", "Max") else size
+        op = rng.choice(["Log", "Log", "Div", "Reciprocal"])
+        y = net.op("Div", x, net.op("Sqrt", safe)) if op == "Div" else net.op(op, safe)
+        if guard == "Where":
+            return net.op("Where", net.op("Greater", size, net.constant(0.01)), y, net.constant(0))
+        return y
+
+    def mask(self, x):
+        """A few elements become -Inf: the least ones, or those at fixed places."""
+        net, shape = self.net, self.net.shape(x)
+        if self.rng.random() < 0.5 or not self._fixed(x, -1):
+            return net.op("Where", net.op("Less", x, net.constant(-2.2)), net.constant(-np.inf), x)
+        return net.op("Add", x, net.constant(np.where(np.arange(shape[-1]) == shape[-1] // 2, -np.inf, 0)))
+
     def clip(self, x):
         low = self.rng.choice([-1.0, 0.0, 0.25])
         if self.net.opset < 11:
             return self.net.op("Clip", x, min=low, max=2.0)
-        return self.net.op("Clip", x, self.rng.choice(["", self.net.constant(low)]), self.net.constant(2))
+        low, high = self.net.constant(low), self.net.constant(2)
+        return self.net.op("Clip", x, *self.rng.choice([[low, high], [low, high], ["", high], [low, ""], [low]]))
 
     def cast(self, x):
         return self.net.op("Cast", self.net.op("Cast", x, to=FP32), to=self.net.dtype)
@@ -208,8 +255,12 @@ class Grower:
         start, end, step = self.rng.choice(
             [(1, 2**40, 1), (0, -1, 1), (1, 4, 1), (-3, 99, 1), (0, 99, 2), (-1, -99, -1)]
         )
-        lists = {"starts": [start], "ends": [end], "axes": [self._axis(x, 1)]}
-        return self.net.listed("Slice", x, lists | ({"steps": [step]} if step != 1 else {}))
+        return self._sliced(x, [start], [end], [self._axis(x, 1)], [step])
+
+    def gather(self, x):
+        axis = self._axis(x, 1)
+        picks = self.rng.choices(range(self._least(x, axis)), k=self.rng.randint(1, 5))
+        return self.net.op("Gather", x, self._indices(picks), axis=axis)
 
     def pad(self, x):
         rng, net, rank = self.rng, self.net, len(self.net.shape(x))
@@ -220,7 +271,7 @@ class Grower:
         if net.opset < 11:
             return net.op("Pad", x, pads=pads, mode=mode, value=value)
         if net.opset >= 18 and rng.random() < 0.4:
-            return net.op("Pad", x, net.ints([pads[rank - 1], pads[-1]]), "", net.ints([-1]), mode=mode)
+            return net.op("Pad", x, net.ints([pads[rank - 1], pads[-1]]), "", self._indices([-1]), mode=mode)
         fill = [net.constant(value)] if value else []
         return net.op("Pad", x, net.ints(pads), *fill, mode=mode)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
+import numpy as np
 from nets import FP32
 from random_moves import CHANNELS, Grower
 
@@ -58,7 +59,7 @@ class Patterns(Grower):
         if self.rng.random() < 0.5:
             return net.listed("Split", x, {"split": sizes}, outputs=len(sizes), axis=axis)
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-        return [net.listed("Slice", x, {"starts": [a], "ends": [b], "axes": [axis]}) for a, b in edges]
+        return [self._sliced(x, [a], [b], [axis]) for a, b in edges]
 
     def _shuffled(self, x, groups):
         channels, *sides = self.net.shape(x)[1:]
@@ -90,7 +91,7 @@ class Patterns(Grower):
         picks = rng.choice([rng.sample(range(count), count), rng.choices(range(-count, count), k=rng.randint(1, 9))])
         if rng.random() < 0.2:
             self.pool.append(y)
-        return self._read(self.net.op("Gather", y, self.net.ints(picks), axis=1))
+        return self._read(self.net.op("Gather", y, self._indices(picks), axis=1))
 
     def split_block(self, x):
         if not self._fixed(x, 1):
@@ -152,13 +153,27 @@ class Patterns(Grower):
                 x = move(x)
         return x
 
+    def high_pass(self, x):
+        """A filter whose taps add up to exactly 0 in FP16 too, so that it removes an offset, and a layer behind it."""
+        net, shape = self.net, self.net.shape(x)
+        taps = self.rng.choice([[-1, 1], [1, -2, 1], [1, 2, -3], [0.5, 0.25, 0.25, -1]])
+        if not self._fixed(x, 1) or self._least(x, -1) <= len(taps):
+            return None
+        weights = np.tile(taps, (shape[1], *[1] * (len(shape) - 1)))
+        y = net.op("Conv", x, net.constant(weights), group=shape[1])
+        return self.rng.choice([self.conv, self.conv, self.same_conv, net.batch_norm])(y)
+
+    def layer_after_a_pole(self, x):
+        y = self.rng.choice([self.pole, self.pole, self.mask])(x)
+        return self.rng.choice([self.conv, self.same_conv, self.dilated_conv, self.padded_layer, self.siblings])(y)
+
     def cropped_conv(self, x):
         y = self.conv(x)
         if y is None:
             return None
         axes = list(range(2, len(self.net.shape(x))))
         starts, ends = ([self.rng.choice(options) for _ in axes] for options in ([0, 0, 1, 2], [-1, -2, 2**31]))
-        return self.net.listed("Slice", y, {"starts": starts, "ends": ends, "axes": axes})
+        return self._sliced(y, starts, ends, axes)
 
     def padded_layer(self, x):
         return self.rng.choice([self.conv, self.pooling])(self.pad(x))
@@ -168,7 +183,7 @@ class Patterns(Grower):
         if not self._fixed(x, -1) or net.shape(x)[-1] < 5:
             return None
         last, length = len(net.shape(x)) - 1, net.shape(x)[-1] - 3
-        parts = [net.listed("Slice", x, {"starts": [s], "ends": [s + length], "axes": [last]}) for s in shifts]
+        parts = [self._sliced(x, [s], [s + length], [last]) for s in shifts]
         return net.op("Concat", *parts, axis=self.rng.choice([1, last]))
 
     def transposed_operators(self, x):
@@ -207,8 +222,7 @@ class Patterns(Grower):
         corners = self.rng.sample(list(itertools.product(range(block), repeat=2)), block * block)
 
         def sliced(y, starts, axes):
-            lists = {"starts": starts, "ends": [2**62] * len(axes), "axes": axes, "steps": [block] * len(axes)}
-            return self.net.listed("Slice", y, lists)
+            return self._sliced(y, starts, [2**62] * len(axes), axes, [block] * len(axes))
 
         if self.rng.random() < 0.5:
             parts = [sliced(x, list(corner), [2, 3]) for corner in corners]

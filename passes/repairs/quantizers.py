@@ -203,7 +203,10 @@ def _build_arithmetic(before: _Quantizer, after: _Quantizer, edit: Edit) -> None
         data = edit.op("Cast", data, to=TensorProto.FLOAT)
     zero = before.zero.item()
     steps = edit.op("Round", edit.op("Div", data, scalar(before.scale.item())))
-    steps = edit.op("Clip", steps, *(scalar(bound - zero) for bound in before.bounds))
+    low, high = (scalar(bound - zero) for bound in before.bounds)
+    steps = edit.op("Clip", steps, low, high)
+    if edit.graph.can_be_nan(before.node.inputs[0]):  # a Clip lets it through; ONNX Runtime quantizes it to the least
+        steps = edit.op("Where", edit.op("Greater", steps, low), steps, low)
     if zero != after.zero.item():
         steps = edit.op("Add", steps, scalar(zero - after.zero.item()))
     result = edit.op("Mul", steps, scalar(after.scale.item()))

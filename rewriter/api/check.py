@@ -77,9 +77,9 @@ def check(
     estimated 1.1x on the whole model. The rest are notes, unless their codes are in `errors`. Findings whose codes
     are in `ignore` are left out. The result is false if there is an error.
 
-    Nothing is written and no model is run, unless `fix` is set: a file with errors that can be fixed is then rewritten
-    in place, verified with `inputs` and tolerances if given, and the result is that of the new file. A file that would
-    lose INT8 is left as it is.
+    Nothing is written, unless `fix` is set: a file with errors that can be fixed is then rewritten in place, verified
+    with `inputs` and tolerances if given, and the result is that of the new file. A file that would lose INT8 is left
+    as it is.
     """
     return checked(model, Settings.of(locals()))
 

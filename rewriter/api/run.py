@@ -131,9 +131,11 @@ def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
     after_us = run.judge.estimate_us(run.model) if run.outcome.steps else before_us
     if after_us is None:
         return None
-    # A model that cannot be built has no time. Nor is it known for an operator that a neutral change spells out.
+    # A model that cannot be built has no time. Nor is it known for an operator that a neutral change spells out,
+    # or for a spelled-out norm, whose nodes TensorRT may have fused itself.
     is_spelled_out = any(traits.neutral for traits in run.outcome.traits) and after_us > (before_us or 0)
-    if needed_repairs(run) or is_spelled_out:
+    is_fused = any(traits.prevents_overflow for traits in run.outcome.traits)
+    if needed_repairs(run) or is_spelled_out or is_fused:
         before_us = None
     slowest = [{"what": what, "share": share} for what, share in run.judge.slowest(run.model)]
     return {"us": [before_us, after_us], "slowest": slowest}
@@ -154,4 +156,4 @@ def rewrite(run: Run, keep_cutouts: bool) -> None:
     run.outcome = driver.run(run.model, run.passes, run.settings.context(run.judge), watched, keep_cutouts)
     run.int8_losses = [f"{step.pass_name} at '{step.node}'" for step in compress(run.outcome.steps, drops)]
     if isinstance(run.choose, Replay):
-        run.choose.require_complete()
+        run.facts.notes += run.choose.left_out(run.outcome.remarks)

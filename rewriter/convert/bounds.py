@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rewriter.convert.quantizers import Grid
 from rewriter.graph.node import Node
-from rewriter.graph.operators import RESHAPES
+from rewriter.graph.ranges import MAXIMA, MEANS, MOVES
 from rewriter.graph.tensors import Array
 
 
@@ -17,13 +17,6 @@ class Bounds(NamedTuple):
     high: float = math.inf
 
 
-# Each element of the output is one of the first input's.
-MOVES = RESHAPES | {
-    *("DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "Identity", "Slice", "SpaceToDepth"),
-    *("Split", "Tile", "Transpose"),
-}
-MAXIMA = frozenset({"MaxPool", "GlobalMaxPool", "ReduceMax"})
-_MEANS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
 FIXED = {
     "HardSigmoid": Bounds(0, 1),
     "Sigmoid": Bounds(0, 1),
@@ -39,7 +32,7 @@ def is_mixing(node: Node) -> bool:
     """Whether each element of the output is a mean of some of the first input's, and perhaps of zeros."""
     if node.op in ("Resize", "Upsample"):
         return node.attribute("mode") != "cubic" and not node.attribute("extrapolation_value")
-    return node.op in _MEANS
+    return node.op in MEANS
 
 
 def of_constant(value: Array) -> Bounds:

@@ -11,14 +11,14 @@ from onnx import TensorProto, numpy_helper
 
 from rewriter.convert import bounds
 from rewriter.convert.signatures import CASTS, Signature, signature
-from rewriter.graph import operators
+from rewriter.graph import operators, ranges
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.tensors import FLOATS, Array, Info, Stored
 
 JOIN = "Join"  # stands for the passage of one value into or out of the subgraphs of an If, Loop or Scan
 # Each element of their output is one that they were given.
-MOVES = bounds.MOVES | CASTS | {JOIN, "Concat", "ConstantOfShape", "Dropout", "Pad", "Trilu", "Where"}
+MOVES = ranges.MOVES | CASTS | {JOIN, "Concat", "ConstantOfShape", "Dropout", "Pad", "Trilu", "Where"}
 SUMS = frozenset({"CumSum", "ReduceL1", "ReduceSum"})
 LINEAR = MOVES | SUMS | {"Add", "Sub", "Mul", "Div", "Neg", "Sum", "Mean"}
 LINEAR |= {"AveragePool", "GlobalAveragePool", "ReduceMean"}

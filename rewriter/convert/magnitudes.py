@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 
-from rewriter.convert.bounds import MAXIMA
 from rewriter.convert.flow import (
     ARITHMETIC,
     BOUNDED,
@@ -24,9 +23,10 @@ from rewriter.convert.flow import (
 )
 from rewriter.graph import operators
 from rewriter.graph.inference import ASSUMED_SIZE
+from rewriter.graph.ranges import FP16_LIMIT, MAXIMA
 from rewriter.graph.tensors import FLOATS
 
-LARGEST, SMALLEST = float(np.finfo(np.float16).max), float(np.finfo(np.float16).tiny)
+SMALLEST = float(np.finfo(np.float16).tiny)
 SUMS_OF_SQUARES = frozenset({"ReduceL2", "ReduceSumSquare"})
 _LARGE_MASK = 1000.0
 _ABSORBING = frozenset({"Attention", "BatchNormalization", "Exp"})
@@ -153,7 +153,7 @@ def overflowing(
     peaks, found = dict(sources), Steps()
     with np.errstate(over="ignore"):
         for step in flow.steps:
-            if step.data and (step in followed or any(peaks.get(tensor, 0) > LARGEST for tensor in step.data)):
+            if step.data and (step in followed or any(peaks.get(tensor, 0) > FP16_LIMIT for tensor in step.data)):
                 found[step] = None
                 if not ends(step):
                     bound = _bound(step, peaks)
@@ -185,7 +185,7 @@ def around_huge_constants(flow: Flow) -> Steps:
     huge = {
         tensor: peak
         for tensor, peak in _constants(flow)
-        if peak > LARGEST and (tensor in flow.results or not all(_can_saturate(s, tensor) for s in tensor.readers))
+        if peak > FP16_LIMIT and (tensor in flow.results or not all(_can_saturate(s, tensor) for s in tensor.readers))
     }
     makers = dict.fromkeys(tensor.maker for tensor in huge if tensor.maker)
     return makers | overflowing(flow, huge, (), lambda step: step.op in MAXIMA | _ABSORBING)
@@ -193,7 +193,7 @@ def around_huge_constants(flow: Flow) -> Steps:
 
 def masked_softmaxes(flow: Flow) -> Steps:
     """From a mask such as -10,000 to its Softmax: in a row that is masked throughout, FP16 would lose the scores."""
-    large = [tensor for tensor, peak in _constants(flow) if _LARGE_MASK <= peak <= LARGEST]
+    large = [tensor for tensor, peak in _constants(flow) if _LARGE_MASK <= peak <= FP16_LIMIT]
     large = [tensor for tensor in large if not all(_can_saturate(step, tensor) for step in tensor.readers)]
     reached = downstream(
         large, lambda step: step.op in MOVES | {"Add", "Mul", "Softmax", "Sub"}, lambda step, _: step.op == "Softmax"

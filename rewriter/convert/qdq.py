@@ -15,6 +15,7 @@ from rewriter.convert.quantizers import DEQUANTIZE, QUANTIZE, Grid, Quantizer, r
 from rewriter.graph.inference import infer_declared
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of, proto_of, reads_of
+from rewriter.graph.ranges import MOVES
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import Array
 
@@ -111,7 +112,7 @@ class _Stripper:
             self._integers[result] = self._integers[source]
         elif is_idle:
             self.held[result], self._aliases[result] = self.held[source], self._plain(source)
-        elif source in self.held and (node.op in bounds.MOVES or node.op == "MaxPool"):
+        elif source in self.held and (node.op in MOVES or node.op == "MaxPool"):
             self._keep(node)
             self.held.update(dict.fromkeys(node.outputs if node.op == "Split" else [result], self.held[source]))
         else:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rewriter.convert.bounds import FIXED, MAXIMA, MOVES, is_mixing
+from rewriter.convert.bounds import FIXED, is_mixing
 from rewriter.convert.quantizers import INT8_MAX
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.operators import CONVOLUTIONS, WEIGHTED
+from rewriter.graph.ranges import MAXIMA, MOVES
 from rewriter.graph.tensors import FLOATS
 
 _Graph = Scope | Change

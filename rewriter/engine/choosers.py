@@ -83,12 +83,13 @@ class _ByCost:
         for each in ranked:
             candidate, verdict = site.candidates[each.number], each.verdict
             if not verdict.pays:
-                return declined or _decision(verdict, candidate)
+                is_refused = each is not ranked[0] and declined is None  # every better one has proved not to be legal
+                return None if is_refused else declined or _decision(verdict, candidate)
             if rival := self._better_rival(site, each):
                 return Decision(
                     "better-alternative", f"{verdict.message}, but {rival} is estimated to save more", candidate
                 )
-            change = whole.get(each.number) or site.draft(candidate)
+            change = site.draft(candidate, whole.get(each.number))
             if change and site.scope.model.other_samples:  # a sketch was judged at the first shapes alone
                 verdict = self._judge(change)
             if change and verdict.pays:
@@ -108,7 +109,7 @@ class _ByCost:
         whole: dict[int, Change] = {}
         touched = dict.fromkeys(node for candidate in site.candidates for node in candidate.nodes)
         for number, candidate in enumerate(site.candidates):
-            change = site.draft(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION)
+            change = site.outline(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION)
             if change is None:
                 continue
             verdict = self._judge(change)
@@ -134,14 +135,15 @@ class _ByCost:
             offers = [(ranked[0], rival) for rival in rivals if (ranked := self._ranked(rival))]
             offers.sort(key=lambda offer: -offer[0].verdict.gain_us)
             taken: set[Node] = set()
-            gain, best = 0.0, ""
+            together: list[tuple[_Judged, Site]] = []
             for offer, rival in offers:
                 if offer.verdict.pays and not offer.removed.isdisjoint(own.closed) and offer.removed.isdisjoint(taken):
                     taken |= offer.removed
-                    gain += offer.verdict.gain_us
-                    best = best or rival.pass_name
-            if gain > own.verdict.gain_us:
-                return best
+                    together.append((offer, rival))
+            if sum(offer.verdict.gain_us for offer, _ in together) > own.verdict.gain_us:
+                offer, rival = together[0]
+                if rival.draft(rival.candidates[offer.number]):  # it was judged as a sketch
+                    return rival.pass_name
         return None
 
 

@@ -12,12 +12,14 @@ from rewriter.engine.fingerprint import fitted
 from rewriter.engine.site import Decision, Site
 from rewriter.errors import InputError
 from rewriter.files import PathLike, read_json, require_apart, write_text
-from rewriter.graph.draft import Refused
 from rewriter.graph.model import Model
-from rewriter.report.records import Step
+from rewriter.report.records import Remark, Step
 from rewriter.report.terminal import shortened
+from rewriter.text import counted
 
 FORMAT, VERSION = "trt-rewriter-plan", 1
+# The codes of rewrites that fit the architecture, but would spoil the result or its build.
+_HARMFUL = ("can-be-empty", "fp16-accuracy", "invalid-result", "not-finite", "out-of-range", "would-not-build")
 _KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
 _SETTINGS = {
     "target": str,
@@ -109,7 +111,6 @@ class Replay:
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self.left = {(step.pass_name, step.round, step.site): step for step in steps}
-        self._refusals: dict[tuple[str, int, str], Refused] = {}
 
     def __call__(self, site: Site) -> Decision | None:
         key = site.pass_name, site.round, site.id
@@ -118,13 +119,19 @@ class Replay:
             if step and dict(candidate.params) == step.params and (change := site.draft(candidate)):
                 del self.left[key]
                 return Decision("planned", "as planned", candidate, change)
-        if step and site.refusal:
-            self._refusals[key] = site.refusal
-        return Decision("not-planned", "not in the plan")
+        return None if step and site.refusal else Decision("not-planned", "not in the plan")
 
-    def require_complete(self) -> None:
-        for key, step in self.left.items():
-            if refusal := self._refusals.get(key):
-                place = f"{step.pass_name} at '{step.node}'"
-                raise InputError(f"the plan does not fit: {place} is refused as {refusal.code}: {refusal}")
-            raise InputError(f"the plan does not fit: {step.pass_name} offers no {step.params} at '{step.node}'")
+    def left_out(self, remarks: Iterable[Remark]) -> list[str]:
+        """A note if a step would have harmed this model, and so was not taken. Raises if one is missing otherwise."""
+        if not self.left:
+            return []
+        step, *later = self.left.values()
+        refusals = [each for each in remarks if each.kind == "refused" and each.pass_name == step.pass_name]
+        refusals.sort(key=lambda each: each.node != step.node)
+        place = f"{step.pass_name} at '{step.node}'"
+        if harm := next((each for each in refusals if each.code in _HARMFUL), None):
+            others = f", and with it {counted(len(later), 'later step')}" if later else ""
+            return [f"the plan's {place} was left out{others}: {harm.message} [{harm.code}]"]
+        if refusals and refusals[0].node == step.node:
+            raise InputError(f"the plan does not fit: {place} is refused as {refusals[0].code}: {refusals[0].message}")
+        raise InputError(f"the plan does not fit: {step.pass_name} offers no {step.params} at '{step.node}'")

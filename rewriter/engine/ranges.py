@@ -9,11 +9,12 @@ import numpy as np
 from rewriter.graph.change import Change
 from rewriter.graph.draft import Refused
 from rewriter.graph.node import reads_of
+from rewriter.graph.ranges import FP16_LIMIT
 from rewriter.graph.tensors import Array
 
-_HALF = np.finfo(np.float16)
+CODE = "out-of-range"
 # A filter whose largest weight is smaller than this keeps fewer than 9 of FP16's 11 bits in all its weights.
-_LEAST_PEAK = float(_HALF.smallest_normal) / 4
+_LEAST_PEAK = float(np.finfo(np.float16).smallest_normal) / 4
 
 
 def _peaks(array: Array) -> Array:
@@ -35,16 +36,20 @@ def _extremes(arrays: Iterable[Array | None]) -> tuple[float, float]:
     return highest, least
 
 
+def _before(change: Change) -> tuple[float, float]:
+    names = dict.fromkeys(name for node in change.removed for name in reads_of(node))
+    return _extremes(change.scope.constant(name) for name in names)
+
+
 def require_range(change: Change, precision: str) -> None:
     """An INT8 engine runs some layers in FP16 too. Weights that were out of range before are the model's own matter."""
     if precision == "tf32" or not change.computed:
         return
-    highest, least = _extremes(change.constants[name] for name in change.computed)
-    if highest <= float(_HALF.max) and least >= _LEAST_PEAK:
-        return
-    names = dict.fromkeys(name for node in change.removed for name in reads_of(node))
-    highest_before, least_before = _extremes(change.scope.constant(name) for name in names)
-    if highest > max(float(_HALF.max), highest_before):
-        raise Refused("out-of-range", f"its new weights would reach {highest:.3g}, and overflow in FP16")
-    if least < min(_LEAST_PEAK, least_before / 2):
-        raise Refused("out-of-range", f"some of its new filters would stay under {least:.3g}, and underflow in FP16")
+    highest, _ = _extremes(change.constants[name] for name in change.computed)
+    if highest > FP16_LIMIT and highest > _before(change)[0]:
+        raise Refused(CODE, f"its new weights would reach {highest:.3g}, and overflow in FP16")
+
+
+def has_faint_filters(change: Change) -> bool:
+    """Whether it computes filters that lose digits in FP16. That does no harm if they were as good as zero before."""
+    return _extremes(change.constants[name] for name in change.computed)[1] < _LEAST_PEAK

@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from rewriter.engine.accuracy import require_accuracy
 from rewriter.engine.disputed import require_agreement
 from rewriter.engine.ranges import require_range
 from rewriter.engine.soundness import require_soundness
+from rewriter.engine.zero_weights import require_finite_products
 from rewriter.errors import PassError, RewriterError, brief
 from rewriter.graph.change import Change
 from rewriter.graph.draft import BrokenEditError, Draft, Refused
@@ -69,8 +71,8 @@ class Site:
         members = self.scope.members
         return all(node in members for candidate in self.candidates for node in candidate.nodes)
 
-    def draft(self, candidate: Candidate, sketch: bool = False) -> Change | None:
-        """The candidate written out; None if it turns out not to be legal. A sketch may omit weights and sizes."""
+    def outline(self, candidate: Candidate, sketch: bool) -> Change | None:
+        """The candidate written out for judging; None if it is not legal. A sketch may omit weights and sizes."""
         draft = Draft(self.scope, candidate.nodes[0], self.pass_name, sketch)
         try:
             with blame(self.pass_name):
@@ -88,6 +90,18 @@ class Site:
             return None
         finally:
             draft.discard()
+
+    def draft(self, candidate: Candidate, whole: Change | None = None) -> Change | None:
+        """The candidate, fit to be applied; None if it is not legal. `whole` is its outline, if that is no sketch."""
+        change = whole or self.outline(candidate, sketch=False)
+        try:
+            if change and not change.traits.required:
+                require_finite_products(change)
+                require_accuracy(change, self.target.precision)
+        except Refused as refusal:
+            self.refusal = refusal
+            return None
+        return change
 
     def drafts(self) -> Iterator[tuple[Candidate, Change]]:
         for candidate in self.candidates:

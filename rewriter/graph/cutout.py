@@ -8,12 +8,15 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from rewriter.graph import operators
 from rewriter.graph.change import Change
+from rewriter.graph.inference import concrete
 from rewriter.graph.model import Scope, as_proto
 from rewriter.graph.neighbours import leads_to
 from rewriter.graph.node import Node, in_order, place_of, proto_of, reads_of
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import FLOATS, Info, Stored
+
+Sides = tuple[ModelProto, ModelProto]  # before and after
 
 
 class Cutout:
@@ -25,7 +28,7 @@ class Cutout:
     def __init__(self, change: Change, neighbours: Iterable[Node] = ()) -> None:
         scope = change.scope
         self.scopes, self.opset, self.storage = list(_paths(scope)), scope.opset, scope.model.storage
-        self.traits = change.traits
+        self.traits, self.computed = change.traits, change.computed
         self.constants: dict[str, Stored] = dict(change.constants)
         self.inputs: dict[str, Info] = {}
         self._imports = {each.domain: each.version for each in scope.model.proto.opset_import}
@@ -81,6 +84,24 @@ class Cutout:
         side = self._sides[after]
         return in_order(sorted(side, key=place_of), {name: node for node in side for name in node.outputs if name})
 
+    def completed(self, inputs: Mapping[str, Info], number: int) -> dict[str, Info]:
+        """Corrects guessed sizes, and makes up unknown ones, as after a plugin, from the layers that read them."""
+        found = dict(inputs)
+        for name, info in inputs.items():
+            sure, shape, dtype = self.inputs[name], info.shape, self.inputs[name].dtype or info.dtype
+            if info.value is not None:
+                continue
+            if name in self.readers:
+                conv, weights = self.readers[name]
+                made_up = (2, conv.inputs, *(axis.span + 13 + 5 * number for axis in conv.axes))
+                shape = (shape[0], conv.inputs, *shape[2:]) if shape and len(shape) == len(made_up) else made_up
+                dtype = dtype or weights
+            if sure.shape is not None:  # what the rewrite relied on outranks a guess
+                guess = shape if shape is not None and len(shape) == sure.rank else concrete(sure).shape or ()
+                shape = tuple(d if isinstance(d, int) else g for d, g in zip(sure.shape, guess, strict=True))
+            found[name] = Info(dtype, shape)
+        return found
+
     def model(self, after: bool, inputs: Mapping[str, Info]) -> ModelProto:
         """One side at the given input shapes. An integer input whose value is given becomes a constant."""
         nodes = self.nodes(after)
@@ -108,7 +129,11 @@ class Cutout:
             model.graph.initializer[-1].name = name
         return model
 
-    def with_references(self, model: ModelProto) -> ModelProto:
+    def sides(self, inputs: Mapping[str, Info]) -> Sides:
+        """Both, ready to be run."""
+        return self._with_references(self.model(False, inputs)), self._with_references(self.model(True, inputs))
+
+    def _with_references(self, model: ModelProto) -> ModelProto:
         """Add to one side the functions that say what its custom operators compute, so that it can be run."""
         used = {(node.domain, node.op_type) for node in model.graph.node}
         model.functions.extend(function for key, function in self._references.items() if key in used)

@@ -15,6 +15,7 @@ from rewriter.graph.evaluate import evaluate, foldable
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.node import Node, attributes_of, bodies_of, in_order, place_of, proto_of, reads_of
 from rewriter.graph.operators import CONVOLUTIONS
+from rewriter.graph.ranges import Range
 from rewriter.graph.tensors import Array, Info, Shape, Storage, Stored
 
 Infos = dict[str, Info]
@@ -48,6 +49,7 @@ class Scope:
         self._order: list[Node] | None = None
         self._captured: list[str] | None = None
         self.constness: dict[str, bool] = {}
+        self.ranges: dict[str, Range] = {}  # as far as they were asked for; an exact rewrite changes none
         self.infos: Infos = {}  # what holds for every input
         self.samples: Infos = {}  # what holds for the sample shapes
         self.stores: dict[object, list[str]] = {}  # the constants that edits added, by source

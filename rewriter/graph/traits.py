@@ -19,7 +19,7 @@ class Traits:
         doubt: why it is not trusted on the other targets, as a clause for the remark.
         margin: the share of the affected time that it must be estimated to save; None for the target's own.
         least_gain_us: the microseconds that it must be estimated to save.
-        partial_sums: it adds tensors that hold parts of a sum. They need INT8 scales, and can overflow.
+        partial_sums: it adds tensors that hold parts of a sum. They need INT8 scales, and are tried in FP16.
         composes: other rewrites of the same nodes stay possible after it, so it is not compared with them.
         marks: words without commas, left on every node that it adds. Copies inherit them and files keep them, so
             that a pass can tell its own results by `Node.marks`.

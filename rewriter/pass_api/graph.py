@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 
+from rewriter.graph.finiteness import range_of
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.inline import body_of
 from rewriter.graph.model import Scope
@@ -67,6 +68,10 @@ class Graph:
         """Whether a tensor is an input that has a stored value for the case that none is fed."""
         owner = self._scope.owner(name)
         return name in owner.initializers and owner.stored(name) is None
+
+    def can_be_nan(self, name: str) -> bool:
+        """Whether a finite input of the model may put a NaN into a tensor, as far as its operators tell."""
+        return range_of(self._scope, name).has_nan
 
     def constant(self, name: str) -> Array | None:
         """The value of an initializer, a Constant node or a constant subgraph. Do not modify it."""

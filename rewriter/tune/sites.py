@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from rewriter.engine import choosers
 from rewriter.engine.site import Decision, Site
@@ -25,9 +26,11 @@ def _place(site: Site) -> Place:
 
 
 def unconditional(site: Site) -> list[Candidate]:
-    """The candidates that are applied whatever the times say: repairs, and what the parser does itself."""
+    """The candidates that are applied whatever the times say: repairs of a build or an overflow, and what is free."""
     traits = [traits_of(site.proposer, candidate) for candidate in site.candidates]
-    return [each for each, own in zip(site.candidates, traits, strict=True) if own.required or own.neutral]
+    is_half = site.target.precision != "tf32"
+    are_settled = (own.required or own.neutral or (own.prevents_overflow and is_half) for own in traits)
+    return list(compress(site.candidates, are_settled))
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from rewriter.graph.feeds import Feed
 from rewriter.graph.tensors import FLOATS, Array, Info, Shape, numpy_type
 
 _SETTING = 8  # an input with no more elements is likely a speed or a scale, which must stay near 1 in size
+_SPARSE, _MOST_ZEROS = 1000, 16  # one in so many elements becomes a single zero, up to so many
 
 
 class Indices:
@@ -43,6 +45,25 @@ def _floats(random: np.random.Generator, shape: Shape, kind: str, is_alone: bool
         means = random.standard_normal((*shape[:2], *[1] * len(shape[2:])), np.float32)
         values = values * 4 + means * 2  # so that a global pool does not average the data away
     return np.copysign(abs(values) + 0.5, values) if is_small else values
+
+
+def _length_axis(shape: Shape) -> int:
+    """The longest axis after the channels, unless only one before it can be a length."""
+    axes = [axis for axis in range(2, len(shape)) if shape[axis] >= _SETTING] or range(len(shape))
+    return max(axes, key=shape.__getitem__)
+
+
+def with_gaps(feed: Feed, seed: int) -> Feed:
+    """The feed with silence along a quarter of each float input's length, and with a few exact zeros elsewhere."""
+    random, result = np.random.default_rng(seed), dict(feed)
+    for name, value in feed.items():
+        if value.size > _SETTING and helper.np_dtype_to_tensor_dtype(value.dtype) in FLOATS:
+            gapped = result[name] = value.copy()
+            along = np.moveaxis(gapped, _length_axis(value.shape), 0)
+            along[len(along) // 2 : len(along) * 3 // 4] = 0
+            ahead = along[: max(len(along) * 3 // 8, 1)]  # clear of the silence
+            ahead.flat[random.integers(ahead.size, size=min(2 + value.size // _SPARSE, _MOST_ZEROS))] = 0
+    return result
 
 
 def _integers(random: np.random.Generator, shape: Shape, kind: str, dtype: np.dtype[Any]) -> Any:

@@ -11,13 +11,14 @@ from onnx import TensorProto
 
 from rewriter.convert.flow import SHAPE_READERS, Flow, Step, Tensor
 from rewriter.convert.front_ends import BRIGHTEST_PIXEL, images
-from rewriter.convert.magnitudes import LARGEST, SMALLEST
+from rewriter.convert.magnitudes import SMALLEST
 from rewriter.graph.feeds import Feed
+from rewriter.graph.ranges import FP16_LIMIT
 from rewriter.graph.tensors import Array, Shape
+from rewriter.runtime.runner import RunError, Runner, quiet
 from rewriter.verify.pair import peak_nodes, peak_of
-from rewriter.verify.runtime import RunError, Runner, quiet
 
-_LARGE = LARGEST / 4  # leaves room for other data
+_LARGE = FP16_LIMIT / 4  # leaves room for other data
 
 
 def peaks_on(flow: Flow, feeds: Sequence[Feed]) -> dict[Tensor, float]:

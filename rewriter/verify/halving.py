@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from onnx import TensorProto, helper
-
 from rewriter.config.tolerances import Tolerances
 from rewriter.convert.exact_integers import ROUNDINGS, places
 from rewriter.convert.flow import JOIN, MOVES, SHAPE_READERS, Flow, Tensor, data_of, upstream
@@ -14,12 +12,10 @@ from rewriter.convert.fp16 import converted, flow_of
 from rewriter.convert.front_ends import images, unactivated
 from rewriter.convert.full_precision import Kept, Reason, also, by_structure, completed, quantized_layers
 from rewriter.graph.inputs import shape_sets
-from rewriter.graph.limits import MAX_PROTOBUF_BYTES
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
 from rewriter.graph.operators import COMPARISONS
 from rewriter.graph.save import to_proto
-from rewriter.graph.serialize import copy_of, weight_bytes
 from rewriter.graph.tensors import FLOATS
 from rewriter.verify.half_range import bright_feeds, peaks_on, too_large, too_small
 from rewriter.verify.models import DIFFERENT, EQUIVALENT, Comparison, compare_models, progress_bar
@@ -28,7 +24,6 @@ from rewriter.verify.request import Request
 
 TOLERANCE = 0.02  # relative L2 error of each output
 _ATTEMPTS = 8
-_STORED = ":stored"
 
 
 @dataclass(frozen=True)
@@ -103,26 +98,6 @@ def _float_source(tensor: Tensor) -> Tensor | None:
     return tensor
 
 
-def _runnable(half: Model) -> Model:
-    """A large model runs with its weights in a file, where they stay FP16. A cast behind each widens it."""
-    if weight_bytes(half) < MAX_PROTOBUF_BYTES // 2:
-        return half
-    proto = copy_of(half.proto)
-    graph, stored = proto.graph, []
-    for tensor in graph.initializer:
-        if tensor.data_type == TensorProto.FLOAT16 and tensor.name not in half.graph.input_set:
-            stored.append(tensor.name)
-            tensor.name += _STORED
-    for node in graph.node:
-        if node.op_type == "Constant" and half.graph.info(node.output[0]).dtype == TensorProto.FLOAT16:
-            stored.append(node.output[0])
-            node.output[0] += _STORED
-    graph.node.extend(helper.make_node("Cast", [name + _STORED], [name], to=TensorProto.FLOAT16) for name in stored)
-    copy = load(proto)
-    copy.references = half.references
-    return copy
-
-
 def _compare(flow: Flow, half: Model, request: Request, further: Sequence[Tensor] = ()) -> Comparison:
     """Other outputs than floats tip too easily to compare, so the tensors that they are made from stand in for them."""
     sources = [each.origin() for each in (*map(_float_source, flow.results), *further) if each]
@@ -132,7 +107,7 @@ def _compare(flow: Flow, half: Model, request: Request, further: Sequence[Tensor
     with progress_bar("checking FP16", "inputs", request.progress) as bar:
         inner = [(name, name) for name in names if name not in outputs]
         terms = Terms(request.tolerances, TOLERANCE, inner=inner, tick=bar.update)
-        return compare_models(flow.model, _runnable(half), given, request.feeds, terms)
+        return compare_models(flow.model, half, given, request.feeds, terms)
 
 
 def _logits(output: Tensor) -> Tensor | None:

@@ -11,27 +11,28 @@ from onnx import ModelProto, helper
 
 from rewriter.config.tolerances import Tolerances
 from rewriter.errors import InputError
-from rewriter.graph.cutout import Cutout
+from rewriter.graph.cutout import Cutout, Sides
 from rewriter.graph.feeds import Feed
 from rewriter.graph.inference import concrete, infer_samples
 from rewriter.graph.load import load
 from rewriter.graph.model import Model, literal
 from rewriter.graph.shapes import infer
+from rewriter.graph.shrink import shrunk
 from rewriter.graph.tensors import FLOATS, Info, Shape, info_of_array
+from rewriter.runtime.runner import RunError, Runner, quiet
 from rewriter.verify.models import DIFFERENT, UNCHECKED, Comparison, compare_models
 from rewriter.verify.pair import Terms
-from rewriter.verify.partial_sums import summands
-from rewriter.verify.runtime import RunError, Runner, quiet
-from rewriter.verify.sizes import Size, Sizer, is_long_enough, least_length
+from rewriter.verify.sizes import Size, Sizer, is_long_enough, least_length, work
 
 Sizes = dict[tuple[str, str], Info]  # every tensor of one run, by scope and name
 _MOST_SIZES = 18
+_SMALL_REGION = 0.02  # in the estimated seconds of `work`
 
 
 @dataclass(frozen=True)
 class Local:
     verification: Comparison
-    models: tuple[ModelProto, ModelProto] | None = None  # kept if they differ
+    models: Sides | None = None  # kept if they differ
 
 
 def _inferred(model: Model, shapes: dict[str, Shape]) -> Sizes:
@@ -66,8 +67,9 @@ def _telling(whole: Comparison) -> list[Feed]:
     return feeds[:2]
 
 
-def _sides(cutout: Cutout, inputs: dict[str, Info]) -> tuple[ModelProto, ModelProto]:
-    return cutout.with_references(cutout.model(False, inputs)), cutout.with_references(cutout.model(True, inputs))
+def _work(proto: ModelProto) -> float:
+    graph = load(proto).graph
+    return work({graph: graph.infos})
 
 
 def _find(sizes: Sizes, cutout: Cutout, name: str) -> Info:
@@ -119,7 +121,7 @@ class Regions:
                 if sizes is None:
                     return
                 self._sizes.append(self._extended(sizes))
-            yield _completed(cutout, {name: _find(self._sizes[number], cutout, name) for name in cutout.inputs}, number)
+            yield cutout.completed({name: _find(self._sizes[number], cutout, name) for name in cutout.inputs}, number)
 
     def compare_in_context(self, cutouts: Sequence[Cutout], thorough: bool) -> Local:
         """A rewrite that differs alone is right if it agrees among the neighbours that it may have relied on."""
@@ -139,8 +141,7 @@ class Regions:
             if key in tried or not all(info.dtype and info.size for info in inputs.values()):
                 continue
             tried.append(key)
-            pair = _sides(cutout, inputs)
-            found = self._compare_pair(pair, cutout, thorough)
+            found, pair = self._compare_at(cutout, inputs, thorough)
             if found.outcome == DIFFERENT:
                 return Local(found, pair)
             if found:
@@ -153,6 +154,16 @@ class Regions:
             return self._at_shortest(cutout) or Local(result)
         return Local(result)
 
+    def _compare_at(self, cutout: Cutout, inputs: dict[str, Info], thorough: bool) -> tuple[Comparison, Sides]:
+        """A costly region that the whole model has shown to agree at its real size needs only a small one alone."""
+        pair = cutout.sides(inputs)
+        with suppress(InputError):
+            if not thorough and _work(pair[0]) > _SMALL_REGION:
+                small = next(shrunk(cutout, inputs))
+                if small != pair and (found := self._compare_pair(small, thorough)):
+                    return found, small
+        return self._compare_pair(pair, thorough), pair
+
     def _at_shortest(self, cutout: Cutout) -> Local | None:
         """A difference at the shortest lengths, where the whole model's trial at those does not reach the region."""
         if self._short is None:
@@ -160,8 +171,8 @@ class Regions:
         for sizes in self._short:
             inputs = {name: _find(sizes, cutout, name) for name in cutout.inputs}
             if all(info.dtype and info.size for info in inputs.values()):
-                pair = _sides(cutout, _completed(cutout, inputs, 0))
-                found = self._compare_pair(pair, cutout, thorough=False)
+                pair = cutout.sides(cutout.completed(inputs, 0))
+                found = self._compare_pair(pair, thorough=False)
                 if found.outcome == DIFFERENT:
                     return Local(found, pair)
         return None
@@ -182,33 +193,14 @@ class Regions:
         length = least_length(takes, usual.length)
         return [sizer.shapes(Size(length))] if length < usual.length else []
 
-    def _compare_pair(self, pair: tuple[ModelProto, ModelProto], cutout: Cutout, thorough: bool) -> Comparison:
+    def _compare_pair(self, pair: Sides, thorough: bool) -> Comparison:
         """The user's tolerances are meant for the model's outputs, so here they can only loosen the built-in ones."""
         try:
             before, after = load(pair[0]), load(pair[1])
-            watched = summands(after.graph) if thorough and cutout.traits.partial_sums else []
-            terms = Terms(brief=not thorough, watched=watched)
+            terms = Terms(brief=not thorough)
             found = compare_models(before, after, terms=terms)
             if found.outcome == DIFFERENT and self._tolerances:
                 return compare_models(before, after, terms=replace(terms, tolerances=self._tolerances)) or found
         except InputError as error:
             return Comparison(UNCHECKED, str(error))
         return found
-
-
-def _completed(cutout: Cutout, inputs: dict[str, Info], number: int) -> dict[str, Info]:
-    """Corrects guessed sizes, and makes up unknown ones, as of a plugin's output, from the layers that read them."""
-    for name, info in inputs.items():
-        sure, shape, dtype = cutout.inputs[name], info.shape, cutout.inputs[name].dtype or info.dtype
-        if info.value is not None:
-            continue
-        if name in cutout.readers:
-            conv, weights = cutout.readers[name]
-            made_up = (2, conv.inputs, *(axis.span + 13 + 5 * number for axis in conv.axes))
-            shape = (shape[0], conv.inputs, *shape[2:]) if shape and len(shape) == len(made_up) else made_up
-            dtype = dtype or weights
-        if sure.shape is not None:  # what the rewrite relied on outranks a guess
-            guess = shape if shape is not None and len(shape) == sure.rank else concrete(sure).shape or ()
-            shape = tuple(d if isinstance(d, int) else g for d, g in zip(sure.shape, guess, strict=True))
-        inputs[name] = Info(dtype, shape)
-    return inputs

@@ -16,9 +16,9 @@ from rewriter.graph.feeds import Feed, checked_inputs
 from rewriter.graph.inputs import Shapes, real_inputs, shape_sets
 from rewriter.graph.load import load, reload
 from rewriter.graph.model import Model
+from rewriter.runtime.runner import RunError, quiet
 from rewriter.text import counted
 from rewriter.verify.pair import Pair, Terms
-from rewriter.verify.runtime import RunError, quiet
 from rewriter.verify.schedule import Schedule
 from rewriter.verify.sizes import Sized
 from rewriter.verify.trials import Chaotic, Differs, Trials
@@ -36,7 +36,6 @@ class Comparison:
     feed: Feed | None = field(default=None, repr=False)  # the input that tells the models apart
     accepted: tuple[Feed, ...] = field(default=(), repr=False)  # one for each size at which the reference ran
     shortest: Feed | None = field(default=None, repr=False)  # one at the shortest lengths that it takes
-    peaks: dict[str, float] = field(default_factory=dict, repr=False)  # of the watched tensors
     notes: tuple[str, ...] = ()  # what the user gave and could not be run, and other warnings
 
     def __bool__(self) -> bool:
@@ -137,7 +136,7 @@ def compare_models(
         except Differs as found:
             return Comparison(DIFFERENT, str(found), trials.errors, found.feed, tuple(schedule.accepted))
     accepted = tuple(map(trials.lightest_like, schedule.accepted))
-    facts = Comparison(EQUIVALENT, "", {}, None, accepted, schedule.shortest, trials.peaks, tuple(schedule.skipped))
+    facts = Comparison(EQUIVALENT, "", {}, None, accepted, schedule.shortest, tuple(schedule.skipped))
     if doubt := _doubt(trials):
         return replace(facts, outcome=UNCHECKED, message=doubt)
     return replace(facts, message=_agreement(trials, schedule), errors=trials.errors)

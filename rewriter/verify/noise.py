@@ -13,9 +13,9 @@ from rewriter.graph.feeds import Feed
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import FLOATS
+from rewriter.runtime.steps import Replacement, Steps
+from rewriter.runtime.variants import mended
 from rewriter.verify.precision import APPROXIMATED, APPROXIMATION
-from rewriter.verify.steps import Replacement, Steps
-from rewriter.verify.variants import mended
 
 _AVERAGING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "BatchNormalization", "Resize"}
 _SUMS = operators.WEIGHTED | {"STFT"}

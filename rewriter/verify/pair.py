@@ -12,11 +12,12 @@ from rewriter.config.tolerances import Tolerances
 from rewriter.graph.feeds import Feed
 from rewriter.graph.model import Model
 from rewriter.graph.serialize import weight_bytes
-from rewriter.verify import variants
+from rewriter.runtime import variants
+from rewriter.runtime.rounding import as_typed
+from rewriter.runtime.runner import RunError, Runner
+from rewriter.runtime.steps import Replacement, Steps
 from rewriter.verify.accuracy import Outputs
 from rewriter.verify.precision import output_precisions, uses_bfloat16
-from rewriter.verify.runtime import RunError, Runner
-from rewriter.verify.steps import Replacement, Steps
 
 _PEAK = ":peak"
 _MOST_KEPT_BYTES = 2**30
@@ -31,7 +32,6 @@ class Terms:
         lossy: a limit on the relative L2 error, in place of the rules for rounding. The second model then runs with its
             FP16 tensors really rounded.
         brief: few trials, as other evidence exists.
-        watched: tensors of the second model whose largest magnitudes are wanted.
         inner: pairs of tensors, one of each model, to compare like outputs.
         tick: called after each trial.
     """
@@ -39,7 +39,6 @@ class Terms:
     tolerances: Tolerances = field(default_factory=Tolerances)
     lossy: float | None = None
     brief: bool = False
-    watched: Sequence[str] = ()
     inner: Sequence[tuple[str, str]] = ()
     tick: Callable[[], object] = lambda: None
 
@@ -84,12 +83,12 @@ class Pair:
 
     def runner(self, model: Model) -> Runner:
         if model not in self._runners:
-            extra = peak_nodes(self.terms.watched) if model is self.b else []
+            extra = []
             for first, second in self.terms.inner:
                 steps = Steps(f"{first} (inside the model)")
                 steps.cast(first if model is self.a else second)
                 extra += steps.giving(steps.stem)
-            rounding = model is self.b and self.terms.lossy is not None
+            rounding = as_typed if model is self.b and self.terms.lossy is not None else None
             self._runners[model] = Runner(model, self._cleanup, variants.repeatable, self.wide, extra, rounding)
         return self._runners[model]
 

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import io
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 
+from rewriter.engine.arithmetic import rounds_otherwise
 from rewriter.engine.driver import Outcome
 from rewriter.errors import NotEquivalentError, UnverifiedError
 from rewriter.files import PathLike, replacing
 from rewriter.graph.inputs import shape_sets
 from rewriter.graph.model import Model
+from rewriter.runtime.half import Rehearsal
+from rewriter.runtime.runner import RunError, quiet
 from rewriter.verify.local import Local, Regions
 from rewriter.verify.models import DIFFERENT, EQUIVALENT, Comparison, compare_models, progress_bar
 from rewriter.verify.pair import Terms
-from rewriter.verify.partial_sums import overflow_warnings, summands
 from rewriter.verify.request import Request
 
 WHOLE_MODEL, REGION = "whole-model", "region"
+_HARMLESS = 0.02  # the relative error of a whole model in FP16
 
 
 def _save_reproducer(local: Local, folder: PathLike | None) -> str:
@@ -41,16 +45,14 @@ def _save_reproducer(local: Local, folder: PathLike | None) -> str:
 def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request) -> tuple[Comparison, list[list[str]]]:
     """The overall result, and the kinds of evidence for each step. Raises unless the result is "equivalent"."""
     if not rewritten.changed:
-        message = "no rewrite came before the conversion to FP16" if request.to_fp16 else "the model is unchanged"
-        return Comparison(EQUIVALENT, message), []
+        return Comparison(EQUIVALENT, "the model is unchanged"), []
     given = shape_sets(original, request.shapes) if request.shapes else []
     steps = list(zip(outcome.steps, outcome.regions, strict=True))
-    splitting = {step.pass_name for step, cutouts in steps if cutouts[0].traits.partial_sums}
     with progress_bar("verifying the model", "inputs", request.progress) as bar:
-        terms = Terms(request.tolerances, watched=summands(rewritten.graph, splitting), tick=bar.update)
+        terms = Terms(request.tolerances, tick=bar.update)
         whole = compare_models(original, rewritten, given, request.feeds, terms)
     regions = Regions(original, [each[0] for each in outcome.regions], given, whole, request.tolerances)
-    evidence, gaps, peaks = [], [], dict(whole.peaks)
+    evidence, gaps = [], []
     with progress_bar("verifying each rewrite", "rewrites", request.progress, len(steps)) as bar:
         for step, cutouts in steps:
             covered = bool(whole) and cutouts[0].scopes == [""]  # a subgraph or function may never have run
@@ -62,7 +64,6 @@ def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request)
             evidence.append([kind for kind, holds in ((WHOLE_MODEL, covered), (REGION, found)) if holds])
             if not evidence[-1]:
                 gaps.append(f"{where} could not be verified: {found.message}")
-            peaks = found.peaks | peaks
             bar.update()
     if whole.outcome == DIFFERENT:
         raise NotEquivalentError(f"the models differ: {whole.message}; no single rewrite is at fault, so try --skip")
@@ -71,18 +72,31 @@ def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request)
         raise UnverifiedError(
             f"{cause}; give real data with --inputs or sizes with --shape, or use --skip or --no-verify"
         )
-    return _conclusion(whole, len(evidence), peaks, request), evidence
+    if request.feeds and (request.precision != "tf32" or request.to_fp16):
+        _require_accuracy(original, rewritten, outcome, request)
+    return _conclusion(whole, len(evidence)), evidence
 
 
-def _conclusion(whole: Comparison, rewrites: int, peaks: dict[str, float], request: Request) -> Comparison:
+def _require_accuracy(original: Model, rewritten: Model, outcome: Outcome, request: Request) -> None:
+    """The engine has tried each rewrite in FP16 on made-up data. The user's may show more."""
+    steps = zip(outcome.steps, outcome.regions, strict=True)
+    suspects = {step.pass_name: cutouts[0].traits for step, cutouts in steps if rounds_otherwise(cutouts[0])}
+    if not suspects or any(traits.required or traits.neutral for traits in suspects.values()):
+        return  # no engine computes such a node as ONNX Runtime does, so the original is no yardstick
+    with quiet(), ExitStack() as cleanup, suppress(RunError):
+        rehearsal = Rehearsal(original, rewritten, cleanup, _HARMLESS)
+        for number, feed in enumerate(request.feeds, 1):
+            if harm := rehearsal.harm(feed):
+                raise NotEquivalentError(
+                    f"in FP16, the rewrites spoil the result on feed {number} of --inputs: {harm}; "
+                    f"leave out those that round otherwise with --skip {','.join(suspects)}"
+                )
+
+
+def _conclusion(whole: Comparison, rewrites: int) -> Comparison:
     message = whole.message
     if not whole:
         message = f"each of the {rewrites} rewrites agrees alone; the whole model proves nothing, as {message}"
     elif whole.notes:
         message += "; a given shape or feed could not be run"
-    if request.to_fp16:
-        message = f"before the conversion to FP16, {message}"
-    notes = list(whole.notes)
-    if request.precision != "tf32" or request.to_fp16:
-        notes += overflow_warnings(peaks)
-    return Comparison(EQUIVALENT, message, whole.errors, notes=tuple(notes))
+    return Comparison(EQUIVALENT, message, whole.errors, notes=whole.notes)

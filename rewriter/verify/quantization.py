@@ -18,10 +18,10 @@ from rewriter.graph.model import Model
 from rewriter.graph.node import bodies_of
 from rewriter.graph.save import to_proto
 from rewriter.graph.tensors import Shape
+from rewriter.runtime.runner import RunError, Runner, quiet
 from rewriter.verify.accuracy import Outputs, is_float, overall_error
 from rewriter.verify.data import generate
 from rewriter.verify.pair import peak_nodes, peak_of
-from rewriter.verify.runtime import RunError, Runner, quiet
 
 _ROUNDED = ":rounded"
 

@@ -18,6 +18,7 @@ _JITTERED_RUNS = 3  # one alone may happen to move the output little
 _SHAKEN_PAIRS = 4  # of runs with opposite noise, so that a value on an edge crosses it
 _HEADROOM = 2  # over the movement that noise caused
 _HISTORY_HEADROOM = 4  # over an element's size in a few trials, which may all have been small
+_BY_CHANCE = 1e-4  # share of the elements that may have been small in every trial without being a part of their own
 _MANY_MORE = 20  # times
 _MOST_TIPPED = 0.02  # share of the elements
 
@@ -77,11 +78,13 @@ class Referee:
 
     @functools.cached_property
     def scales(self) -> Array:
-        scales = accuracy.part_scales(self.sizes)
-        if self.history is not None:
-            scales = np.minimum(scales, self.history.scales())
         least = APPROXIMATION / self.precision.tolerance if self.precision.is_approximated else self.least
-        return np.asarray(np.minimum(np.maximum(scales, least), self.whole))
+        scales = np.asarray(np.minimum(np.maximum(accuracy.part_scales(self.sizes), least), self.whole))
+        if self.history is None:
+            return scales
+        own = np.asarray(np.minimum(scales, np.maximum(self.history.scales(), least)))
+        beyond = _relative(self.distances, self.sizes, own) > self.precision.tolerance
+        return np.where(beyond, scales, own) if np.count_nonzero(beyond) < _BY_CHANCE * beyond.size else own
 
     def error(self) -> float:
         return float(np.max(_relative(self.distances, self.sizes, self.scales)))

@@ -16,12 +16,15 @@ from rewriter.graph.inputs import real_inputs, show
 from rewriter.graph.limits import MAX_VERIFIED_ELEMENTS
 from rewriter.graph.tensors import numpy_type
 from rewriter.verify import cases
-from rewriter.verify.data import Indices, generate
+from rewriter.verify.data import Indices, generate, with_gaps
 from rewriter.verify.sizes import Size, Sized, Sizer, Tensors, is_long_enough, least_length, work
 from rewriter.verify.trials import Trials
 
-_THOROUGH, _BRIEF = ("signed", "signed", "wide", "zero"), ("signed", "wide")
+_GAPS = " with gaps"
+# The kinds of data that follow the signed data of a size's first trial.
+_THOROUGH, _BRIEF, _FRUGAL = ("signed" + _GAPS, "wide", "zero"), ("wide",), ("wide" + _GAPS,)
 # In the estimated seconds of `work`:
+_COSTLY = 0.25  # a run that takes longer gets few trials
 _HEAVY = 1.0  # a run that takes longer is tried at shorter lengths
 _FURTHER_SIZES = 0.1
 _SEARCH = 30.0
@@ -95,7 +98,7 @@ class Schedule:
             return
         spent = 0.0
         for size in sizer.further_sizes(taken):
-            spent += self._work(sizer.shapes(taken)) * size.batch * len(_BRIEF)
+            spent += self._work(sizer.shapes(taken)) * size.batch * (1 + len(_BRIEF))
             if spent > _FURTHER_SIZES or self._work(sizer.shapes(size)) > _FURTHER_SIZES:
                 break
             self._at(sizer.shapes(size), usual=sizer.shapes(taken))
@@ -156,7 +159,18 @@ class Schedule:
         return {name: self._indices[name, length] for name, length in ranges.items()}
 
     def _feed(self, shapes: Sized, kind: str) -> Feed:
-        return generate(self.inputs, shapes, kind, next(self._seeds), self._indices_at(shapes))
+        seed = next(self._seeds)
+        feed = generate(self.inputs, shapes, kind.removesuffix(_GAPS), seed, self._indices_at(shapes))
+        return with_gaps(feed, seed) if kind.endswith(_GAPS) else feed
+
+    def _further_kinds(self, shapes: Sized) -> Sequence[str]:
+        """One size that is quick to run gets all kinds of data, and a costly first size as many as fit in one feed."""
+        if self._is_costly(shapes):
+            return () if self.terms.brief or self.done else _FRUGAL
+        return _THOROUGH if not self.terms.brief and all(map(self._is_costly, self.done)) else _BRIEF
+
+    def _is_costly(self, shapes: Sized) -> bool:
+        return self.terms.lossy is None and self._work(shapes) > _COSTLY
 
     def _opening(self, shapes: Sized) -> Feed | None:
         """The first trial at a size; returns its feed if the reference ran."""
@@ -188,14 +202,14 @@ class Schedule:
         feed = self._opening(shapes)
         if feed is None:
             return False
-        kinds = _BRIEF if self.terms.brief or self.done else _THOROUGH
+        kinds = self._further_kinds(shapes)
         self.accepted.append(feed)
         self.done.append(shapes)
-        for kind in kinds[1:]:
+        for kind in kinds:
             trials.trial(self._feed(shapes, kind), counts=kind != "zero")
         if trials.passed == before or trials.saw_nan or trials.unproven():
-            for _ in range(2):
-                trials.trial(self._feed(shapes, "positive"))
+            for kind in ("positive", "positive", "positive" + _GAPS):
+                trials.trial(self._feed(shapes, kind))
         return True
 
     def _with_switches(self, shapes: Sized, kind: str, setting: cases.Switches) -> Feed:

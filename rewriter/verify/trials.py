@@ -11,14 +11,17 @@ import numpy as np
 from rewriter.graph.feeds import Feed
 from rewriter.graph.inputs import show
 from rewriter.graph.tensors import Array
+from rewriter.runtime.runner import RunError
+from rewriter.text import counted
 from rewriter.verify import accuracy
 from rewriter.verify.accuracy import Outputs
-from rewriter.verify.pair import Pair, peak_of
+from rewriter.verify.noise import shaken_feed
+from rewriter.verify.pair import Pair
 from rewriter.verify.referee import History, Verdict
-from rewriter.verify.runtime import RunError
 from rewriter.verify.verdicts import Hearing
 
 _MOST_UNSTABLE = 2  # trials
+_NUDGE = 0.01  # of each input value; zeros stay
 
 
 class Differs(Exception):
@@ -45,13 +48,19 @@ def _has_nan(array: Array) -> bool:
     return accuracy.is_float(array) and bool(np.isnan(array).any())
 
 
+def _spoilt(expected: Outputs, actual: Outputs) -> dict[str, Array]:
+    """For the outputs that have any: the elements that are finite in the reference alone."""
+    floats = (name for name, value in expected.items() if accuracy.is_float(value))
+    places = {name: np.isfinite(expected[name]) & ~np.isfinite(actual[name]) for name in floats}
+    return {name: mask for name, mask in places.items() if mask.any()}
+
+
 class Trials:
     """A result that proves nothing is set aside, with its reason in `doubts`."""
 
     def __init__(self, pair: Pair) -> None:
         self.pair, self.terms = pair, pair.terms
         self.errors: dict[str, tuple[float, float]] = {}  # the worst error of each output, and its tolerance
-        self.peaks = dict.fromkeys(self.terms.watched, 0.0)
         self.passed = 0  # trials in which something agreed, and nothing differed
         self.agreed: dict[str, int] = defaultdict(int)  # for each output, the trials in which it did
         self.doubts: dict[str, str] = {}  # by output
@@ -103,6 +112,7 @@ class Trials:
         if counts:
             self._weigh(feed, expected)
         actual = self._other(feed, expected)
+        self._require_no_spread(feed, expected, actual)
         usable = {name: value for name, value in expected.items() if self._is_usable(name, value, actual[name], feed)}
         others = {name: self._comparable(usable[name], actual[name]) for name in usable}
         verdicts = Hearing(self.pair, feed, self._histories).verdicts(usable, others)
@@ -129,8 +139,6 @@ class Trials:
             actual = self.pair.runner(self.pair.b)(feed)
         except RunError as error:
             raise Differs(f"only the reference runs; the other fails with: {error}", feed) from error
-        for name in self.peaks:
-            self.peaks[name] = max(self.peaks[name], peak_of(actual, name))
         for name, value in expected.items():
             if name not in actual or actual[name].shape != value.shape:
                 other = show(actual[name].shape) if name in actual else "nothing"
@@ -138,6 +146,19 @@ class Trials:
             if actual[name].dtype.kind != value.dtype.kind:
                 raise Differs(f"output '{name}' has the type {value.dtype} against {actual[name].dtype}", feed)
         return actual
+
+    def _require_no_spread(self, feed: Feed, expected: Outputs, actual: Outputs) -> None:
+        """What was finite stays so. An element that only rounding took over a pole is finite on slightly other data."""
+        spoilt = _spoilt(expected, actual)
+        if not spoilt or self.terms.lossy is not None:
+            return
+        nudged = shaken_feed(feed, _NUDGE, 0)
+        if (again := self.reference(nudged)) is None:
+            return
+        for name, places in _spoilt(again, self._other(nudged, again)).items():
+            if name in spoilt and places.shape == spoilt[name].shape and (places & spoilt[name]).any():
+                elements = counted(int(np.count_nonzero(spoilt[name])), "element")
+                raise Differs(f"output '{name}' is Inf or NaN in {elements} where the reference is finite", feed)
 
     def _is_usable(self, name: str, expected: Array, actual: Array, feed: Feed) -> bool:
         if self.terms.lossy is not None and not accuracy.is_float(expected):
@@ -152,7 +173,7 @@ class Trials:
 
     @staticmethod
     def _comparable(expected: Array, actual: Array) -> Array:
-        """Without the NaNs that prove nothing: a zero weight spreads one, and makes one of an infinity."""
+        """Without the NaNs that prove nothing: those of a reference that is at a pole, and those beside them."""
         if not accuracy.is_float(expected) or np.isfinite(expected).all():
             return actual
         return np.where(np.isnan(expected) | np.isnan(actual), expected, actual)

@@ -10,13 +10,14 @@ import numpy as np
 from rewriter.graph.feeds import Feed
 from rewriter.graph.model import Model
 from rewriter.graph.tensors import Array
-from rewriter.verify import accuracy, noise, variants
+from rewriter.runtime import variants
+from rewriter.runtime.runner import RunError
+from rewriter.runtime.steps import Replacement
+from rewriter.verify import accuracy, noise
 from rewriter.verify.accuracy import Outputs
 from rewriter.verify.pair import Pair
 from rewriter.verify.precision import APPROXIMATION
 from rewriter.verify.referee import History, Referee, Verdict
-from rewriter.verify.runtime import RunError
-from rewriter.verify.steps import Replacement
 
 _QUANTIZED = 0.1  # relative L2 error that tipped quantization steps may cause
 _Noise = Callable[[float, int, Replacement], Replacement]

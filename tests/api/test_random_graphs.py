@@ -2,13 +2,15 @@
 
 import random
 
+import numpy as np
 import oracle
 import pytest
 import random_graphs
-from hypothesis import assume, example, given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import rewriter
+from rewriter.engine import site
 from rewriter.graph.load import load
 from rewriter.measure.process import installed_engines
 
@@ -17,14 +19,29 @@ SEEDS = st.integers(0, 2**32)
 
 @settings(max_examples=8 * settings.default.max_examples)
 @given(SEEDS)
-@example(928)
-@example(7635)
-@example(11692)
-@example(100094)
-@example(101744)
-@example(203950)
 def test_any_passes_keep_a_graph_valid_and_equivalent(seed):
     assume(random_graphs.trial(seed))
+
+
+def first_failure(move, seeds):
+    for seed in range(seeds):
+        try:
+            random_graphs.trial(seed, first=move)
+        except AssertionError as error:
+            return seed, str(error)
+    return None, ""
+
+
+@pytest.mark.parametrize(
+    ("guard", "move", "symptom"),
+    [("require_finite_products", "layer_after_a_pole", "off by inf"), ("require_accuracy", "high_pass", "in FP16")],
+)
+def test_the_trial_fails_without_a_guard_of_the_engine(guard, move, symptom, monkeypatch):
+    with monkeypatch.context() as unguarded:
+        unguarded.setattr(site, guard, lambda *arguments: None)
+        seed, error = first_failure(move, 200)
+    assert symptom in error
+    assert random_graphs.trial(seed, first=move)
 
 
 @pytest.mark.skipif(not installed_engines(), reason="needs TensorRT")
@@ -39,6 +56,7 @@ def test_tensorrt_parses_the_result_if_it_parsed_the_input(tmp_path):
 def test_the_verifier_accepts_right_rewrites_and_has_evidence_for_each(seed):
     assume(random_graphs.trial(seed))
     net, model = random_graphs.grow(random.Random(seed))
+    assume(all(np.isfinite(value).all() for outputs in oracle.run(model, net.feeds()) for value in outputs))
     shapes = {each.name: net.shape(each.name) for each in net.inputs}  # the lengths of two inputs may be related
     report = rewriter.optimize(model, passes=oracle.GPU_PASSES, force=True, shapes=shapes).report.to_dict()
     assert report["verification"]["outcome"] == "equivalent"

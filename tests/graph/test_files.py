@@ -109,7 +109,7 @@ def test_padding_that_pushes_a_model_over_the_limit_moves_its_weights_out(tmp_pa
 def test_a_model_over_the_limit_is_verified_and_written(tmp_path, monkeypatch):
     source = write(ragged(), tmp_path / "model.onnx", True)
     expected = rewriter.optimize(ragged(), **FORCED).model
-    for module in ("rewriter.graph.limits", "rewriter.verify.runtime"):
+    for module in ("rewriter.graph.limits", "rewriter.runtime.runner"):
         monkeypatch.setattr(importlib.import_module(module), "MAX_PROTOBUF_BYTES", 8192)
     result = rewriter.optimize(source, **FORCED | {"verify": True})
     result.save(tmp_path / "out.onnx")

@@ -159,7 +159,9 @@ def test_channels_that_were_cut_off_never_reach_an_operator_that_is_undefined_fo
     net = Net()
     c = net.conv(net.input(1, 3, 6, 6), 5, 1)
     positive, _ = split(net, net.op("Concat", net.op("Sigmoid", c), c, axis=1), 5, 5)
-    assert list(each_checked(net, net.conv(net.op("Log", positive), 4, 1)))
+    y = net.conv(net.op("Log", positive), 4, 1)
+    assert not list(each_checked(net, y))
+    assert "not-finite" in refusals(net.model(y), PASS)
 
 
 def test_a_shape_that_serves_more_than_the_shuffle_keeps_its_value():

@@ -41,7 +41,7 @@ def gated(n, x):
 CARRIED = {
     "relu": lambda n, x: n.op("Relu", x),
     "sigmoid": lambda n, x: n.op("Sigmoid", x),
-    "exponential": lambda n, x: n.op("Exp", x),
+    "exponential": lambda n, x: n.op("Exp", n.op("Tanh", x)),
     "prelu": lambda n, x: n.op("PRelu", x, n.weight(6, 1, 1)),
     "division by a constant": lambda n, x: n.op("Div", x, n.weight(1, 6, 1, 1, positive=True)),
     "batch norm": lambda n, x: n.batch_norm(x),

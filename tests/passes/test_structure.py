@@ -85,9 +85,10 @@ def test_a_stack_folds_once(width):
     assert oracle.counts(after)["Where"] == 2 * masks
 
 
-def test_the_surplus_positions_of_a_folded_stack_cannot_turn_into_nan():
+def test_the_surplus_positions_of_a_folded_stack_are_masked():
     net = Net()
-    x = net.op("Log", net.op("Abs", net.conv(net.input(2, 3, 5, 13), 4, 1, bias=False)))
+    sizes = net.op("Abs", net.conv(net.input(2, 3, 5, 13), 4, 1, bias=False))
+    x = net.op("Log", net.op("Add", sizes, net.constant(1e-3)))
     assert oracle.counts(oracle.checked(net, net.conv(x, 2, 2), "fold-width"))["Where"] == 1
 
 

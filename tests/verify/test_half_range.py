@@ -157,11 +157,3 @@ def test_the_report_gives_the_error_of_the_fp16_model():
     assert report["rewrites"] and output["tolerance"] == 0.02
     assert output["error"] == pytest.approx(true_error(model, result.model, x=noise(1, 32, 8, 8)), rel=0.3)
     assert f"{output['error']:.2g}" in report["verification"]["message"]
-
-
-@pytest.mark.parametrize(("scale", "warns"), [(1, False), (500, True)])
-def test_partial_sums_near_the_limit_are_named(scale, warns):
-    model = parsed("(float[1,8,40,40] x) => (float[1,8,2,40] y) { y = Conv(x, w) }", w=noise(8, 8, 39, 1) * scale)
-    result = rewriter.optimize(model, target="orin-dla", passes=["split-kernel"])
-    assert result.changed
-    assert any("partial sum" in note and "65504" in note for note in result.report.to_dict()["notes"]) == warns

@@ -9,7 +9,7 @@ from onnx_text import noise, parsed
 
 import rewriter
 from rewriter.graph.load import load
-from rewriter.verify import runtime
+from rewriter.runtime import runner
 from rewriter.verify.models import compare_models
 
 UNCHECKED = "could not be checked"
@@ -130,8 +130,8 @@ def test_a_given_shape_that_cannot_be_run_is_reported(bad):
 
 
 def test_a_volume_is_compared_at_small_sizes(monkeypatch):
-    sizes, run = [], runtime.Runner.__call__
-    monkeypatch.setattr(runtime.Runner, "__call__", lambda self, feed: sizes.append(feed["x"].size) or run(self, feed))
+    sizes, run = [], runner.Runner.__call__
+    monkeypatch.setattr(runner.Runner, "__call__", lambda self, feed: sizes.append(feed["x"].size) or run(self, feed))
     text = """(float[n,1,d,h,w] x) => (float[] y) { p = MaxPool<kernel_shape=[8,8,8], strides=[8,8,8]>(x)
         u = ConvTranspose<strides=[8,8,8]>(p, k)  y = Add(x, u) }"""
     model = parsed(text, k=noise(1, 32, 8, 8, 8))

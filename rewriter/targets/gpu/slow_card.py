@@ -14,6 +14,8 @@ from rewriter.targets.gpu.classic import Classic
 from rewriter.targets.gpu.classic_kernels import SLOWDOWN
 from rewriter.targets.gpu.costs import Layer, Side, layer_of
 
+_LITTLE = 0.3  # a share of the multiply-adds, up to which the estimate alone decides
+
 
 def _layers(side: Side, nodes: Sequence[Node]) -> list[Layer]:
     return [layer for node in nodes if node.op in operators.WEIGHTED and (layer := layer_of(side, node))]
@@ -30,7 +32,8 @@ def doubt_on_a_slow_card(change: Change, context: Sequence[Node], precision: str
     if added <= 0:
         return None
     # The rates count whole tiles of the measured card, which hide what a bottleneck saves a card with smaller ones.
-    if len(new) < len(old) and not any(layer.conv.depthwise for layer in old):
+    is_bottleneck = added > _LITTLE * _multiply_adds(old) and not any(layer.conv.depthwise for layer in old)
+    if len(new) < len(old) and is_bottleneck:
         return f"it adds {added:,} multiply-adds to save launches, which may lose on a small GPU such as a Jetson's"
     engine = Classic(precision, is_slow=True)
     before = engine.costs(change.scope, [*change.removed, *context]) or {}

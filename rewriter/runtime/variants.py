@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
@@ -11,10 +11,12 @@ from rewriter.graph.load import tensors_in
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.tensors import FLOATS, is_external, numpy_type
-from rewriter.verify.steps import Replacement, Steps
-from rewriter.verify.sums import summed_precisely
+from rewriter.runtime.rounding import Rounding, rounded
+from rewriter.runtime.steps import Replacement, Steps
+from rewriter.runtime.sums import summed_precisely, transformed_precisely
 
 UNRUNNABLE = (TensorProto.BFLOAT16, TensorProto.DOUBLE, TensorProto.FLOAT16)
+_STORED = ":stored"
 _SAMPLE = 4099  # a prime, so that its repeats do not line up with a tensor's rows
 
 
@@ -25,11 +27,11 @@ def bodies(proto: ModelProto) -> Iterator[GraphProto | FunctionProto]:
         pending += [a.g for node in body.node for a in node.attribute if a.HasField("g")]
 
 
-def substitute(proto: ModelProto, model: Model, replace: Replacement, wide: bool, rounding: bool) -> None:
+def substitute(proto: ModelProto, model: Model, replace: Replacement, wide: bool, rounding: Rounding | None) -> None:
     """Swap nodes of `proto`, a copy of `model`, for what `replace` gives. Also sorts them and drops their names.
 
     `wide` makes every floating-point type FP32, the only one for which ONNX Runtime has all operators. `rounding` then
-    rounds each tensor that was FP16 to that type and back: left to itself, ONNX Runtime keeps those in FP32.
+    names the tensors to round to a half type and back: left to itself, ONNX Runtime computes those in FP32.
     """
 
     def visit(body: GraphProto | FunctionProto, graph: Scope) -> None:
@@ -40,12 +42,10 @@ def substitute(proto: ModelProto, model: Model, replace: Replacement, wide: bool
             inner = [a.g for a in copy.attribute if a.HasField("g")]
             for pair in zip(inner, bodies_of(node), strict=False):
                 visit(*pair)
-            for made in replace(graph, node) or [copy]:
-                if wide:
-                    _widen_node(made, _widened_types(graph, node, made is not copy))
-                nodes.append(made)
-                if rounding:
-                    nodes += _rounded(made, lambda name: graph.info(name).dtype == TensorProto.FLOAT16)
+            standing = replace(graph, node) or [copy]
+            for made in standing if wide else ():
+                _widen_node(made, _widened_types(graph, node, made is not copy))
+            nodes += rounded(graph, node, standing, rounding) if rounding else standing
         del body.node[:], body.value_info[:]  # ONNX Runtime refuses stale shapes and repeated node names
         body.node.extend(nodes)
         body.value_info.extend(graph.rank_hints(graph.nodes))
@@ -75,27 +75,39 @@ def _widen_node(node: NodeProto, types: tuple[int, ...]) -> None:
             attribute.i = TensorProto.FLOAT
 
 
+def _cast_external_tensors(body: GraphProto | FunctionProto) -> None:
+    """A large model runs with its weights in a file, where they keep their type. A cast behind each widens it."""
+
+    def is_narrow(tensor: TensorProto) -> bool:
+        return tensor.data_type in UNRUNNABLE and is_external(tensor)
+
+    def cast(name: str) -> NodeProto:
+        return helper.make_node("Cast", [name + _STORED], [name], to=TensorProto.FLOAT)
+
+    for place in reversed(range(len(body.node))):
+        node = body.node[place]
+        if node.op_type == "Constant" and any(is_narrow(attribute.t) for attribute in node.attribute):
+            body.node.insert(place + 1, cast(node.output[0]))
+            node.output[0] += _STORED
+    if isinstance(body, GraphProto):
+        inputs = {value.name: value for value in body.input}
+        for tensor in filter(is_narrow, body.initializer):
+            body.node.insert(0, cast(tensor.name))
+            if tensor.name in inputs:
+                body.input.remove(inputs[tensor.name])
+            tensor.name += _STORED
+
+
 def _widen_tensors(proto: ModelProto) -> None:
     for tensor in tensors_in(proto):
         if tensor.data_type in UNRUNNABLE and not is_external(tensor):
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
     for body in bodies(proto):
+        _cast_external_tensors(body)
         if isinstance(body, GraphProto):
             for value in (*body.input, *body.output, *body.value_info):
                 if value.type.tensor_type.elem_type in UNRUNNABLE:
                     value.type.tensor_type.elem_type = TensorProto.FLOAT
-
-
-def _rounded(node: NodeProto, is_half: Callable[[str], bool]) -> list[NodeProto]:
-    """Renames the node's FP16 results, and gives the nodes that round them."""
-    added = []
-    for place, name in enumerate(node.output):
-        if name and is_half(name):
-            steps = Steps(f"{name}:rounding")
-            node.output[place] = steps.stem
-            steps.cast(steps.cast(steps.stem, TensorProto.FLOAT16))
-            added += steps.giving(name)
-    return added
 
 
 def _undilated(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
@@ -149,7 +161,7 @@ def _derandomized(graph: Scope, node: Node, steps: Steps, data: str) -> str | No
 
 def mended(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     """Adds to `steps` what stands in for a node that reads `data`, if it needs that, and returns the result."""
-    for mend in (_undilated, _derandomized, summed_precisely, _padded_apart):
+    for mend in (_undilated, _derandomized, summed_precisely, transformed_precisely, _padded_apart):
         if result := mend(graph, node, steps, data):
             return result
     return None

@@ -20,8 +20,9 @@ from rewriter.graph.model import Model
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.serialize import weight_bytes
 from rewriter.graph.tensors import Array, numpy_type
-from rewriter.verify import variants
-from rewriter.verify.steps import Replacement
+from rewriter.runtime import variants
+from rewriter.runtime.rounding import Rounding
+from rewriter.runtime.steps import Replacement
 
 _NEWEST_IR = 10  # every ONNX Runtime that we support reads this; later versions only add element types
 _SAFE_OPSET = 21  # and this
@@ -74,7 +75,7 @@ def _runnable_opset(wanted: int) -> int:
 class Runner:
     """`extra` is nodes to append; the results that none of them reads are returned too.
 
-    `wide` computes in FP32, and `rounding` does so with each FP16 tensor rounded.
+    `wide` computes in FP32, and `rounding` does so with the tensors that it names rounded.
     """
 
     def __init__(
@@ -84,13 +85,13 @@ class Runner:
         replace: Replacement = variants.repeatable,
         wide: bool = False,
         extra: Sequence[onnx.NodeProto] = (),
-        rounding: bool = False,
+        rounding: Rounding | None = None,
     ) -> None:
         os.environ.setdefault("ALLOW_RELEASED_ONNX_OPSET_ONLY", "0")
         import onnxruntime
         from polygraphy.backend.onnxrt import OnnxrtRunner
 
-        self.wide, path = wide or rounding, None
+        self.wide, path = wide or rounding is not None, None
         if weight_bytes(model) < MAX_PROTOBUF_BYTES // 2:
             proto = to_proto(model)
         else:

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import FLOATS
-from rewriter.verify.steps import Steps
+from rewriter.runtime.steps import Steps
 
 _LONG_WINDOW = 256  # elements
 _LONG_REDUCTION = 1024
@@ -68,3 +68,15 @@ def summed_precisely(graph: Scope, node: Node, steps: Steps, data: str) -> str |
     if graph.opset < _AXES_AS_INPUT:
         return steps.cast(steps.op("ReduceMean", wide, axes=axes), source.dtype)
     return steps.cast(steps.op("ReduceMean", wide, steps.constant(axes, "int64")), source.dtype)
+
+
+def transformed_precisely(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
+    """Adds a Fourier transform to `steps`. In FP32, one whose length is no power of 2 keeps only four digits."""
+    dtype = graph.info(node.input(0)).dtype
+    if node.op not in ("DFT", "STFT") or dtype not in FLOATS - {TensorProto.DOUBLE}:
+        return None
+    window = steps.cast(node.inputs[2], TensorProto.DOUBLE) if node.op == "STFT" and node.input(2) else ""
+    result = steps.copy(node, steps.cast(data, TensorProto.DOUBLE))
+    if window:
+        steps.nodes[-1].input[2] = window
+    return steps.cast(result, dtype)

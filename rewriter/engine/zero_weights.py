@@ -1,0 +1,68 @@
+"""Refuses a change whose new zeros would multiply an Inf or a NaN, and so spoil outputs that were finite."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rewriter.graph import operators
+from rewriter.graph.change import Change
+from rewriter.graph.draft import Refused
+from rewriter.graph.finiteness import range_of, ranges_after
+from rewriter.graph.node import Node
+from rewriter.graph.quantized import is_weight
+from rewriter.graph.ranges import Lookup
+from rewriter.graph.view import View
+
+CODE = "not-finite"
+_PRODUCTS = operators.WEIGHTED | {"Einsum", "Mul"}
+
+
+@dataclass(frozen=True)
+class _Product:
+    """`data` times a factor of `size` elements, of which `zeros` are or can be zero."""
+
+    data: str
+    factor: str
+    zeros: int
+    size: int
+
+
+def _products(view: View, nodes: Iterable[Node]) -> Iterator[_Product]:
+    for node in nodes:
+        if node.op not in _PRODUCTS or len(set(node.inputs[:2])) < 2:
+            continue
+        for data, factor in (node.inputs[:2], node.inputs[1::-1]):
+            if is_weight(view, data):
+                continue
+            if (values := view.constant(factor)) is not None:
+                yield _Product(data, factor, values.size - int(np.count_nonzero(values)), values.size)
+            else:
+                size = (view.info(factor).size if is_weight(view, factor) else None) or 1
+                yield _Product(data, factor, size, size)
+
+
+def _at_risk(products: Iterable[_Product], get: Lookup) -> list[_Product]:
+    return [each for each in products if not get(each.data).is_finite and get(each.factor).has_zero]
+
+
+def _has_more_zeros(before: list[_Product], after: list[_Product]) -> bool:
+    """Weights that were pruned before may be moved about, but not spread over more products."""
+    zeros = sum(each.zeros for each in after)
+    has_grown = sum(each.size for each in after if each.zeros) > sum(each.size for each in before if each.zeros)
+    return zeros > sum(each.zeros for each in before) or has_grown
+
+
+def require_finite_products(change: Change) -> None:
+    scope, after = change.scope, [each for each in _products(change, change.added) if each.zeros]
+    if not after:
+        return
+    get = ranges_after(change)
+    if not (after := _at_risk(after, get)):
+        return
+    before = _at_risk(_products(scope, change.removed), lambda name: range_of(scope, name))
+    if _has_more_zeros(before, after):
+        cause = get(after[0].data).cause
+        raise Refused(CODE, f"its new zero weights would spread an Inf or a NaN that can come from {cause}")

@@ -1,0 +1,114 @@
+"""Follows the ranges of values through a model with finite inputs, on demand."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from rewriter.graph.change import Change
+from rewriter.graph.guards import of_node
+from rewriter.graph.model import Scope
+from rewriter.graph.node import Node, bodies_of, reads_of
+from rewriter.graph.ranges import Lookup, Range, hull, mixture, of_constant
+from rewriter.graph.tensors import FLOATS
+from rewriter.graph.view import View
+
+_OF_A_TYPE: dict[int, Range] = {TensorProto.BOOL: Range(0, 1), TensorProto.UINT8: Range(0, 255)}
+
+
+def _made(view: View, node: Node, name: str, get: Lookup) -> Range:
+    dtype = view.info(name).dtype
+    if node.op in ("Shape", "Size"):
+        return Range(1)
+    if node.op == "ConstantOfShape":
+        value = node.attribute("value")
+        return of_constant(np.zeros(1) if value is None else numpy_helper.to_array(value), name)
+    if dtype in _OF_A_TYPE:
+        return _OF_A_TYPE[dtype]
+    found = of_node(view, node, get)
+    if not dtype or dtype in FLOATS:
+        return found
+    if not found.is_finite or node.op == "TopK":
+        return Range()
+    return Range(float(np.floor(found.low)), float(np.ceil(found.high)))
+
+
+def _callers(body: Scope) -> Iterator[tuple[Scope, Node]]:
+    for scope in [body.parent] if body.parent else body.model.scopes():
+        for node in scope.members:
+            if body in bodies_of(node) or body is body.model.callee(node):
+                yield scope, node
+
+
+class _Walk:
+    """With `alone`, the inputs of every loop and function count as finite, which ends the recursion."""
+
+    def __init__(self, alone: bool = False) -> None:
+        self._own: dict[Scope, dict[str, Range]] | None = defaultdict(dict) if alone else None
+
+    def _known(self, scope: Scope) -> dict[str, Range]:
+        return scope.ranges if self._own is None else self._own[scope]
+
+    def range(self, scope: Scope, name: str) -> Range:
+        scope = scope.owner(name)
+        known, pending = self._known(scope), [name]
+        while name not in known:
+            tensor = pending[-1]
+            node = None if scope.is_constant(tensor) else scope.producer(tensor)
+            reads = reads_of(node) if node else ()
+            if missing := [each for each in reads if each not in known and scope.producer(each)]:
+                pending += missing
+            elif pending.pop() not in known:
+                known[tensor] = self._computed(scope, tensor)
+        return known[name]
+
+    def _computed(self, scope: Scope, name: str) -> Range:
+        stored, node = scope.initializers.get(name), scope.producer(name)  # TensorRT takes a default as a constant
+        value = scope.constant(name) if stored is None else scope.model.storage.array(stored)
+        if value is not None:
+            return of_constant(value, name)
+        if node is None:
+            return self._input(scope, name)
+        if node.op == "If":
+            place = node.outputs.index(name)
+            return hull(self.range(body, body.outputs[place]) for body in bodies_of(node))
+        callee = scope.model.callee(node)
+        if bodies := [callee] if callee else bodies_of(node):
+            return mixture([*self._arguments(scope, node), *(each for body in bodies for each in self._results(body))])
+        return _made(scope, node, name, lambda each: self.range(scope, each))
+
+    def _arguments(self, scope: Scope, node: Node) -> list[Range]:
+        return [self.range(scope, name) for name in node.inputs if name]
+
+    def _results(self, body: Scope) -> list[Range]:
+        walk = _Walk(alone=True) if self._own is None else self
+        return [walk.range(body, name) for name in body.outputs]
+
+    def _input(self, scope: Scope, name: str) -> Range:
+        if scope is scope.model.graph or self._own is not None:
+            return _OF_A_TYPE.get(scope.info(name).dtype, Range())
+        arguments = [each for caller in _callers(scope) for each in self._arguments(*caller)]
+        return mixture([*arguments, *(self._results(scope) if scope.parent else ())])
+
+
+def range_of(scope: Scope, name: str) -> Range:
+    """The values that a tensor can have for some finite input of the model."""
+    return _Walk().range(scope, name)
+
+
+def ranges_after(change: Change) -> Lookup:
+    """The same for the scope with the change made."""
+    known = {name: of_constant(value, name) for name, value in change.constants.items()}
+
+    def get(name: str) -> Range:
+        return known.get(name) or range_of(change.scope, name)
+
+    for node in change.added:
+        for name in node.outputs:
+            if name and name not in change.replaced:
+                value = change.constant(name)
+                known[name] = _made(change, node, name, get) if value is None else of_constant(value, name)
+    return get
