@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from rewriter.engine.accuracy import require_accuracy
 from rewriter.engine.disputed import require_agreement
+from rewriter.engine.finite import require_finite
 from rewriter.engine.ranges import require_range
 from rewriter.engine.soundness import require_soundness
-from rewriter.engine.zero_weights import require_finite_products
 from rewriter.errors import PassError, RewriterError, brief
 from rewriter.graph.change import Change
 from rewriter.graph.draft import BrokenEditError, Draft, Refused
@@ -96,7 +96,7 @@ class Site:
         change = whole or self.outline(candidate, sketch=False)
         try:
             if change and not change.traits.required:
-                require_finite_products(change)
+                require_finite(change)
                 require_accuracy(change, self.target.precision)
         except Refused as refusal:
             self.refusal = refusal

@@ -99,8 +99,8 @@ def range_of(scope: Scope, name: str) -> Range:
     return _Walk().range(scope, name)
 
 
-def ranges_after(change: Change) -> Lookup:
-    """The same for the scope with the change made."""
+def ranges_after(change: Change, anew: bool = False) -> Lookup:
+    """The same for the scope with the change made. A replaced tensor keeps its range, unless it is found `anew`."""
     known = {name: of_constant(value, name) for name, value in change.constants.items()}
 
     def get(name: str) -> Range:
@@ -108,7 +108,7 @@ def ranges_after(change: Change) -> Lookup:
 
     for node in change.added:
         for name in node.outputs:
-            if name and name not in change.replaced:
+            if name and (anew or name not in change.replaced):
                 value = change.constant(name)
                 known[name] = _made(change, node, name, get) if value is None else of_constant(value, name)
     return get

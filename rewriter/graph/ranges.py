@@ -171,8 +171,9 @@ def _argument(node: Node, index: int, name: str, default: float, get: Lookup) ->
 
 
 def _clip(node: Node, get: Lookup) -> Range:
-    raised = _maximum(get(node.inputs[0]), _argument(node, 1, "min", -math.inf, get))
-    return _minimum(raised, _argument(node, 2, "max", math.inf, get))
+    """A bound that is not given is the largest number, and so stops an Inf."""
+    raised = _maximum(get(node.inputs[0]), _argument(node, 1, "min", -_HUGE, get))
+    return _minimum(raised, _argument(node, 2, "max", _HUGE, get))
 
 
 def _pad(node: Node, get: Lookup) -> Range:

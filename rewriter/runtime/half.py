@@ -18,23 +18,35 @@ _MUCH, _MUCH_OF_FEW = 4, 32  # times the original's error, which in a few elemen
 _COARSER_IN_BF16 = 8
 # Borders, where padding makes large values of an offset, would rule a mean. So would a few values that tip over a step.
 _QUANTILES = (0.5, 0.95)
+_CANCELLED, _MANY = 0.02, 0.1  # a share of the typical size, and the share of the elements that must be below it
 _MOST_SAMPLED = 2**18  # elements that a quantile is taken of
 _FEW = 16  # elements
 _LEAST = float(np.finfo(np.float16).smallest_subnormal)
 
 
-def _sampled(values: Array) -> Array:
-    flat = values.reshape(-1)
-    return (
-        flat if flat.size <= _MOST_SAMPLED else flat[np.random.default_rng(0).integers(flat.size, size=_MOST_SAMPLED)]
-    )
+def _sampled(*magnitudes: Array) -> Array:
+    """A row for each array, without the elements that are zero in all, as padded channels are."""
+    size = magnitudes[0].size
+    places = np.random.default_rng(0).integers(size, size=_MOST_SAMPLED) if size > _MOST_SAMPLED else slice(None)
+    rows = np.array([each.reshape(-1)[places] for each in magnitudes])
+    return np.compress(rows.any(0), rows, axis=1)
 
 
-def _overall(*magnitudes: Array) -> Array:
-    """A row for each array, of its quantiles. No size counts as less than a thousandth of the typical one."""
-    rows = np.array([np.quantile(_sampled(each), _QUANTILES) for each in magnitudes])
-    rows[0] = np.maximum(rows[0], 1e-3 * rows[0, -1])
-    return rows
+def _overall(*magnitudes: Array) -> Iterator[Array]:
+    """A row for each array, of its quantiles. Then its median where the first is far below its typical size.
+
+    There an offset has cancelled. No size counts as less than a thousandth of the typical one.
+    """
+    rows = _sampled(*magnitudes)
+    if not rows.size:
+        return
+    quantiles = np.quantile(rows, _QUANTILES, axis=1).T
+    typical = quantiles[0, -1]
+    cancelled = np.compress(rows[0] < _CANCELLED * typical, rows, axis=1)
+    if cancelled.shape[1] >= max(_FEW, _MANY * rows.shape[1]):
+        quantiles = np.hstack([quantiles, np.median(cancelled, axis=1, keepdims=True)])
+    quantiles[0] = np.maximum(quantiles[0], 1e-3 * typical)
+    yield quantiles
 
 
 def _by_channel(*magnitudes: Array) -> Iterator[Array]:
@@ -83,7 +95,7 @@ class Rehearsal:
             return "it overflows where the original does not"
         magnitudes = np.abs(exact), np.abs(before - exact), np.abs(after - exact)
         much = _MUCH if exact.size >= _FEW else _MUCH_OF_FEW
-        for sizes, old, new in [_overall(*magnitudes), *(_by_channel(*magnitudes) if by_channel else ())]:
+        for sizes, old, new in [*_overall(*magnitudes), *(_by_channel(*magnitudes) if by_channel else ())]:
             is_worse = (new > much * old) & (new > self._harmless * sizes) & (new > _LEAST)
             if is_worse.any():
                 at = int(np.argmax(np.where(is_worse, new, 0)))

@@ -34,7 +34,7 @@ def first_failure(move, seeds):
 
 @pytest.mark.parametrize(
     ("guard", "move", "symptom"),
-    [("require_finite_products", "layer_after_a_pole", "off by inf"), ("require_accuracy", "high_pass", "in FP16")],
+    [("require_finite", "layer_after_a_pole", "off by inf"), ("require_accuracy", "high_pass", "in FP16")],
 )
 def test_the_trial_fails_without_a_guard_of_the_engine(guard, move, symptom, monkeypatch):
     with monkeypatch.context() as unguarded:

@@ -147,6 +147,13 @@ def test_a_spelled_out_quantizer_stops_a_nan_as_the_real_one_does(op, guards):
     oracle.assert_equivalent(model, after, [{"x": noise(64).astype(np.float32)}])
 
 
+@pytest.mark.parametrize(("bounds", "codes"), [(", two", {"not-finite"}), ("floor, two", {"forced"})])
+def test_a_clip_with_an_open_end_stays_where_it_stops_an_inf(bounds, codes):
+    model = ending_in(f"m = Add(x, causal)  y = Clip(m, {bounds})")
+    _, outcome = oracle.rewrite(model, "lower-activations", target="orin-dla")
+    assert {remark.code for remark in outcome.remarks} == codes
+
+
 class MaskByProduct(Pass):
     def propose(self, graph, context):
         for node in graph.nodes:

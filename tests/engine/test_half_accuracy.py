@@ -57,6 +57,14 @@ def test_it_is_seen_in_a_large_padded_image_behind_a_resize():
         assert codes(rewriter.optimize(model, passes=["fold-resize"], force=True, verify=False)) == {code}
 
 
+@pytest.mark.parametrize("first", ["pad-channels", "fold-width"])
+def test_it_is_seen_among_the_surplus_channels_and_positions_of_an_earlier_rewrite(first):
+    text = "(float[1,1,8,4] x) => (float[1,1,8,2] y) { d = Conv(x, taps)  y = Mul(d, k) }"
+    model = parsed(text, taps=[[[[1.0, 2.0, -3.0]]]], k=0.566)
+    _, outcome = oracle.rewrite(oracle.forced(model, first), "fold-affine")
+    assert [remark.code for remark in outcome.remarks] == ["fp16-accuracy"]
+
+
 def long_kernel(weights):
     return parsed("(float[1,8,60,40] x) => (float[1,8,21,40] y) { y = Conv(x, w) }", w=weights)
 

@@ -1,4 +1,4 @@
-"""Refuses a change whose new zeros would multiply an Inf or a NaN, and so spoil outputs that were finite."""
+"""Refuses a change that would spoil finite outputs: its zeros multiply an Inf or a NaN, or it lets one through."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from rewriter.graph.draft import Refused
 from rewriter.graph.finiteness import range_of, ranges_after
 from rewriter.graph.node import Node
 from rewriter.graph.quantized import is_weight
-from rewriter.graph.ranges import Lookup
+from rewriter.graph.ranges import Lookup, Range
 from rewriter.graph.view import View
 
 CODE = "not-finite"
+_ELEMENTWISE = operators.UNARY | operators.BROADCASTING
 _PRODUCTS = operators.WEIGHTED | {"Einsum", "Mul"}
 
 
@@ -55,7 +56,7 @@ def _has_more_zeros(before: list[_Product], after: list[_Product]) -> bool:
     return zeros > sum(each.zeros for each in before) or has_grown
 
 
-def require_finite_products(change: Change) -> None:
+def _require_finite_products(change: Change) -> None:
     scope, after = change.scope, [each for each in _products(change, change.added) if each.zeros]
     if not after:
         return
@@ -66,3 +67,25 @@ def require_finite_products(change: Change) -> None:
     if _has_more_zeros(before, after):
         cause = get(after[0].data).cause
         raise Refused(CODE, f"its new zero weights would spread an Inf or a NaN that can come from {cause}")
+
+
+def _is_a_number(values: Range) -> bool:
+    return not values.has_inf and not values.has_nan
+
+
+def _require_same_guards(change: Change) -> None:
+    """An operator that goes, such as a Clip, may be what made an Inf finite."""
+    if _ELEMENTWISE.isdisjoint({node.op for node in change.removed} - {node.op for node in change.added}):
+        return
+    scope, made = change.scope, {name for node in change.removed for name in node.outputs}
+    sources = (range_of(scope, name) for node in change.removed for name in node.inputs if name and name not in made)
+    if (source := next((each for each in sources if not _is_a_number(each)), None)) is None:
+        return
+    get = ranges_after(change, anew=True)
+    if any(_is_a_number(range_of(scope, name)) and not _is_a_number(get(name)) for name in change.replaced):
+        raise Refused(CODE, f"it would let through an Inf or a NaN that can come from {source.cause}")
+
+
+def require_finite(change: Change) -> None:
+    _require_finite_products(change)
+    _require_same_guards(change)
