@@ -22,14 +22,13 @@ import onnx
 import onnxruntime
 
 import rewriter
-from rewriter.convert.full_precision import KEPT_KEY
 from rewriter.graph.tensors import Array, numpy_type
 from rewriter.measure.cuda import Cuda
 from rewriter.measure.process import ENGINES
 from rewriter.verify.accuracy import overall_error
 from rewriter.verify.halving import TOLERANCE
 
-_SECONDS = 280  # for one build
+_SECONDS = 520  # for one build
 
 
 def prepare(work: Path) -> None:
@@ -53,7 +52,7 @@ def prepare(work: Path) -> None:
         print(rewriter.optimize(path, shapes=shapes, to_fp16=True, output=work / f"{name}.onnx").report, flush=True)
 
 
-def _built(trt: Any, logger: Any, path: Path, feed: dict[str, Array], pinned: bool) -> Any:
+def _built(trt: Any, logger: Any, path: Path, feed: dict[str, Array]) -> Any:
     trt.init_libnvinfer_plugins(logger, "")
     builder, flags = trt.Builder(logger), trt.NetworkDefinitionCreationFlag
     is_strong = hasattr(flags, "STRONGLY_TYPED")
@@ -70,13 +69,6 @@ def _built(trt: Any, logger: Any, path: Path, feed: dict[str, Array], pinned: bo
         config.builder_optimization_level = 2
         sources = trt.TacticSource.EDGE_MASK_CONVOLUTIONS, trt.TacticSource.JIT_CONVOLUTIONS
         config.set_tactic_sources(sum(1 << int(source) for source in sources))
-    if pinned:
-        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
-        kept = {n.name for n in onnx.load(path).graph.node if any(each.key == KEPT_KEY for each in n.metadata_props)}
-        for layer in network:
-            if layer.name in kept and layer.get_output(0).dtype == trt.float32:
-                layer.precision = trt.float32
-                layer.set_output_type(0, trt.float32)
     if (serialized := builder.build_serialized_network(network, config)) is None:
         sys.exit("it does not build")
     return serialized
@@ -102,25 +94,27 @@ def _errors(trt: Any, cuda: Cuda, engine: Any, arrays: dict[str, Array]) -> dict
     return {name: overall_error(arrays[name], a) if np.isfinite(a).all() else None for name, a in outputs.items()}
 
 
-def one(path: Path, engine_name: str, pinned: bool) -> dict[str, Any]:
+def one(path: Path, engine_name: str) -> dict[str, Any]:
     trt, cases = importlib.import_module(ENGINES[engine_name]), dict[str, dict[str, Array]]()
     for key, value in np.load(path.with_suffix(".npz")).items():
         case, _, tensor = key.partition("|")
         cases.setdefault(case, {})[tensor] = value
     cuda, logger = Cuda(), trt.Logger(trt.Logger.ERROR)
     runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(_built(trt, logger, path, next(iter(cases.values())), pinned))
+    engine = runtime.deserialize_cuda_engine(_built(trt, logger, path, next(iter(cases.values()))))
     errors = {case: _errors(trt, cuda, engine, arrays) for case, arrays in cases.items()}
     return {"gpu": cuda.name(), "driver": cuda.driver(), "tensorrt": trt.__version__, "errors": errors}
 
 
-def _in_a_process(path: Path, flags: list[str]) -> dict[str, Any]:
-    command = [sys.executable, __file__, "one", str(path), *flags]
+def _in_a_process(path: Path, engine_name: str) -> dict[str, Any]:
+    command = [sys.executable, __file__, "one", str(path), "--engine", engine_name]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS, check=False)
     except subprocess.TimeoutExpired:
         return {"failure": f"not done in {_SECONDS} s"}
-    return {"failure": done.stderr[-600:]} if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    if done.returncode:
+        return {"failure": (done.stdout + done.stderr)[-600:]}
+    return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
 def main() -> int:
@@ -128,21 +122,18 @@ def main() -> int:
     parser.add_argument("step", choices=["prepare", "run", "one"])
     parser.add_argument("path", type=Path)
     parser.add_argument("--engine", choices=ENGINES, default="tensorrt-rtx")
-    parser.add_argument(
-        "--pinned", action="store_true", help="for TensorRT 8: ask for FP32 in the nodes that were kept"
-    )
     parser.add_argument("--results", type=Path, default=Path("fp16-agreement.json"))
     args = parser.parse_args()
     if args.step == "prepare":
         prepare(args.path)
         return 0
     if args.step == "one":
-        print(json.dumps(one(args.path, args.engine, args.pinned)))
+        print(json.dumps(one(args.path, args.engine)))
         return 0
-    paths, flags = sorted(args.path.glob("*.onnx")), ["--engine", args.engine, *["--pinned"] * args.pinned]
+    paths = sorted(args.path.glob("*.onnx"))
     with ThreadPoolExecutor(4) as pool:
         results = dict(
-            zip((path.stem for path in paths), pool.map(lambda p: _in_a_process(p, flags), paths), strict=True)
+            zip((path.stem for path in paths), pool.map(lambda p: _in_a_process(p, args.engine), paths), strict=True)
         )
     args.results.write_text(json.dumps(results, indent=1) + "\n")
     print(json.dumps(results))

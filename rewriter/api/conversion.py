@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from rewriter.api.front_ends import keeps_the_files_types
 from rewriter.api.run import Run, request_of
+from rewriter.config.choices import is_dla
 from rewriter.errors import NotEquivalentError, UnverifiedError
 from rewriter.graph.sampling import assume
 from rewriter.text import counted
@@ -60,3 +62,6 @@ def convert_to_fp16(run: Run) -> None:
         run.output.external, run.output.unconverted = run.model.external, run.model.unconverted
         assume(run.output, run.settings.shapes)
     run.facts.notes += _kept_notes(result.kept)
+    target = run.judge.target
+    if result.model and result.kept and not keeps_the_files_types(target) and not is_dla(target.name):
+        run.facts.notes.append("build it strongly typed (TensorRT 10 on): the FP16 flag may override the kept nodes")

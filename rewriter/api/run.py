@@ -9,6 +9,7 @@ from typing import Any
 
 from rewriter.api import destinations, planning
 from rewriter.api.calibration import Calibration
+from rewriter.api.front_ends import keeps_the_files_types, sparing_front_ends
 from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerances
 from rewriter.engine import choosers, discovery, driver
@@ -145,6 +146,8 @@ def rewrite(run: Run, keep_cutouts: bool) -> None:
     if run.settings.static:
         fold_shape_arithmetic(run.model)
     choose = run.calibration.following(run.model, run.choose) if run.calibration else run.choose
+    if not isinstance(run.choose, Replay) and (run.settings.to_fp16 or keeps_the_files_types(run.judge.target)):
+        choose = sparing_front_ends(run.model, choose)
     drops: list[bool] = []  # for each step
 
     def watched(site: Site) -> Decision | None:
