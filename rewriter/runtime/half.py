@@ -18,7 +18,8 @@ _MUCH, _MUCH_OF_FEW = 4, 32  # times the original's error, which in a few elemen
 _COARSER_IN_BF16 = 8
 # Borders, where padding makes large values of an offset, would rule a mean. So would a few values that tip over a step.
 _QUANTILES = (0.5, 0.95)
-_CANCELLED, _MANY = 0.02, 0.1  # a share of the typical size, and the share of the elements that must be below it
+# A filter that removes an offset of 1,000 leaves about a thousandth of the typical size. Random taps seldom do.
+_CANCELLED, _MANY = 0.003, 0.1  # a share of the typical size, and the share of the elements that must be below it
 _MOST_SAMPLED = 2**18  # elements that a quantile is taken of
 _FEW = 16  # elements
 _LEAST = float(np.finfo(np.float16).smallest_subnormal)

@@ -10,7 +10,8 @@ import rewriter
 def spectrogram():
     return parsed(
         """(float[32,1,64000] x) => (float[32,64,n] y) { a = Conv<strides=[128]>(x, bank)  p = Mul(a, a)
-        m = Conv(p, mel)  e = Add(m, eps)  l = Log(e)  c = Conv(l, u)  g = Conv(l, v)  h = Mul(c, g)  y = Conv(h, w) }""",
+        m = Conv(p, mel)  e = Add(m, eps)  l = Log(e)  c = Conv(l, u)  g = Conv(l, v)
+        h = Mul(c, g)  y = Conv(h, w) }""",
         bank=(128, 1, 512), mel=abs(noise(64, 128, 1)), eps=1e-3, u=(64, 64, 3), v=(64, 64, 3), w=(64, 64, 3),
     )  # fmt: skip
 

@@ -74,8 +74,9 @@ def test_the_release_decides_what_may_be_brought_in(release, is_written):
 def test_a_plan_is_held_to_the_same_rules():
     plan = _written(lambda e, x: e.op("Abs", x)).plan
     faulty = Writes(lambda e, x: e.op("Slice", x, e.ints([0]), e.ints([1])))
-    with pytest.raises(rewriter.InputError, match="refused as would-not-build"):
-        rewriter.optimize(parsed(_RELU, 20, ir=9), passes=[faulty], plan=plan, verify=False)
+    result = rewriter.optimize(parsed(_RELU, 20, ir=9), passes=[faulty], plan=plan, verify=False)
+    assert (result.changed, _remarks(result)) == (False, {"would-not-build"})
+    assert any("left out" in note for note in result.report.to_dict()["notes"])
 
 
 def test_a_fault_that_the_model_has_stops_no_rewrite():
