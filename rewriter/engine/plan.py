@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from rewriter.engine.fingerprint import fitted
 from rewriter.engine.site import Decision, Site
 from rewriter.errors import InputError
 from rewriter.files import PathLike, read_json, require_apart, write_text
+from rewriter.graph.draft import Refused
 from rewriter.graph.model import Model
 from rewriter.report.records import Remark, Step
 from rewriter.report.terminal import shortened
@@ -106,11 +107,26 @@ def recording_of(plan: Plan | PathLike) -> Recording:
     return (plan if isinstance(plan, Plan) else Plan.load(plan))._recording
 
 
+def _refusal_by_the_pass(step: Step, remarks: Sequence[Remark]) -> Refused | None:
+    for remark in remarks:
+        if (remark.kind, remark.pass_name, remark.node) == ("refused", step.pass_name, step.node):
+            return Refused(remark.code, remark.message)
+    return None
+
+
+def _misfit(step: Step, refusal: Refused | None) -> InputError:
+    if refusal:
+        place = f"{step.pass_name} at '{step.node}'"
+        return InputError(f"the plan does not fit: {place} is refused as {refusal.code}: {refusal}")
+    return InputError(f"the plan does not fit: {step.pass_name} offers no {step.params} at '{step.node}'")
+
+
 class Replay:
     """The chooser that follows recorded steps."""
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self.left = {(step.pass_name, step.round, step.site): step for step in steps}
+        self._refusals: dict[tuple[str, int, str], Refused] = {}  # a run's remarks are only those of its last round
 
     def __call__(self, site: Site) -> Decision | None:
         key = site.pass_name, site.round, site.id
@@ -119,19 +135,22 @@ class Replay:
             if step and dict(candidate.params) == step.params and (change := site.draft(candidate)):
                 del self.left[key]
                 return Decision("planned", "as planned", candidate, change)
-        return None if step and site.refusal else Decision("not-planned", "not in the plan")
+        if step and site.refusal:
+            self._refusals[key] = site.refusal
+            return None
+        return Decision("not-planned", "not in the plan")
 
-    def left_out(self, remarks: Iterable[Remark]) -> list[str]:
-        """A note if a step would have harmed this model, and so was not taken. Raises if one is missing otherwise."""
-        if not self.left:
-            return []
-        step, *later = self.left.values()
-        refusals = [each for each in remarks if each.kind == "refused" and each.pass_name == step.pass_name]
-        refusals.sort(key=lambda each: each.node != step.node)
-        place = f"{step.pass_name} at '{step.node}'"
-        if harm := next((each for each in refusals if each.code in _HARMFUL), None):
-            others = f", and with it {counted(len(later), 'later step')}" if later else ""
-            return [f"the plan's {place} was left out{others}: {harm.message} [{harm.code}]"]
-        if refusals and refusals[0].node == step.node:
-            raise InputError(f"the plan does not fit: {place} is refused as {refusals[0].code}: {refusals[0].message}")
-        raise InputError(f"the plan does not fit: {step.pass_name} offers no {step.params} at '{step.node}'")
+    def left_out(self, remarks: Sequence[Remark]) -> list[str]:
+        """A note on each step that would have harmed this model. Raises if one is missing for another reason."""
+        notes, dependent = [], 0
+        for key, step in self.left.items():
+            refusal = self._refusals.get(key) or _refusal_by_the_pass(step, remarks)
+            if refusal and refusal.code in _HARMFUL:
+                notes.append(f"the plan's {step.pass_name} at '{step.node}' was left out: {refusal} [{refusal.code}]")
+            elif notes:
+                dependent += 1
+            else:
+                raise _misfit(step, refusal)
+        if dependent:
+            notes.append(f"the plan then also goes without {counted(dependent, 'later step')}")
+        return notes

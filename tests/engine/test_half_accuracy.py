@@ -139,3 +139,16 @@ def test_a_stored_plan_replays_without_a_step_that_would_harm(monkeypatch, tmp_p
     assert result.model == onnx.ModelProto.FromString(high_pass().SerializeToString())
     [note] = result.report.to_dict()["notes"]
     assert "merge-chains at 'd' was left out" in note and "[fp16-accuracy]" in note
+
+
+def test_it_replays_the_other_steps_and_names_each_that_is_left_out(monkeypatch):
+    text = """(float[1,1,4000] x) => (float[1,32,n] y, float[1,32,n] z, float[1,32,n] u) {
+        d = Conv(x, taps)  y = Conv(d, w)  e = Conv(x, taps)  z = Conv(e, w)  f = Conv(x, smooth)  u = Conv(f, w) }"""
+    model = parsed(text, taps=[[[-1.0, 1.0]]], smooth=[[[1.0, 1.0]]], w=(32, 1, 7))
+    with monkeypatch.context() as unguarded:
+        unguarded.setattr(site, "require_accuracy", lambda *arguments: None)
+        plan = rewriter.optimize(model, passes=["merge-chains"], force=True).plan
+    result = rewriter.optimize(model, plan=plan)
+    assert oracle.counts(result.model) == {"Conv": 5}
+    first, second = result.report.to_dict()["notes"]
+    assert "at 'd' was left out" in first and "at 'e' was left out" in second
