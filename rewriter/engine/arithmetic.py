@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -34,18 +35,35 @@ def _links(nodes: Sequence[Node], data: Collection[str]) -> set[tuple[str, ...]]
     return found
 
 
-def _stored(cutout: Cutout, names: Collection[str]) -> list[Array]:
+def _stored(cutout: Cutout, names: Collection[str]) -> Iterator[Array]:
     arrays = (cutout.storage.array(cutout.constants[name]) for name in names if name in cutout.constants)
-    return [array for array in arrays if array.dtype.kind in "fV"]
+    return (array for array in arrays if array.dtype.kind in "fV")
+
+
+def _digest(array: Array) -> bytes:
+    return hashlib.sha256(array.tobytes()).digest()
+
+
+def _sizes(array: Array) -> Array:
+    return np.unique(np.abs(array.astype(np.float32)))
 
 
 def _has_new_values(cutout: Cutout) -> bool:
-    if not (computed := _stored(cutout, cutout.computed)):
+    """A region can be the whole model, so the old weights are read one at a time."""
+    if not cutout.computed:
         return False
-    old = _stored(cutout, {name for node in cutout.nodes(after=False) for name in reads_of(node)})
-    known = np.unique(np.concatenate([[0, 1], *(np.abs(each.astype(np.float32)).ravel() for each in old)], dtype="f"))
-    values = (np.unique(np.abs(each.astype(np.float32))) for each in computed)
-    return not all(np.isin(each, known, assume_unique=True).all() for each in values)
+    old = {name for node in cutout.nodes(after=False) for name in reads_of(node)}
+    digests = {_digest(each) for each in _stored(cutout, old)}  # weights that are only reshaped need no sorting
+    changed = [_sizes(each) for each in _stored(cutout, cutout.computed) if _digest(each) not in digests]
+    values = np.unique(np.concatenate([[0, 1], *changed], dtype=np.float32))
+    is_old = (values == 0) | (values == 1)
+    for array in _stored(cutout, old):
+        if is_old.all():
+            break
+        sizes = _sizes(array)
+        places = np.searchsorted(values, sizes).clip(max=values.size - 1)
+        is_old[places[values[places] == sizes]] = True
+    return not is_old.all()
 
 
 def rounds_otherwise(cutout: Cutout) -> bool:

@@ -12,7 +12,7 @@ from rewriter.graph.feeds import Feed
 from rewriter.graph.model import Model
 from rewriter.graph.tensors import Array
 from rewriter.runtime.rounding import all_in_half
-from rewriter.runtime.runner import RunError, Runner
+from rewriter.runtime.runner import BareRunner, RunError
 
 _MUCH, _MUCH_OF_FEW = 4, 32  # times the original's error, which in a few elements may be small by chance
 _COARSER_IN_BF16 = 8
@@ -67,8 +67,8 @@ class Rehearsal:
 
     def __init__(self, before: Model, after: Model, cleanup: ExitStack, harmless: float) -> None:
         self._after, self._cleanup = after, cleanup
-        self._exact = Runner(before, cleanup, wide=True)
-        self._halves = [Runner(model, cleanup, rounding=all_in_half) for model in (before, after)]
+        self._exact = BareRunner(before, cleanup, wide=True)
+        self._halves = [BareRunner(model, cleanup, rounding=all_in_half) for model in (before, after)]
         types = {info.dtype for info in before.graph.infos.values()}
         self._harmless = harmless * (_COARSER_IN_BF16 if TensorProto.BFLOAT16 in types else 1)
         self._is_half = not types.isdisjoint((TensorProto.FLOAT16, TensorProto.BFLOAT16))
@@ -106,7 +106,7 @@ class Rehearsal:
 
     def is_same_function(self, feed: Feed) -> bool:
         """Whether the two agree in FP32, but for the rounding of weights that are stored in half precision."""
-        expected, actual = self._exact(feed), Runner(self._after, self._cleanup, wide=True)(feed)
+        expected, actual = self._exact(feed), BareRunner(self._after, self._cleanup, wide=True)(feed)
         tolerance = 5 * self._harmless if self._is_half else 1e-3
         for name, value in expected.items():
             counts = np.isfinite(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ _FIRST_IR_WITH_FUNCTIONS = 8
 _PROVIDERS = ["CPUExecutionProvider"]
 # Operators that nearly every opset redefines, and whose kernels therefore come last.
 _PROBE = "probe (float x) => (float y) { q = QuantizeLinear(x, x) d = DequantizeLinear(q, x) y = Cast<to = 1>(d) }"
+
+Inference = Callable[[Feed], Mapping[str, Any]]
 
 
 class RunError(Exception):
@@ -89,7 +91,6 @@ class Runner:
     ) -> None:
         os.environ.setdefault("ALLOW_RELEASED_ONNX_OPSET_ONLY", "0")
         import onnxruntime
-        from polygraphy.backend.onnxrt import OnnxrtRunner
 
         self.wide, path = wide or rounding is not None, None
         if weight_bytes(model) < MAX_PROTOBUF_BYTES // 2:
@@ -122,14 +123,28 @@ class Runner:
             session = onnxruntime.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
         except Exception as error:  # its exceptions share no base
             raise RunError(brief(error)) from error
-        self._runner = cleanup.enter_context(OnnxrtRunner(session, name="onnxruntime"))
+        self._infer = self._inference(session, cleanup)
+
+    def _inference(self, session: Any, cleanup: ExitStack) -> Inference:
+        from polygraphy.backend.onnxrt import OnnxrtRunner
+
+        runner = cleanup.enter_context(OnnxrtRunner(session, name="onnxruntime"))
+        return functools.partial(runner.infer, check_inputs=False)
 
     def __call__(self, feed: Feed) -> dict[str, Array]:
         if self.wide:
             narrow = [numpy_type(dtype) for dtype in variants.UNRUNNABLE]
             feed = {name: v.astype(np.float32) if v.dtype in narrow else v for name, v in feed.items()}
         try:
-            outputs = self._runner.infer(feed, check_inputs=False)
+            outputs = self._infer(feed)
         except Exception as error:
             raise RunError(brief(error)) from error
         return dict(pair for name, value in outputs.items() for pair in _flattened(name, value))
+
+
+class BareRunner(Runner):
+    """Without Polygraphy's runner, which imports PyTorch if that is installed: seconds and 500 MB in `check`."""
+
+    def _inference(self, session: Any, cleanup: ExitStack) -> Inference:
+        names = [output.name for output in session.get_outputs()]
+        return lambda feed: dict(zip(names, session.run(None, dict(feed)), strict=True))

@@ -1,5 +1,8 @@
 """No rewrite is much less accurate than the original in true FP16, and harmless ones are not stopped."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import oracle
@@ -152,3 +155,10 @@ def test_it_replays_the_other_steps_and_names_each_that_is_left_out(monkeypatch)
     assert oracle.counts(result.model) == {"Conv": 5}
     first, second = result.report.to_dict()["notes"]
     assert "at 'd' was left out" in first and "at 'e' was left out" in second
+
+
+def test_the_trial_does_not_import_an_installed_pytorch(tmp_path):
+    (tmp_path / "torch.py").write_text("class Tensor: ...")
+    onnx.save(high_pass(), tmp_path / "model.onnx")
+    code = "import sys, rewriter; rewriter.check('model.onnx'); print({'onnxruntime', 'torch'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "{'onnxruntime'}\n"
