@@ -109,6 +109,11 @@ def _is_on_an_edge(model, feed, expected, error, size):
     return any(oracle.difference(expected, outputs) > error / 2 for outputs in oracle.run(model, nudged))
 
 
+def _agrees(model, feed, expected, actual, tolerance):
+    error = oracle.difference(expected, actual)
+    return error <= tolerance or _is_on_an_edge(model, feed, expected, error, tolerance / 30)
+
+
 def _has_a_tie(model, feed, expected, error):
     """Whether the original moves that much when its quantizers' inputs do in the last bits.
 
@@ -132,8 +137,8 @@ def _is_exact_in_fp32(model, feeds, passes, steps, settings):
     """Whether the same rewrites agree closely on the model in FP32, so that only their rounded weights differed."""
     wide, replay = oracle.in_fp32(model), Replay(steps)
     after, _ = oracle.rewrite(wide, *passes, choose=replay, **settings)
-    results = zip(oracle.run(wide, feeds), oracle.run(after, feeds), strict=True)
-    return not replay.left and all(oracle.difference(*pair) <= oracle.TOLERANCE for pair in results)
+    results = zip(feeds, oracle.run(wide, feeds), oracle.run(after, feeds), strict=True)
+    return not replay.left and all(_agrees(wide, *each, oracle.TOLERANCE) for each in results)
 
 
 def _with_silence(net, feed):
@@ -216,7 +221,7 @@ def trial(seed, applied=None, first=None):
     assert bool(outcome.steps) == (after != before)
     for feed, expected, actual in zip(feeds, references, oracle.run(after, feeds), strict=True):
         error = oracle.difference(expected, actual)
-        agrees = error <= tolerance or _is_on_an_edge(before, feed, expected, error, tolerance / 30)
+        agrees = _agrees(before, feed, expected, actual, tolerance)
         if not agrees and net.dtype == FP32:
             agrees = _has_a_tie(before, feed, expected, error)
         elif not agrees:

@@ -69,8 +69,8 @@ def _require_finite_products(change: Change) -> None:
         raise Refused(CODE, f"its new zero weights would spread an Inf or a NaN that can come from {cause}")
 
 
-def _is_a_number(values: Range) -> bool:
-    return not values.has_inf and not values.has_nan
+def _is_worse(before: Range, after: Range) -> bool:
+    return (after.has_inf and not before.has_inf) or (after.has_nan and not before.has_nan)
 
 
 def _require_same_guards(change: Change) -> None:
@@ -79,10 +79,10 @@ def _require_same_guards(change: Change) -> None:
         return
     scope, made = change.scope, {name for node in change.removed for name in node.outputs}
     sources = (range_of(scope, name) for node in change.removed for name in node.inputs if name and name not in made)
-    if (source := next((each for each in sources if not _is_a_number(each)), None)) is None:
+    if (source := next((each for each in sources if each.has_inf or each.has_nan), None)) is None:
         return
     get = ranges_after(change, anew=True)
-    if any(_is_a_number(range_of(scope, name)) and not _is_a_number(get(name)) for name in change.replaced):
+    if any(_is_worse(range_of(scope, name), get(name)) for name in change.replaced):
         raise Refused(CODE, f"it would let through an Inf or a NaN that can come from {source.cause}")
 
 

@@ -148,8 +148,9 @@ def test_a_spelled_out_quantizer_stops_a_nan_as_the_real_one_does(op, guards):
 
 
 @pytest.mark.parametrize(("bounds", "codes"), [(", two", {"not-finite"}), ("floor, two", {"forced"})])
-def test_a_clip_with_an_open_end_stays_where_it_stops_an_inf(bounds, codes):
-    model = ending_in(f"m = Add(x, causal)  y = Clip(m, {bounds})")
+@pytest.mark.parametrize("source", ["m = Add(x, causal)", "m = Log(x)"], ids=["Inf", "Inf or NaN"])
+def test_a_clip_with_an_open_end_stays_where_it_stops_an_inf(source, bounds, codes):
+    model = ending_in(f"{source}  y = Clip(m, {bounds})")
     _, outcome = oracle.rewrite(model, "lower-activations", target="orin-dla")
     assert {remark.code for remark in outcome.remarks} == codes
 
