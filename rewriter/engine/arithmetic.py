@@ -50,7 +50,7 @@ def _sizes(array: Array) -> Array:
 
 def _has_new_values(cutout: Cutout) -> bool:
     """A region can be the whole model, so the old weights are read one at a time."""
-    if not cutout.computed:
+    if next(_stored(cutout, cutout.computed), None) is None:
         return False
     old = {name for node in cutout.nodes(after=False) for name in reads_of(node)}
     digests = {_digest(each) for each in _stored(cutout, old)}  # weights that are only reshaped need no sorting
