@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewriter.api.settings import Settings
-from rewriter.config.choices import is_strongly_typed, release
+from rewriter.config.choices import release
 from rewriter.convert.calibration_cache import cache_text, version_number
 from rewriter.convert.qdq import without_quantizers
 from rewriter.convert.scales import Scales
@@ -24,6 +24,7 @@ from rewriter.graph.model import Model
 from rewriter.pass_api.target import Target
 from rewriter.report.records import Finding
 from rewriter.report.report import Facts
+from rewriter.targets.strong_types import has_strong_types
 from rewriter.text import counted
 
 FLAG = "--calibration-cache"
@@ -51,7 +52,7 @@ class Cache:
 
 
 def _require_usable(settings: Settings, target: Target) -> None:
-    if is_strongly_typed(target.name, (target.tensorrt_version or _USUAL_RELEASE)[0]):
+    if has_strong_types(target):
         raise InputError(f"TensorRT for RTX, and TensorRT from 11 on, read Q/DQ nodes and no cache; drop {FLAG}")
     if target.precision != "int8":
         raise InputError(f"{FLAG} is for an INT8 build, not {target.precision}; give --precision int8")

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from onnx import TensorProto
 
-from rewriter.config.choices import is_dla, is_strongly_typed
+from rewriter.config.choices import is_dla
 from rewriter.convert.flow import Flow
 from rewriter.convert.front_ends import front_ends
 from rewriter.convert.magnitudes import norms
@@ -20,14 +20,14 @@ from rewriter.graph.model import Model
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.view import View
 from rewriter.pass_api.target import Target
+from rewriter.targets.strong_types import has_strong_types
 
 CODE = "stays-in-fp32"
 
 
 def keeps_the_files_types(target: Target) -> bool:
     """Whether a GPU runs what the file has in FP32 as such, though the rest is meant for FP16 or INT8."""
-    major, _ = target.tensorrt_version or (0, 0)
-    return is_strongly_typed(target.name, major) and target.precision != "tf32" and not is_dla(target.name)
+    return has_strong_types(target) and target.precision != "tf32" and not is_dla(target.name)
 
 
 def _kernels(view: View, nodes: Iterable[Node]) -> list[list[str]]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from rewriter.api.run import Run
-from rewriter.config.choices import is_dla, is_strongly_typed
+from rewriter.config.choices import is_dla
 from rewriter.graph.inputs import usual_precision
 from rewriter.graph.precisions import computes_in_fp32
 from rewriter.report.outcome import INT8_LOST, RUNS_IN_FP32
 from rewriter.report.records import Finding
+from rewriter.targets.strong_types import has_strong_types
 from rewriter.text import counted
 
 CODES = (INT8_LOST, RUNS_IN_FP32)
@@ -25,8 +26,7 @@ def of_the_engine(run: Run) -> str:
     Rewrites are still chosen for the precision that was asked for, which the file has once it is converted.
     """
     target = run.judge.target
-    major, _ = target.tensorrt_version or (0, 0)
-    if not is_strongly_typed(target.name, major) or target.precision == "tf32":
+    if not has_strong_types(target) or target.precision == "tf32":
         return target.precision
     if usual_precision(run.output) == "int8":
         return "int8"

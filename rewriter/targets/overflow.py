@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from rewriter.config.choices import is_strongly_typed
 from rewriter.graph import operators
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.pass_api.target import Target
+from rewriter.targets.strong_types import has_strong_types
 
 CODE = "fp16-overflow"
 REASON = "a spelled-out norm squares its input, which overflows from 256 on if the builder runs it in FP16"
@@ -23,8 +23,7 @@ _IN_FP32 = "keep the norm's layers in FP32 (in trtexec: --precisionConstraints=o
 
 def has_fp16_flag(target: Target) -> bool:
     """Whether the builder chooses each layer's precision. A strongly typed engine takes it from the file."""
-    major, _ = target.tensorrt_version or _FIRST_RELEASE
-    return target.precision != "tf32" and not is_strongly_typed(target.name, major)
+    return target.precision != "tf32" and not has_strong_types(target)
 
 
 def _exponent(scope: Scope, node: Node) -> float | None:
