@@ -17,6 +17,11 @@ from typing import Any, BinaryIO
 
 from rewriter.errors import InputError, brief
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 if sys.platform != "win32":
     import fcntl
 
@@ -40,6 +45,10 @@ def read_json(path: PathLike) -> Any:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {brief(error)}") from error
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    return tomllib.loads(text)
 
 
 def is_read_only(path: Path) -> bool:

@@ -1,1 +1,1 @@
-"""Passes that merge linear layers, side by side or one after another, into one convolution."""
+"""Passes that merge linear operators into the convolution beside them."""

@@ -24,8 +24,8 @@ from rewriter.pass_api import (
 
 from ..common.affine import affine_of, is_affine
 from ..common.pads import fills_with_zeros
-from ..merge_siblings import KEPT_APART
 from .maps import Map, Values, averaging, per_channel, weight_shape
+from .merge_siblings import KEPT_APART
 
 MERGED = "merged-linear"
 _LINEAR = {"Conv", "AveragePool", "Pad", "BatchNormalization", "Add", "Sub", "Mul", "Div"}

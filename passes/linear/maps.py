@@ -11,7 +11,7 @@ import numpy as np
 
 from rewriter.pass_api import Array, Axis, Convolution, Edit, Refused
 
-from ..merge_groups import regrouped
+from ..channels.merge_groups import regrouped
 
 Values = tuple[Array, Array]  # weights and bias, in FP64
 _MAX_WEIGHTS = 2**24

@@ -8,7 +8,7 @@ from functools import partial
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Target
 
 from ..common.readers import is_read
-from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED, is_older
+from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
 
 _BRANCHES = ("then_branch", "else_branch")
 _SHAPES_MAY_DIFFER = (10, 11)
@@ -16,7 +16,6 @@ _SHAPES_MAY_DIFFER = (10, 11)
 
 class InlineIf(Pass):
     summary = "Replace an If whose condition is constant by the branch that it takes"
-    order = FIRST
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
 

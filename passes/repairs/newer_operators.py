@@ -11,7 +11,7 @@ from onnx import TensorProto
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refused
 
 from ..common.readers import is_read
-from .releases import FIRST, REQUIRED, is_older
+from ..common.releases import REQUIRED, is_older
 
 _GELU_CUBIC = 0.044715
 
@@ -71,7 +71,6 @@ _OPERATORS: dict[str, tuple[tuple[int, int], _Spelling]] = {
 
 class SpellOutOperators(Pass):
     summary = "Spell out LayerNormalization, Gelu, Mish and CastLike for a --tensorrt-version that lacks them"
-    order = FIRST
     traits = REQUIRED
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass
 
 from ..common.cuts import with_axes
-from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED
+from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED
 
 # For each operator, the last input, which the parser reads even if its name is empty.
 _ALWAYS_READ = {"Conv": 2, "Gemm": 2, "Slice": 4, "Split": 1, "Squeeze": 1, "Trilu": 1}
@@ -19,7 +19,6 @@ _ALWAYS_READ |= {"QuantizeLinear": 2, "DequantizeLinear": 2}
 
 class RepairOptionalInputs(Pass):
     summary = "State the axes of a Slice, and drop an empty name at the end of the inputs, where the parser needs it"
-    order = FIRST
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
 

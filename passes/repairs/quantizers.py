@@ -26,7 +26,7 @@ from rewriter.pass_api import (
     value_of,
 )
 
-from .releases import FIRST, REQUIRED, is_older
+from ..common.releases import REQUIRED, is_older
 
 _INTEGERS: dict[int, Any] = {
     TensorProto.INT8: np.int8,
@@ -100,7 +100,6 @@ def _dequantizers(graph: Graph) -> list[_Quantizer]:
 
 class DequantizeConstants(Pass):
     summary = "Store an INT32 bias, or other weights whose quantization TensorRT refuses, as floats"
-    order = FIRST
     traits = REQUIRED
     traits_by_kind = MappingProxyType({_ACCEPTED: Traits(proven_on=(), doubt="the parser takes the original")})
 
@@ -149,7 +148,6 @@ def _build_signed_weights(after: _Quantizer, edit: Edit) -> None:
 
 class RepairQuantizers(Pass):
     summary = "Rewrite asymmetric, unsigned and 16-bit Q/DQ pairs, which TensorRT refuses, with the same values"
-    order = FIRST
     traits = REQUIRED
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:

@@ -7,12 +7,11 @@ from functools import partial
 
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, split_lengths
 
-from .releases import FIRST, REQUIRED
+from ..common.releases import REQUIRED
 
 
 class UnpackSequences(Pass):
     summary = "Replace a sequence that is read at constant positions, or only joined, by Slice and Concat"
-    order = FIRST
     traits = REQUIRED
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:

@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, value_of
 
-from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED, is_older
+from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
 
 _REAL_SIGNALS_PARSE = (10, 5)
 _ROUNDING = 1e-12  # what is left of the sine of pi, and less than any other value of the basis
@@ -19,7 +19,6 @@ _LONGEST_FRAME = 8192  # samples; the weights grow with the square of this
 
 class StftToConv(Pass):
     summary = "Rewrite the STFT operator as a Conv, which every release takes and other passes can fold"
-    order = FIRST
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
 

@@ -10,7 +10,7 @@ from typing import Any
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, operators
 
 from ..common.readers import is_read
-from .releases import FIRST, PARSED, REQUIRED, UNLESS_PARSED, is_older
+from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
 
 _TOO_LARGE = {1: 100_000, 2: 100_000, 3: 31_622_777}  # elements of a window, by its rank
 _SKIPS_EMPTY_OUTPUTS = (10, 0)  # older parsers were not tried
@@ -20,7 +20,6 @@ _Window = dict[str, Any]  # the attributes of one pool
 
 class RepairPools(Pass):
     summary = "Split a pool whose window is too large for TensorRT, and drop a MaxPool's unused indices"
-    order = FIRST
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
 
@@ -108,7 +107,6 @@ def _build_global(node: Node, edit: Edit) -> None:
 
 class StateDeconvPads(Pass):
     summary = "Give a 1D ConvTranspose its pads in place of an output_shape, which TensorRT's parser misreads"
-    order = FIRST
     traits = REQUIRED
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:

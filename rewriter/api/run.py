@@ -156,7 +156,8 @@ def rewrite(run: Run, keep_cutouts: bool) -> None:
             drops.append(drops_int8(decision.change))
         return decision
 
-    run.outcome = driver.run(run.model, run.passes, run.settings.context(run.judge), watched, keep_cutouts)
+    planned = run.plan.steps if run.plan else ()
+    run.outcome = driver.run(run.model, run.passes, run.settings.context(run.judge), watched, keep_cutouts, planned)
     run.int8_losses = [f"{step.pass_name} at '{step.node}'" for step in compress(run.outcome.steps, drops)]
     if isinstance(run.choose, Replay):
         run.facts.notes += run.choose.left_out(run.outcome.remarks)

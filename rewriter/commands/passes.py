@@ -13,15 +13,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rewriter.engine import discovery
+    from rewriter.engine import discovery, phases
 
     rows, broken = [], []
     for name, entry in discovery.installed().items():
         package = entry.dist.name if entry.dist else ""
         try:
             found = discovery.load_pass(entry)
-            rows.append((found.order, name, package, found.summary))
+            rows.append((phases.place_of(name, found), name, phases.phase_of(name, found), package, found.summary))
         except PassError as error:
-            broken.append((name, package, str(error)))
-    print(table(("pass", "package", "what it does"), [*(row[1:] for row in sorted(rows)), *broken]))
+            broken.append((name, "", package, str(error)))
+    print(table(("pass", "phase", "package", "what it does"), [*(row[1:] for row in sorted(rows)), *broken]))
     return PassError.status if broken else 0

@@ -6,12 +6,13 @@ import re
 
 from rewriter.errors import InputError
 
-TARGETS = ("tensorrt", "tensorrt-rtx", "orin-dla", "xavier-dla")
+GPUS, DLAS = ("tensorrt", "tensorrt-rtx"), ("orin-dla", "xavier-dla")
+TARGETS = GPUS + DLAS
 PRECISIONS = ("fp16", "tf32", "int8")
 
 
 def is_dla(target: str) -> bool:
-    return str(target).endswith("-dla")
+    return target in DLAS
 
 
 def is_strongly_typed(engine: str, major: int) -> bool:

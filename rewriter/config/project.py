@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,12 +12,7 @@ from typing import Any
 from rewriter.config.choices import PRECISIONS, TARGETS, share
 from rewriter.config.shapes import parse_shapes
 from rewriter.errors import InputError, brief, unknown
-from rewriter.files import PathLike, from_here, read_text
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from rewriter.files import PathLike, from_here, parse_toml, read_text
 
 VERSION = 1
 _TABLE = "trt-rewriter"
@@ -174,7 +168,7 @@ def _our_table(path: Path) -> dict[str, Any] | None:
     if not os.path.isfile(path) or not re.search(f"{_TABLE}|{_MISSPELT}", read_text(path, "replace")):
         return None  # another project's file is not ours to judge
     try:
-        tools = tomllib.loads(read_text(path)).get("tool")
+        tools = parse_toml(read_text(path)).get("tool")
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {brief(error)}") from error
     if not isinstance(tools, dict):

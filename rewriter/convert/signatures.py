@@ -9,7 +9,7 @@ from onnx import TensorProto
 from onnx.defs import OpSchema
 
 from rewriter.graph.node import Node, bodies_of
-from rewriter.graph.shapes import schema
+from rewriter.graph.operators import schema
 
 CASTS = frozenset({"Cast", "CastLike"})
 # The type of their output is that of an attribute or of a scale, which the writer changes.

@@ -6,8 +6,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import EntryPoint, entry_points
 
+from onnx import FunctionProto
+
+from rewriter.config.choices import TARGETS
+from rewriter.engine.phases import phase_of, phases, place_of
 from rewriter.errors import InputError, PassError, brief, unknown
-from rewriter.pass_api.contract import Pass, declared_traits
+from rewriter.graph.traits import Traits
+from rewriter.pass_api.contract import Pass
 
 GROUP = "trt_rewriter.passes"
 Selection = Sequence[str | Pass]
@@ -24,8 +29,26 @@ def installed() -> dict[str, EntryPoint]:
 
 
 def _checked(name: str, rewrite: Pass) -> Pass:
-    if not isinstance(rewrite.order, int):
-        raise PassError(f"pass '{name}' has the order {rewrite.order!r}; it must be a whole number")
+    def is_list_of(values: object, kind: type) -> bool:
+        return isinstance(values, list | tuple) and all(isinstance(value, kind) for value in values)
+
+    by_kind, targets = rewrite.traits_by_kind, rewrite.targets
+    demands = {
+        "order": (isinstance(rewrite.order, int), "a whole number"),
+        "phase": (rewrite.phase in ("", *phases()), f"one of {', '.join(phases())}"),
+        "targets": (is_list_of(targets, str) and set(targets) <= set(TARGETS), f"a tuple from {', '.join(TARGETS)}"),
+        "traits": (isinstance(rewrite.traits, Traits), "a Traits"),
+        "traits_by_kind": (
+            isinstance(by_kind, Mapping) and is_list_of([*by_kind.values()], Traits),
+            "a dict of Traits",
+        ),
+        "references": (is_list_of(rewrite.references, FunctionProto), "a tuple of ONNX functions"),
+    }
+    for key, (is_met, demand) in demands.items():
+        if not is_met:
+            raise PassError(f"pass '{name}' has the {key} {getattr(rewrite, key)!r}; it must be {demand}")
+    if name in phases():
+        raise PassError(f"pass '{name}' has the name of a phase; give it another")
     return rewrite
 
 
@@ -76,20 +99,31 @@ def names(passes: Selection) -> list[str]:
 
 
 def select(passes: Selection | None = None, skip: Selection = ()) -> dict[str, Pass]:
-    """The chosen passes by name, in the order in which they run. An object stands in for an installed namesake."""
+    """The chosen passes by name, in the order in which they run.
+
+    A phase stands for its passes, and an object for an installed namesake.
+    """
     entries, given = installed(), objects(passes)
     wanted, skipped = list(entries) if passes is None else names(passes), names(skip)
+    known = [*entries, *given, *phases()]
     for name in (*wanted, *skipped):
-        if name not in entries and name not in given:
-            raise unknown("pass", name, [*entries, *given])
-    loaded = {name: given.get(name) or load_pass(entries[name]) for name in wanted if name not in skipped}
-    return dict(sorted(loaded.items(), key=lambda item: (item[1].order, item[0])))
+        if name not in known:
+            raise unknown("pass", name, known)
+    chosen = {}
+    for name in wanted if phases().keys().isdisjoint(wanted) else [*entries, *given]:
+        if name in skipped:
+            continue
+        rewrite = given.get(name) or load_pass(entries[name])
+        phase = phase_of(name, rewrite)
+        if (name in wanted or phase in wanted) and phase not in skipped:
+            chosen[name] = rewrite
+    return dict(sorted(chosen.items(), key=lambda item: place_of(*item)))
 
 
 def repairers(passes: Mapping[str, Pass]) -> dict[str, str]:
     """For each finding's code, the first of the passes that declares to repair it."""
     found: dict[str, str] = {}
     for name, rewrite in passes.items():
-        for traits in declared_traits(rewrite).values():
+        for traits in (rewrite.traits, *rewrite.traits_by_kind.values()):
             found |= {code: name for code in traits.repairs if code not in found}
     return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -120,13 +120,25 @@ def rare_collections() -> Iterator[None]:
 
 @rare_collections()
 def run(
-    model: Model, passes: Mapping[str, Pass], context: Context, choose: Chooser, keep_cutouts: bool = False
+    model: Model,
+    passes: Mapping[str, Pass],
+    context: Context,
+    choose: Chooser,
+    keep_cutouts: bool = False,
+    planned: Sequence[Step] = (),
 ) -> Outcome:
-    """Rewrite the model in memory. At the end no pass would change it again."""
-    state = _Run(model, passes, context, choose, keep_cutouts)
+    """Rewrite the model in memory. At the end no pass would change it again.
+
+    The passes first take the turns that they took for the `planned` steps, whatever their order is now.
+    """
+    serving = {name: rewrite for name, rewrite in passes.items() if context.target.name in rewrite.targets}
+    state = _Run(model, serving, context, choose, keep_cutouts)
     steps, seen = state.outcome.steps, state.seen
-    for number in range(MAX_ROUNDS):
-        for name in passes:
+    for number, name in dict.fromkeys((step.round, step.pass_name) for step in planned if step.pass_name in serving):
+        state.sweep(name, number)
+    first = max((step.round for step in planned), default=0)
+    for number in range(first, first + MAX_ROUNDS):
+        for name in serving:
             if seen.get(name) != len(steps):
                 seen[name] = len(steps)
                 state.sweep(name, number)

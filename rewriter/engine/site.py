@@ -16,7 +16,7 @@ from rewriter.graph.change import Change
 from rewriter.graph.draft import BrokenEditError, Draft, Refused
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, id_of
-from rewriter.pass_api.contract import Candidate, Pass, references_of, traits_of
+from rewriter.pass_api.contract import Candidate, Pass, traits_of
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph, scope_of
 from rewriter.pass_api.target import Target
@@ -77,9 +77,7 @@ class Site:
         try:
             with blame(self.pass_name):
                 candidate.build(Edit(self.graph, draft))
-                change = draft.finish(
-                    candidate.nodes, traits_of(self.proposer, candidate), references_of(self.proposer)
-                )
+                change = draft.finish(candidate.nodes, traits_of(self.proposer, candidate), self.proposer.references)
             require_agreement(change)
             require_soundness(change, self.target)
             if not change.traits.required:

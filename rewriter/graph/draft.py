@@ -12,10 +12,9 @@ from rewriter.graph.change import Change
 from rewriter.graph.inference import concrete
 from rewriter.graph.model import Infos, Scope
 from rewriter.graph.node import Node, attributes_of, bodies_of, id_of, origins_of, place_of, proto_of, reads_of, rewired
-from rewriter.graph.operators import CONVOLUTIONS
+from rewriter.graph.operators import CONVOLUTIONS, schema
 from rewriter.graph.recall import inferred
 from rewriter.graph.serialize import copy_of
-from rewriter.graph.shapes import schema
 from rewriter.graph.tensors import Array, Info, info_of_array
 from rewriter.graph.traits import Traits
 from rewriter.graph.view import Overlay

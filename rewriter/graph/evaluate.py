@@ -10,6 +10,7 @@ import numpy as np
 from onnx import NodeProto
 
 from rewriter.graph import operators
+from rewriter.graph.arguments import clamped
 from rewriter.graph.dims import Dim, quotient
 from rewriter.graph.node import Node, bodies_of, proto_of
 from rewriter.graph.tensors import Array, numpy_type
@@ -37,11 +38,6 @@ def slices(node: Node, values: _Values) -> list[tuple[int, Any, Any, int]]:
     axes = argument(node, values, 3, "axes") or range(len(starts))
     steps = argument(node, values, 4, "steps") or [1] * len(starts)
     return list(zip(axes, starts, ends, steps, strict=True))
-
-
-def clamped(start: int, end: int, step: int, size: int) -> slice:
-    """ONNX clamps a backward slice's start into the tensor, where Python would give nothing."""
-    return slice(max(start, -size) if step < 0 else start, end, step)
 
 
 def _slice(node: Node, values: _Values) -> Any:

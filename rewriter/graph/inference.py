@@ -14,9 +14,9 @@ from rewriter.graph import limits
 from rewriter.graph.dims import Dim, symbol
 from rewriter.graph.model import Infos, Model, Scope, literal
 from rewriter.graph.node import Node, attributes_of, bodies_of, reads_of
+from rewriter.graph.operators import schema
 from rewriter.graph.recall import inferred
 from rewriter.graph.sequences import read_from
-from rewriter.graph.shapes import schema
 from rewriter.graph.tensors import Array, Info, Shape, info_of_array, info_of_type
 
 ASSUMED_SIZE = 256  # for a dimension that depends on the data

@@ -6,7 +6,6 @@ computed shape. The operators around convolutions therefore have rules here; all
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,11 +16,13 @@ from onnx import TensorProto, numpy_helper
 
 from rewriter.errors import brief
 from rewriter.graph import operators
+from rewriter.graph.arguments import clamped
 from rewriter.graph.dims import Dim, product, quotient, symbol
 from rewriter.graph.disputes import WINDOWED, disputes
-from rewriter.graph.evaluate import argument, clamped, evaluate, slices
+from rewriter.graph.evaluate import argument, evaluate, slices
 from rewriter.graph.geometry import Convolution, window
 from rewriter.graph.node import Node, bodies_of, proto_of, remembered
+from rewriter.graph.operators import schema
 from rewriter.graph.tensors import SMALL, Info, info_of_type, type_of_info
 
 _Inputs = Sequence[Info]
@@ -236,14 +237,6 @@ _RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }
-
-
-@functools.cache
-def schema(op: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op, opset)
-    except onnx.defs.SchemaError:
-        return None
 
 
 def _onnx_types(node: Node, inputs: _Inputs, opset: int) -> dict[str, onnx.TypeProto]:

@@ -15,6 +15,9 @@ from rewriter.graph.tensors import Array, Info, Shape
 class View(Protocol):
     """What scopes, drafts, changes and the objects that passes get can all answer."""
 
+    @property
+    def opset(self) -> int: ...
+
     def info(self, name: str) -> Info: ...
 
     def sample(self, name: str) -> Shape | None: ...

@@ -1,6 +1,7 @@
 """All that a pass may use, whether it is built in or comes from another package."""
 
-from rewriter.graph import operators
+from rewriter.config.choices import DLAS, GPUS
+from rewriter.graph import arguments, operators
 from rewriter.graph.dims import Dim, product, quotient
 from rewriter.graph.disputes import dispute
 from rewriter.graph.draft import Refused
@@ -23,12 +24,15 @@ from rewriter.pass_api.layers import (
     value_of,
     weights_refusal,
 )
+from rewriter.pass_api.patterns import Match, OneOf, Op, Rule, matches_at
 from rewriter.pass_api.regions import Carrier, connected, grow_regions
 from rewriter.pass_api.surgery import surgery
 from rewriter.pass_api.target import Target
 from rewriter.text import counted
 
 __all__ = [
+    "DLAS",
+    "GPUS",
     "Array",
     "Axis",
     "Candidate",
@@ -39,13 +43,18 @@ __all__ = [
     "Edit",
     "Graph",
     "Info",
+    "Match",
     "Node",
+    "OneOf",
+    "Op",
     "Pass",
     "Refusal",
     "Refused",
+    "Rule",
     "Size",
     "Target",
     "Traits",
+    "arguments",
     "connected",
     "convolutions",
     "counted",
@@ -55,6 +64,7 @@ __all__ = [
     "integers",
     "is_expanded",
     "is_weight",
+    "matches_at",
     "operators",
     "product",
     "quotient",

@@ -9,6 +9,7 @@ from types import MappingProxyType
 
 from onnx import FunctionProto
 
+from rewriter.config.choices import TARGETS
 from rewriter.graph.node import Node
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.edit import Edit
@@ -58,7 +59,9 @@ class Pass(ABC):
         name: what a pass that is given as an object is called; by default its class's name, as in "drop-second-relu".
             An installed pass is called as its entry point.
         summary: one line for `trt-rewriter passes`.
-        order: passes run by rising order, then by name.
+        phase: the phase at whose end it runs, such as "merges".
+        order: for a pass without a phase, its place among the phases and among other such passes.
+        targets: the targets that it serves; by default all.
         traits: what holds for its rewrites.
         traits_by_kind: what holds instead for the candidates of a kind.
         references: ONNX functions that say what its custom operators compute. Verification runs them; they are not
@@ -67,7 +70,9 @@ class Pass(ABC):
 
     name: str = ""
     summary: str = ""
+    phase: str = ""
     order: int = 50
+    targets: Sequence[str] = TARGETS
     traits: Traits = Traits()
     traits_by_kind: Mapping[str, Traits] = MappingProxyType({})
     references: Sequence[FunctionProto] = ()
@@ -77,21 +82,5 @@ class Pass(ABC):
         """Read one scope of the model, without changing it. It must not propose to rewrite its own result again."""
 
 
-# A pass may use these attribute names for things of its own, which declare nothing.
-
-
-def declared_traits(rewrite: Pass) -> dict[str, Traits]:
-    """A pass's traits by kind; those for all other kinds are under the empty name."""
-    by_kind = rewrite.traits_by_kind if isinstance(rewrite.traits_by_kind, Mapping) else {}
-    listed = {"": rewrite.traits, **by_kind}
-    return {"": Pass.traits, **{kind: traits for kind, traits in listed.items() if isinstance(traits, Traits)}}
-
-
 def traits_of(rewrite: Pass, candidate: Candidate) -> Traits:
-    declared = declared_traits(rewrite)
-    return declared.get(candidate.kind, declared[""])
-
-
-def references_of(rewrite: Pass) -> list[FunctionProto]:
-    listed = rewrite.references if isinstance(rewrite.references, list | tuple) else ()
-    return [each for each in listed if isinstance(each, FunctionProto)]
+    return rewrite.traits_by_kind.get(candidate.kind, rewrite.traits)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.graph import quantized
+from rewriter.graph import arguments, quantized
 from rewriter.graph.dims import symbol
 from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.geometry import Convolution
@@ -90,6 +90,30 @@ class Edit:
         The first copy keeps the node's name and metadata, if the original goes.
         """
         return self._draft.clone(node, inputs, op, **attributes)
+
+    def restated(self, node: Node, inputs: Sequence[str], **values: Any) -> list[str]:
+        """Like `clone`, with new values for arguments such as `axes`, each as the attribute or input that it is.
+
+        A value is a list, a number for an attribute, or the name of a tensor for an input.
+        """
+        operands, attributes = list(inputs), {}
+        for name, value in values.items():
+            index = arguments.place(node.op, self.opset, name)
+            if arguments.listed(self, node, name) == (value if isinstance(value, list) else [value]):
+                continue
+            if index is None:
+                attributes[name] = value
+                continue
+            operands += [""] * (index + 1 - len(operands))
+            operands[index] = value if isinstance(value, str) else self._argument(node, name, value)
+        return self.clone(node, operands, **attributes)
+
+    def _argument(self, node: Node, name: str, value: Sequence[Any]) -> str:
+        if node.op == "Slice":  # ONNX wants all its lists in one type
+            return self.literal(
+                value, next((each for each in node.inputs[1:] if self.info(each).dtype), node.inputs[1])
+            )
+        return self.store(np.array(value, np.float32)) if name == "scales" else self.ints(value)
 
     def inline(self, node: Node, attribute: str) -> list[str]:
         """Add the nodes of a subgraph without inputs, such as an If's "then_branch", and return its outputs."""
@@ -222,7 +246,7 @@ class Edit:
 
     def with_axes(self, op: str, name: str, axes: Sequence[int], **attributes: int) -> str:
         """Squeeze, Unsqueeze or a reduction, whose axes are an attribute or an input by opset."""
-        if self.opset < (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+        if arguments.place(op, self.opset, "axes") is None:
             return self.op(op, name, axes=list(axes), **attributes)
         return self.op(op, name, self.ints(axes), **attributes)
 
@@ -249,6 +273,14 @@ class Edit:
                 shape[axis] = (dim_of(end) - dim_of(start) + step - 1) // step
             self._draft.infos[result] = Info(before.dtype, tuple(shape))
         return result
+
+    def clip(self, name: str, low: float, high: float) -> str:
+        if arguments.place("Clip", self.opset, "min") is None:
+            return self.op("Clip", name, min=float(low), max=float(high))
+        return self.op("Clip", name, self.literal(low, name), self.literal(high, name))
+
+    def cast(self, name: str, dtype: int) -> str:
+        return name if self.info(name).dtype == dtype else self.op("Cast", name, to=dtype)
 
     def pad(self, name: str, amounts: Mapping[int, tuple[Size, Size]], rank: int | None = None) -> str:
         """Add zeros before and after along each axis of `amounts`."""

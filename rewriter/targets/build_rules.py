@@ -13,7 +13,7 @@ from rewriter.graph.change import Change
 from rewriter.graph.disputes import dispute
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, bodies_of, proto_of
-from rewriter.graph.shapes import schema
+from rewriter.graph.operators import schema
 from rewriter.pass_api.target import Target
 
 _Side = Scope | Change  # a graph as it is, or as a change would leave it

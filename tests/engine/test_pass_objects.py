@@ -38,7 +38,10 @@ def decisions(model, passes, options):
 @pytest.mark.parametrize("model", zoo.MODELS)
 @pytest.mark.parametrize("options", [{}, {"target": "tensorrt-rtx"}, zoo.SMALL_DLA, {"target": "orin-dla"}], ids=str)
 def test_a_subclass_of_each_built_in_pass_gets_the_same_decisions(model, options):
-    others = [type("Other", (type(each),), {"name": f"other-{name}"})() for name, each in BUILT_IN.items()]
+    others = [
+        type("Other", (type(each),), {"name": f"other-{name}", "phase": "", "order": place})()
+        for place, (name, each) in enumerate(BUILT_IN.items())
+    ]
     assert decisions(zoo.MODELS[model](), others, options) == decisions(zoo.MODELS[model](), list(BUILT_IN), options)
 
 

@@ -1,0 +1,1 @@
+"""Passes that pad, reorder or regroup channels by changing the weights."""

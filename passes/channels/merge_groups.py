@@ -1,0 +1,70 @@
+"""Merges a convolution's groups into fewer, wider ones with block-diagonal weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from rewriter.pass_api import (
+    Array,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
+
+from ..common.traits import only_on_rtx
+
+_WIDTHS = (64, 32, 16, 128)  # channels of a merged group
+_MAX_WEIGHTS = 2**24
+_MERGED = "merged-groups"
+
+
+class MergeGroups(Pass):
+    summary = "Merge narrow groups into fewer, wider ones with block-diagonal weights"
+    traits = only_on_rtx(Traits(repairs=("dla-deconv-groups",), least_gain_us=5, marks=(_MERGED,)))
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node, conv in (yield from convolutions(graph, lambda conv: conv.groups > 1)):
+            if _MERGED in node.marks:
+                continue
+            width = min(conv.inputs, conv.outputs) // conv.groups
+            divisors = [n for n in range(2, min(conv.groups, max(_WIDTHS)) + 1) if conv.groups % n == 0]
+            factors = [max((n for n in divisors if n * width <= most), default=0) for most in _WIDTHS]
+            fits_dense = conv.inputs * conv.outputs * conv.taps <= _MAX_WEIGHTS
+            if fits_dense and (conv.transposed or conv.inputs <= 2 * max(_WIDTHS)):
+                factors.append(conv.groups)
+            for factor in filter(None, dict.fromkeys(factors)):
+                groups = conv.groups // factor
+                build = partial(_build, node, conv, factor)
+                yield Candidate([node], build, f"merge the groups of {conv} into {groups}", {"groups": groups})
+            if not any(factors):
+                yield Refusal(node, "already-wide", f"{conv}: its groups are wide already")
+
+
+def regrouped(weights: Array, groups: int, fewer: int) -> Array:
+    """The weights of the same convolution in fewer groups, each of them block-diagonal."""
+    factor = groups // fewer
+    if factor == 1:
+        return weights
+    blocks = weights.reshape(fewer, factor, -1, *weights.shape[1:])
+    merged = np.zeros((*blocks.shape[:3], factor, *blocks.shape[3:]), weights.dtype)
+    for i in range(factor):
+        merged[:, i, :, i] = blocks[:, i]
+    return merged.reshape(len(weights), -1, *weights.shape[2:])
+
+
+def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:
+    wider = replace(conv, groups=conv.groups // factor)
+    weights = partial(regrouped, groups=conv.groups, fewer=wider.groups)
+    edit.replace(node.outputs[0], emit_convolution(edit, node, wider, node.inputs[0], weights))

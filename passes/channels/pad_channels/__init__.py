@@ -1,0 +1,131 @@
+"""Pads channels to the multiples that Tensor Cores need, by growing weights across whole regions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import MappingProxyType
+
+import numpy as np
+
+from rewriter.pass_api import (
+    Candidate,
+    Carrier,
+    Context,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    connected,
+    convolutions,
+    operators,
+)
+
+from ...common.traits import only_on_rtx
+from . import handlers, layers
+from .analysis import Analysis, Step
+from .spaces import Layouts, Space
+
+# Which borders may get a node: a Pad where a tensor enters, a Slice where one leaves.
+_BORDERS = {"both": (True, True), "none": (False, False), "pad": (True, False), "slice": (False, True)}
+_MOST_LISTED = 4  # sizes in a summary
+_THIN_INPUT = 4  # channels; engines have kernels of their own for such inputs
+
+
+class PadChannels(Pass):
+    summary = "Pad channels to the multiples that Tensor Cores need, growing the weights of whole regions"
+    traits = Traits()
+    traits_by_kind = MappingProxyType({"thin-input": only_on_rtx(traits)})
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        analysis = Analysis(graph)
+        geometry = dict((yield from convolutions(graph, lambda conv: True)))
+        for node in graph.nodes:
+            if node in geometry:
+                analysis.add(node, layers.convolution(analysis, node, geometry[node], context))
+            elif step := _step_of(analysis, node):
+                analysis.add(node, step)
+        analysis.mark_exits()
+        multiples = (context.multiple,) if context.multiple else context.target.multiples
+        aligned = Layouts(multiples[0], set())
+        unaligned = {node: _unaligned(step, aligned) for node, step in analysis.steps.items()}
+        for node, conv in geometry.items():
+            if not unaligned[node]:
+                yield Refusal(node, "already-aligned", f"{conv}: the channels are multiples of {multiples[0]}")
+        for region in connected({node: spaces for node, spaces in unaligned.items() if spaces}):
+            yield from _candidates(analysis, region, multiples, aligned)
+
+
+def _step_of(analysis: Analysis, node: Node) -> Step | None:
+    if node.op in ("MatMul", "Gemm"):
+        return layers.matrix_product(analysis, node)
+    return handlers.step_of(analysis, node)
+
+
+def _unaligned(step: Step, aligned: Layouts) -> list[Space]:
+    parts = [part.root for space in step.spaces for part in space.parts]
+    return [space for space in (*step.spaces, *parts) if aligned(space).padded]
+
+
+def _summary(spaces: Sequence[Space], sizes: Sequence[int]) -> str:
+    pairs = zip(spaces, sizes, strict=True)
+    grown = list(dict.fromkeys(f"{space.size} to {size}" for space, size in pairs if size != space.size))
+    if len(grown) > _MOST_LISTED:
+        grown[_MOST_LISTED:] = ["..."]
+    return f"pad channels {', '.join(grown)}"
+
+
+def _candidates(
+    analysis: Analysis, region: Sequence[Node], multiples: Sequence[int], aligned: Layouts
+) -> Iterator[Candidate]:
+    weighted = [node for node in region if node.op in operators.WEIGHTED]
+    if not weighted:
+        return
+    tops = dict.fromkeys(space for node in region for space in analysis.steps[node].spaces)
+    spaces = list(dict.fromkeys(part for space in tops for part in space.family()))
+    offered = {tuple(space.size for space in spaces)}
+    for border, (enter, leave) in _BORDERS.items():
+        held = (s for s in spaces if s.fixed or (s.entered and not enter) or (s.left and not leave))
+        fixed = {part for space in held for part in space.family()} | {s for s in spaces if not aligned(s).padded}
+        for multiple in multiples:
+            layouts = Layouts(multiple, fixed)
+            sizes = tuple(layouts(space).size for space in spaces)
+            if sizes in offered:
+                continue
+            offered.add(sizes)
+            nodes = [node for node in region if any(layouts(space).padded for space in analysis.steps[node].spaces)]
+            params: dict[str, int | str] = {"multiple": multiple, "border": border}
+            thin = any(s.entered and s.size <= _THIN_INPUT and layouts(s).padded for s in spaces)
+            build, kind = partial(_build, analysis, nodes, layouts), "thin-input" if thin else ""
+            yield Candidate([weighted[0], *nodes], build, _summary(spaces, sizes), params, kind, late=thin)
+
+
+def _build(analysis: Analysis, nodes: Sequence[Node], layouts: Layouts, edit: Edit) -> None:
+    def place(name: str) -> tuple[Space, int]:
+        port = analysis.ports[name]
+        return port.space, port.axis + len(edit.sizes(name, 1 - port.axis))
+
+    def enter(name: str, data: str) -> str:
+        space, axis = place(name)
+        layout = layouts(space)
+        rank = axis - analysis.ports[name].axis
+        if layout.at_end:
+            return edit.pad(data, {axis: (0, layout.size - space.size)}, rank)
+        sources = layout.spread(np.arange(space.size), 0, fill=space.size)
+        return edit.op("Gather", edit.pad(data, {axis: (0, 1)}, rank), edit.ints(sources.tolist()), axis=axis)
+
+    def leave(name: str, twin: str) -> str:
+        space, axis = place(name)
+        layout = layouts(space)
+        if layout.at_end:
+            return edit.slice(twin, {axis: (0, space.size)}) if layout.padded else twin
+        return edit.op("Gather", twin, edit.ints(layout.positions.tolist()), axis=axis)
+
+    carrier = Carrier(edit, nodes, enter, leave)
+    for node in nodes:
+        step = analysis.steps[node]
+        for name, twin in zip(node.outputs, step.rewrite(carrier, layouts), strict=True):
+            carrier.made(name, twin, carried=name in step.outputs)
+    carrier.close()

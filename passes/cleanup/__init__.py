@@ -1,0 +1,1 @@
+"""Passes that tidy an export. They run first, and no estimate of time judges them."""

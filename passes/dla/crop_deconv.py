@@ -1,0 +1,52 @@
+"""Rewrites a padded or dilated ConvTranspose as a plain one and a crop, which the DLA both takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from rewriter.pass_api import (
+    DLAS,
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
+
+from .dilation import spread
+
+
+class CropDeconv(Pass):
+    summary = "Rewrite a padded or dilated ConvTranspose as a plain one and a Slice, for the DLA"
+    targets = DLAS
+    traits = Traits(repairs=("dla-deconv-pad",))
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node, conv in (yield from convolutions(graph, _is_wanted)):
+            yield Candidate([node], partial(_build, node, conv), f"crop {conv} instead of padding it")
+
+
+def _is_wanted(conv: Convolution) -> bool:
+    return conv.transposed and any(axis != _plain(axis) for axis in conv.axes)
+
+
+def _plain(axis: Axis) -> Axis:
+    """Output padding that reaches beyond the kernel becomes taps of zero."""
+    return Axis(axis.span + max(axis.output_padding - axis.end, 0), axis.stride)
+
+
+def _build(node: Node, conv: Convolution, edit: Edit) -> None:
+    plain = replace(conv, axes=tuple(map(_plain, conv.axes)))
+    full = emit_convolution(edit, node, plain, node.inputs[0], partial(spread, old=conv.axes, new=plain.axes))
+    sizes = edit.sizes(full, len(conv.axes) + 2)
+    cuts = {i: (axis.begin, sizes[i] - max(axis.end - axis.output_padding, 0)) for i, axis in enumerate(conv.axes, 2)}
+    edit.replace(node.outputs[0], edit.slice(full, cuts))

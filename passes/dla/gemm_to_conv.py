@@ -1,0 +1,131 @@
+"""Rewrites a head of fully connected layers as convolutions, so that it stays in NCHW."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from onnx import TensorProto
+
+from rewriter.pass_api import (
+    DLAS,
+    Array,
+    Candidate,
+    Context,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    operators,
+    value_of,
+)
+
+_PRODUCTS = ("Gemm", "MatMul")
+
+
+class GemmToConv(Pass):
+    summary = "Rewrite Flatten with Gemm or MatMul as a convolution, for the DLA"
+    targets = DLAS
+    traits = Traits(repairs=("dla-matmul",))
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        limits = context.target.dla_limits
+        for node in graph.nodes:
+            if node.op in _PRODUCTS:
+                if refusal := _refusal(graph, node):
+                    yield refusal
+                    continue
+                chain = [node]
+                while (reader := graph.sole_consumer(chain[-1].outputs[0])) and _follows(graph, reader, chain[-1]):
+                    chain.append(reader)
+                summary = f"{', '.join(each.op for each in chain)} on NCHW tensors, as convolution"
+                yield Candidate(chain, partial(_build, chain, limits["kernel"]), summary)
+
+
+def _per_column(graph: Graph, name: str) -> bool:
+    shape = graph.info(name).static
+    return graph.is_constant(name) and shape is not None and shape[:-1] in ((), (1,))
+
+
+def _refusal(graph: Graph, node: Node) -> Refusal | None:
+    data = graph.info(node.input(0))
+    if not all(graph.is_constant(name) for name in node.inputs[1:] if name):
+        return Refusal(node, "weights-not-constant", "its second operand or its bias is quantized or not constant")
+    if data.rank != 2 or graph.info(node.input(1)).rank != 2 or node.attribute("transA"):
+        return Refusal(node, "not-fully-connected", "it does not multiply a batch of vectors by a matrix")
+    if data.dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+        return Refusal(node, "not-fully-connected", "its type is neither FP32 nor FP16")
+    if node.input(2) and not _per_column(graph, node.inputs[2]):
+        return Refusal(node, "not-fully-connected", "its bias differs between the rows")
+    return None
+
+
+def _follows(graph: Graph, node: Node, previous: Node) -> bool:
+    """Whether a node computes the same on (N, C, 1, 1) as on (N, C)."""
+    data = previous.outputs[0]
+    others = [name for name in node.inputs if name and name != data]
+    if len(node.outputs) != 1 or not all(map(graph.is_constant, others)):
+        return False
+    if node.op in _PRODUCTS:
+        return node.inputs[0] == data and _refusal(graph, node) is None
+    if node.op == "Softmax":
+        return node.attribute("axis", 1) in (1, -1)
+    if node.op in ("Add", "Sub", "Mul", "Div", "PRelu"):
+        return all(_per_column(graph, name) for name in others)
+    return node.op in ("BatchNormalization", "Dropout") or (node.op in operators.UNARY and node.op != "Cast")
+
+
+def _image(edit: Edit, name: str, features: int, kernel: int) -> str:
+    """The NCHW tensor that was flattened to `name` or, if no kernel can cover one, a reshape of `name`."""
+    source = name
+    while (node := edit.graph.producer(source)) and node.op in operators.RESHAPES:
+        source = node.inputs[0]
+        sizes = [size for size in (edit.info(source).shape or ())[1:] if isinstance(size, int)]
+        if edit.info(source).rank == 4 and len(sizes) == 3 and np.prod(sizes) == features and max(sizes[1:]) <= kernel:
+            return source
+    return edit.reshape(name, [edit.sizes(name)[0], features, 1, 1])
+
+
+def _constant(edit: Edit, name: str, factor: float = 1.0) -> Array:
+    array = value_of(edit, name)
+    return array if factor == 1 else (array * factor).astype(array.dtype)
+
+
+def _convolution(edit: Edit, node: Node, image: str) -> str:
+    matrix = _constant(edit, node.inputs[1], node.attribute("alpha", 1.0))
+    matrix = matrix if node.attribute("transB") else matrix.T
+    kernel = [size if isinstance(size, int) else 1 for size in edit.sizes(image)[2:]]
+    inputs = [image, edit.store(np.ascontiguousarray(matrix).reshape(len(matrix), -1, *kernel), node.inputs[1])]
+    if node.input(2):
+        bias = _constant(edit, node.inputs[2], node.attribute("beta", 1.0)).reshape(-1)
+        inputs.append(edit.store(np.broadcast_to(bias, len(matrix)).copy(), node.inputs[2]))
+    return edit.clone(node, inputs, "Conv", kernel_shape=kernel, alpha=None, beta=None, transA=None, transB=None)[0]
+
+
+def _build(chain: list[Node], kernel: int, edit: Edit) -> None:
+    graph, first = edit.graph, chain[0]
+    features = _constant(edit, first.inputs[1]).shape[1 if first.attribute("transB") else 0]
+    name = first.inputs[0]
+    image = _image(edit, name, features, kernel)
+    for node in chain:
+        if node.op in _PRODUCTS:
+            image = _convolution(edit, node, image)
+        elif node.op == "Softmax":
+            image = edit.clone(node, [image], axis=1)[0]
+        elif node.op in operators.BROADCASTING:
+            inputs = [image if n == name else edit.weight(n, lambda a: a.reshape(1, -1, 1, 1)) for n in node.inputs]
+            image = edit.clone(node, inputs)[0]
+        else:
+            image = edit.clone(node, [image, *node.inputs[1:]])[0]
+        name = node.outputs[0]
+    last = name
+    while (reader := graph.sole_consumer(last)) and reader.op in operators.RESHAPES:  # as in squeeze-and-excite
+        last = reader.outputs[0]
+        shape = graph.info(last).shape
+        if shape is not None and shape[1:] == (edit.info(image).shape or ())[1:]:
+            edit.replace(last, image)
+            return
+    edit.replace(name, edit.op("Flatten", image, axis=1))

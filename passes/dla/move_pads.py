@@ -1,0 +1,77 @@
+"""Takes padding that the DLA does not accept out of a convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from rewriter.pass_api import (
+    DLAS,
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
+
+from .dilation import spread
+
+
+def overpadded(axis: Axis, limit: int) -> bool:
+    return max(axis.begin, axis.end) > min(limit, axis.kernel - 1)
+
+
+class MovePads(Pass):
+    summary = "Move padding beyond the DLA's limit into a Pad node, or fill a dilated kernel until it covers it"
+    targets = DLAS
+    traits = Traits(repairs=("dla-pad",))
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        limits = context.target.dla_limits
+        limit = limits["pad"]
+
+        def is_wanted(conv: Convolution) -> bool:
+            return not conv.transposed and any(overpadded(axis, limit) for axis in conv.axes)
+
+        for node, conv in (yield from convolutions(graph, is_wanted)):
+            if any(axis.same for axis in conv.axes):
+                yield Refusal(node, "unknown-geometry", f"{conv}: its padding depends on a dynamic length")
+                continue
+            yield Candidate([node], partial(_pad, node, conv, limit), f"pad ahead of {conv}", {"form": "pad"})
+            axes = tuple(replace(a, kernel=a.span, dilation=1) if overpadded(a, limit) else a for a in conv.axes)
+            filled, grown = replace(conv, axes=axes), replace(conv, axes=tuple(map(_grown, axes)))
+            if is_wanted(grown) or max(grown.kernel) > limits["kernel"]:
+                continue
+            if is_wanted(filled):
+                summary, form = f"surround the kernel of {conv} with zeros", "grow"
+            else:
+                summary, form = f"fill the dilated kernel of {conv} with zeros", "fill"
+            yield Candidate([node], partial(_fill, node, conv, grown), summary, {"form": form})
+
+
+def _grown(axis: Axis) -> Axis:
+    """A tap of zero at one end of the kernel takes one more of padding there, and allows one more at both ends."""
+    first, last = max(axis.end - axis.kernel + 1, 0), max(axis.begin - axis.kernel + 1, 0)
+    return replace(axis, kernel=axis.kernel + first + last, begin=axis.begin + first, end=axis.end + last)
+
+
+def _pad(node: Node, conv: Convolution, limit: int, edit: Edit) -> None:
+    amounts = {i + 2: (axis.begin, axis.end) for i, axis in enumerate(conv.axes) if overpadded(axis, limit)}
+    axes = tuple(replace(axis, begin=0, end=0) if i + 2 in amounts else axis for i, axis in enumerate(conv.axes))
+    data = edit.beneath_quantizers(node.inputs[0], lambda name: edit.pad(name, amounts, len(axes) + 2))
+    edit.replace(
+        node.outputs[0], edit.clone(node, [data, *node.inputs[1:]], **replace(conv, axes=axes).attributes())[0]
+    )
+
+
+def _fill(node: Node, conv: Convolution, filled: Convolution, edit: Edit) -> None:
+    weights = partial(spread, old=conv.axes, new=filled.axes)
+    edit.replace(node.outputs[0], emit_convolution(edit, node, filled, node.inputs[0], weights))

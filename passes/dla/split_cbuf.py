@@ -1,0 +1,72 @@
+"""Splits a convolution that exceeds the DLA's convolution buffer into the fewest pieces that fit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from rewriter.pass_api import (
+    DLAS,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    weights_refusal,
+)
+
+from ..common.splitting import sum_of_kernel_pieces
+from .pieces import PARTIAL_SUM, input_splits, largest
+
+
+class SplitCbuf(Pass):
+    summary = "Split a convolution that exceeds the DLA's buffer, by input channels, groups or kernel rows"
+    targets = DLAS
+    traits = Traits(repairs=("dla-cbuf", "dla-cbuf-grouped"), partial_sums=True, marks=(PARTIAL_SUM,))
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node in graph.nodes:
+            conv = graph.convolution(node)
+            fits = partial(context.target.buffer_fits, shape=graph.sample(node.input(0)))
+            if conv is None or fits(conv):
+                continue
+            if refusal := weights_refusal(graph, node):
+                yield refusal
+            else:
+                yield from _splits(graph, node, conv, fits, context.target.dla_limits["pad"])
+
+
+def _splits(
+    graph: Graph, node: Node, conv: Convolution, fits: Callable[[Convolution], bool], pad: int
+) -> Iterator[Candidate | Refusal]:
+    """One step: pieces that are still too large are split again in the next round."""
+    height = conv.axes[0]
+
+    def channels(rows: int) -> int:
+        axes = (replace(height, kernel=rows), *conv.axes[1:])
+        return largest(conv.inputs, lambda count: fits(replace(conv, inputs=count, groups=1, axes=axes)))
+
+    def pieces(rows: int) -> int:
+        runs = (min(rows, height.kernel - start) for start in range(0, height.kernel, rows))
+        return sum(-(-conv.inputs // channels(run)) for run in runs)
+
+    if not channels(1):
+        yield Refusal(node, "too-wide", f"{conv}: even one kernel row of one channel exceeds the buffer")
+    elif conv.groups > 1:
+        yield from input_splits(graph, node, conv, max(channels(height.kernel) * conv.groups // conv.inputs, 1))
+    elif most := channels(height.kernel):
+        yield from input_splits(graph, node, conv, most)
+    else:
+        rows = min(range(1, largest(height.kernel, lambda count: channels(count) > 0) + 1), key=pieces)
+        count = -(-height.kernel // rows)
+        summary = f"split {conv} into {count} by kernel rows"
+        yield Candidate([node], partial(_build_rows, node, conv, rows, pad), summary, {"form": "rows", "pieces": count})
+
+
+def _build_rows(node: Node, conv: Convolution, rows: int, pad: int, edit: Edit) -> None:
+    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, 0, rows, pad))

@@ -1,0 +1,1 @@
+"""Passes that move positions into channels, so that thin, strided and upsampling layers fill the Tensor Cores."""

@@ -1,0 +1,99 @@
+"""Rewrites a ConvTranspose as a Conv and a pixel shuffle, or as a matrix product and an overlap-add."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import MappingProxyType
+
+import numpy as np
+
+from rewriter.pass_api import (
+    Array,
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Refused,
+    Size,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
+
+from ..common.marks import SHUFFLED, UNSHUFFLED
+from ..common.pointwise import unfold_after_activation
+from ..common.polyphase import Folded, output_length
+from ..common.traits import only_on_rtx
+
+_THIN = 8  # output channels of a group, below which TensorRT and cuDNN have no good kernel
+_MOST_SHIFTS = 16
+
+
+class DeconvToConv(Pass):
+    summary = "Rewrite ConvTranspose as Conv and a pixel shuffle: inverse STFTs, vocoder upsamplers, mask heads"
+    # In its sweep, no estimated gain proved a loss, hence the small margin.
+    traits = Traits(repairs=("dla-deconv-kernel",), margin=0.05, marks=(SHUFFLED,))
+    traits_by_kind = MappingProxyType({"wide": only_on_rtx(traits)})
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node, conv in (yield from convolutions(graph, lambda conv: conv.transposed)):
+            if UNSHUFFLED in node.marks:
+                continue
+            kind = "thin" if conv.outputs // conv.groups < _THIN and not conv.depthwise else "wide"
+            multiple = context.multiple or context.target.multiples[0]
+            build = partial(_build, node, conv, multiple, False)
+            yield Candidate([node], build, f"{conv} as a Conv and a shuffle", {"form": "shuffle"}, kind)
+            if conv.groups == 1 and any(axis.span > axis.stride > 1 for axis in conv.axes):
+                build = partial(_build, node, conv, multiple, True)
+                yield Candidate([node], build, f"{conv} as a product and an overlap-add", {"form": "overlap-add"}, kind)
+
+
+def _build(node: Node, conv: Convolution, multiple: int, overlap_add: bool, edit: Edit) -> None:
+    strides = [axis.stride for axis in conv.axes]
+    folded = Folded.of(conv, [1] * len(strides), strides)
+    lengths = edit.sizes(node.inputs[0], len(strides) + 2)[2:]
+    results = [output_length(axis, length, True) for axis, length in zip(conv.axes, lengths, strict=True)]
+    # The blocks of output outnumber the input's positions by a constant.
+    surplus = [-((a.begin + a.end + a.stride - a.span - a.output_padding) // a.stride) for a in conv.axes]
+    ends = [extra + taps.last for extra, taps in zip(surplus, folded.taps, strict=True)]
+    if overlap_add:
+        blocks = [length + extra for length, extra in zip(lengths, surplus, strict=True)]
+        result = _overlap_add(edit, node, folded, ends, blocks)
+    else:
+        result = folded.emit(edit, node, node.inputs[0], [max(end, 0) for end in ends], 0, folded.aligned(multiple)[1])
+    unfold_after_activation(edit, node, result, folded.result, conv.outputs, results)
+
+
+def _overlap_add(edit: Edit, node: Node, folded: Folded, ends: Sequence[int], blocks: Sequence[Size]) -> str:
+    """One 1x1 convolution makes every frame; the frames' hops are then shifted and summed."""
+    conv, rank = folded.conv, len(blocks)
+    shifts = list(itertools.product(*(range(0, t.last - t.first + 1, t.dilation) for t in folded.taps)))
+    bias = edit.constant(node.inputs[2]) if node.input(2) else None
+    if len(shifts) > _MOST_SHIFTS:
+        raise Refused("too-large", f"{len(shifts)} frames overlap")
+    if not all(edit.is_constant(name) for name in node.inputs[1:] if name):
+        raise Refused("quantization-would-change", "the frames would be summed between the layer and its quantizer")
+    channels = conv.outputs * folded.result.count
+
+    def weights(array: Array) -> Array:
+        stacked = np.moveaxis(folded.weights(array).reshape(channels, conv.inputs, -1), 2, 0)
+        return stacked.reshape(-1, conv.inputs, *[1] * rank)
+
+    product = Convolution(conv.inputs, channels * len(shifts), 1, (Axis(),) * rank)
+    frames = emit_convolution(edit, node, product, node.inputs[0], weights, None)
+    frames = edit.pad(frames, {i + 2: (-t.first, max(ends[i], 0)) for i, t in enumerate(folded.taps)})
+    terms = []
+    for number, shift in enumerate(shifts):
+        cuts = {i + 2: (start, blocks[i] + start) for i, start in enumerate(shift)}
+        terms.append(edit.slice(frames, {1: (number * channels, (number + 1) * channels), **cuts}))
+    if bias is not None:
+        terms.append(edit.store(folded.result.per_channel(bias).reshape(-1, *[1] * rank), node.inputs[2]))
+    return functools.reduce(lambda a, b: edit.op("Add", a, b), terms)

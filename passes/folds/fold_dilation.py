@@ -1,0 +1,78 @@
+"""Lays a 1D convolution's length out in rows, so that taps that were far apart are neighbours in a column."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+
+from rewriter.pass_api import (
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Dim,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    convolutions,
+    emit_convolution,
+)
+
+from ..common.polyphase import output_length, resized
+from ..common.traits import FOLDED, only_on_rtx
+
+_FAR = 32  # the span of a kernel, up to which no engine minds its dilation
+
+
+def _is_wanted(conv: Convolution) -> bool:
+    first, *others = conv.axes
+    dilated = first.dilation > 1 and first.span > _FAR and first.stride == 1
+    return dilated and not conv.transposed and others in ([], [Axis()])
+
+
+class FoldDilation(Pass):
+    summary = "Reshape a 1D convolution with a wide dilation into a 2D one with a narrow dilation"
+    traits = only_on_rtx(Traits(least_gain_us=3))  # on small layers it loses as often as it wins
+    traits_by_kind = MappingProxyType({"1d": replace(traits, marks=(FOLDED,))})
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node, conv in (yield from convolutions(graph, _is_wanted)):
+            axis, shape = conv.axes[0], graph.info(node.inputs[0]).shape
+            if len(conv.axes) > 1 and (shape is None or shape[3] != 1):
+                continue
+            most = math.gcd(axis.dilation, axis.begin, axis.end)
+            if any((maker := graph.producer(name)) and maker.op == "DequantizeLinear" for name in node.inputs[:2]):
+                yield Refusal(node, "quantization-would-change", f"{conv}: a reshape would part it from its quantizer")
+            elif most == 1:
+                yield Refusal(node, "uneven-padding", f"{conv}: its pads have no factor in common with its dilation")
+            else:
+                for factor in _factors(most, shape[2] if shape else None):
+                    build, summary = partial(_build, node, conv, factor), f"fold the dilation of {conv} by {factor}"
+                    yield Candidate([node], build, summary, {"factor": factor}, f"{len(conv.axes)}d")
+
+
+def _factors(most: int, length: Dim | None) -> list[int]:
+    """The longest short row that divides the length, and so needs no padding, and the longest row of all."""
+    if length is None:
+        return [most]
+    dividing = [n for n in range(2, min(most, _FAR) + 1) if most % n == 0 and length % n == 0]
+    return list(dict.fromkeys([*dividing[-1:], most]))
+
+
+def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:
+    axis = conv.axes[0]
+    batch, _, length, *unit = edit.sizes(node.inputs[0], len(conv.axes) + 2)
+    rows = (length + factor - 1) // factor
+    data = resized(edit, node.inputs[0], [rows * factor, *unit], [factor - 1] * len(conv.axes))
+    data = edit.reshape(data, [batch, conv.inputs, rows, factor])
+    column = Axis(axis.kernel, 1, axis.dilation // factor, axis.begin // factor, axis.end // factor)
+    folded = replace(conv, axes=(column, Axis()))
+    result = emit_convolution(edit, node, folded, data, lambda array: array.reshape(*array.shape[:3], 1))
+    result = edit.reshape(result, [batch, conv.outputs, output_length(column, rows) * factor, *unit])
+    edit.replace(node.outputs[0], edit.slice(result, {2: (0, output_length(axis, length))}))

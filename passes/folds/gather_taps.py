@@ -1,0 +1,134 @@
+"""Fills the channels of a thin input with its neighbouring positions, by a small Conv instead of a shuffle."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from rewriter.pass_api import (
+    Array,
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Size,
+    Traits,
+    convolutions,
+    emit_convolution,
+    round_up,
+)
+
+from ..common.marks import UNSHUFFLED
+from ..common.traits import FOLDED
+from .stages import Block, label
+
+_THIN = 4  # input channels
+_DEEP = 64  # products in one output's sum, below which a second layer cannot pay
+_LONG = 32  # taps along an axis, from which positions are gathered even if that repeats them
+_MOST_REPEATS = 16
+_CHANNELS = range(8, 65)  # of the gathered tensor
+_ALIGNMENT = 8
+
+
+def _is_wanted(conv: Convolution) -> bool:
+    return not conv.transposed and conv.groups == 1 and conv.inputs <= _THIN and conv.taps * conv.inputs >= _DEEP
+
+
+class GatherTaps(Pass):
+    summary = "Gather neighbouring positions into the channels by a small Conv: filter banks, stems, patch embeddings"
+    traits = Traits(repairs=("dla-stride",), least_gain_us=3, marks=(FOLDED, UNSHUFFLED))
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        families: dict[tuple[str, tuple[Axis, ...]], dict[Node, Convolution]] = defaultdict(dict)
+        for node, conv in (yield from convolutions(graph, _is_wanted)):
+            if FOLDED in node.marks or not _blocks(conv):
+                continue
+            source = graph.definition(node.inputs[0])
+            if not graph.is_constant(node.inputs[1]) or (source and source.op == "DequantizeLinear"):
+                yield Refusal(node, "quantization-would-change", f"{conv}: the gathering layer would have no scales")
+            elif any(axis.same for axis in conv.axes):
+                yield Refusal(node, "unknown-geometry", f"{conv}: its padding depends on a dynamic length")
+            elif any(max(axis.begin, axis.end) >= axis.span for axis in conv.axes):
+                yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
+            else:
+                families[node.inputs[0], conv.axes][node] = conv
+        for convs in families.values():  # siblings, such as the real and imaginary filters of an STFT, gather once
+            conv = next(iter(convs.values()))
+            what = str(conv) if len(convs) == 1 else f"{len(convs)} siblings of {conv}"
+            for block in _blocks(conv):
+                summary = f"gather {label(block)} taps of {what} into channels"
+                yield Candidate(list(convs), partial(_build, convs, block), summary, {"block": label(block)})
+
+
+def _gathered(axis: Axis, wanted: int) -> int:
+    """How many taps of an axis go into the channels."""
+    if axis.dilation > 1 or axis.kernel < 2 * wanted:
+        return 1
+    return wanted if axis.kernel >= _LONG else math.gcd(axis.stride, wanted)
+
+
+def _blocks(conv: Convolution) -> list[Block]:
+    found = []
+    for wanted in (2, 4, 8, 16, 32, 64):
+        block = tuple(_gathered(axis, wanted) for axis in conv.axes)
+        repeats = math.prod(n // math.gcd(n, axis.stride) for n, axis in zip(block, conv.axes, strict=True))
+        if conv.inputs * math.prod(block) in _CHANNELS and repeats <= _MOST_REPEATS:
+            found.append(block)
+    return list(dict.fromkeys(found))
+
+
+def _factored(axis: Axis, taps: int, length: Size) -> tuple[Axis, Axis]:
+    """A window as one that gathers `taps` positions, and one over those. Zero taps round the kernel up."""
+    if taps == 1:
+        return Axis(), axis
+    stride = math.gcd(taps, axis.stride)
+    kernel = round_up(axis.kernel, taps)
+    end = axis.end + kernel - axis.kernel
+    unused = stride - 1  # padding that the last gathering window does not reach, at most
+    if isinstance(length, int):
+        unused = min((length + axis.begin + end - taps) % stride, end)
+    # The gathering windows that would see only padding become the second layer's pads.
+    before = max((axis.begin - taps) // stride + 1, 0)
+    after = max((end - unused - taps) // stride + 1, 0)
+    if isinstance(length, int):
+        end -= unused
+    gathering = Axis(taps, stride, 1, axis.begin - before * stride, end - after * stride)
+    return gathering, Axis(kernel // taps, axis.stride // stride, taps // stride, before, after)
+
+
+def _weights(block: Block, channels: int, array: Array) -> Array:
+    """With the taps of each block in the input channels, and zeros up to whole blocks and to `channels`."""
+    outputs, inputs, *kernel = array.shape
+    rank = len(block)
+    zero_taps = [(0, -size % taps) for size, taps in zip(kernel, block, strict=True)]
+    array = np.pad(array, [(0, 0), (0, 0), *zero_taps])
+    blocks = [size // taps for size, taps in zip(array.shape[2:], block, strict=True)]
+    split = [size for pair in zip(blocks, block, strict=True) for size in pair]
+    outer, inner = range(2, 2 * rank + 2, 2), range(3, 2 * rank + 2, 2)
+    used = inputs * math.prod(block)
+    array = array.reshape(outputs, inputs, *split).transpose(0, 1, *inner, *outer).reshape(outputs, used, *blocks)
+    return np.pad(array, [(0, 0), (0, channels - used), *[(0, 0)] * rank])
+
+
+def _build(convs: Mapping[Node, Convolution], block: Block, edit: Edit) -> None:
+    node, conv = next(iter(convs.items()))
+    source = node.inputs[0]
+    lengths = edit.sizes(source, len(block) + 2)[2:]
+    first, second = zip(*map(_factored, conv.axes, block, lengths), strict=True)
+    used = conv.inputs * math.prod(block)
+    channels = round_up(used, _ALIGNMENT)
+    ones = edit.literal(np.eye(channels, used).reshape(channels, conv.inputs, *block), source)
+    gathered = edit.op("Conv", source, ones, **Convolution(conv.inputs, channels, 1, first).attributes())
+    for node, conv in convs.items():
+        rest = replace(conv, inputs=channels, axes=second)
+        edit.replace(node.outputs[0], emit_convolution(edit, node, rest, gathered, partial(_weights, block, channels)))

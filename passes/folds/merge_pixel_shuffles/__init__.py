@@ -1,0 +1,101 @@
+"""Lets a convolution's stride do the work of a pixel shuffle, a space-to-depth or a Focus layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from onnx import TensorProto
+
+from rewriter.pass_api import Candidate, Context, Convolution, Graph, Node, Pass, Refusal, Traits, weights_refusal
+
+from ...common import pointwise
+from ...common.marks import SHUFFLED, UNSHUFFLED
+from ...common.traits import FOLDED
+from ..stages import foldable, layer
+from ..upsampling import into_next_layer, next_layer
+from . import forms
+from .patterns import Shuffle, ending_at
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+_MOST_ACTIVATIONS = 16  # nodes between a layer and its shuffle
+
+
+class MergePixelShuffles(Pass):
+    summary = "Merge DepthToSpace, SpaceToDepth and Focus slices into a convolution, or rewrite them as one"
+    traits = Traits(repairs=("dla-shuffle", "dla-slice"), marks=(FOLDED, UNSHUFFLED))
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node in graph.nodes:
+            shuffle = ending_at(graph, node)
+            if shuffle is None:
+                if node.op in ("DepthToSpace", "SpaceToDepth") and node.attribute("blocksize", 0) > 1:
+                    yield Refusal(node, "unknown-shape", "its channels are not known")
+            elif not any(mark in (FOLDED, SHUFFLED) for each in shuffle.nodes for mark in each.marks):
+                yield from _unfolding(graph, shuffle) if shuffle.unfolds else _folding(graph, shuffle)
+                yield _on_its_own(graph, shuffle)
+
+
+def _previous_layer(graph: Graph, shuffle: Shuffle) -> tuple[tuple[Node, ...], Convolution] | None:
+    """The convolution and its activations whose result nothing but the shuffle reads."""
+    name = shuffle.source
+    inner = [name, *(node.outputs[0] for node in shuffle.nodes[1:])]
+    if any(graph.is_output(each) or not set(shuffle.nodes).issuperset(graph.consumers(each)) for each in inner):
+        return None
+    for _ in range(_MOST_ACTIVATIONS):
+        node = graph.producer(name)
+        if node is None:
+            break
+        if conv := foldable(graph, node):
+            nodes = layer(graph, node)
+            return (nodes, conv) if nodes[-1].outputs[0] == shuffle.source else None
+        operands = pointwise.operands(graph, node)
+        if operands is None:
+            break
+        name = operands[0]
+    return None
+
+
+def _ignore_channels(graph: Graph, nodes: Sequence[Node]) -> bool:
+    """Whether pointwise nodes treat all channels alike, and so can move from a folded tensor to the plain one."""
+    for node in nodes:
+        operands = pointwise.operands(graph, node) or ()
+        if any(name and name not in operands and graph.info(name).size != 1 for name in node.inputs):
+            return False
+    return True
+
+
+def _is_dense(conv: Convolution) -> bool:
+    return conv.groups == 1 and not conv.transposed and all(a.dilation == 1 and not a.same for a in conv.axes)
+
+
+def _folding(graph: Graph, shuffle: Shuffle) -> Iterator[Candidate | Refusal]:
+    found = next_layer(graph, shuffle.output)
+    if found and _is_dense(found.conv) and _ignore_channels(graph, found.between):
+        nodes = [*shuffle.nodes, *found.between, found.node]
+        build = partial(forms.fold_into_next, shuffle, found)
+        candidate = Candidate(nodes, build, f"merge {shuffle} into {found.conv}", {"form": "next"})
+        yield weights_refusal(graph, found.node) or candidate
+    if previous := _previous_layer(graph, shuffle):
+        build = partial(forms.fold_into_previous, shuffle, *previous)
+        summary = f"merge {shuffle} into {previous[1]}"
+        yield Candidate([*shuffle.nodes, *previous[0]], build, summary, {"form": "previous"})
+
+
+def _unfolding(graph: Graph, shuffle: Shuffle) -> Iterator[Candidate | Refusal]:
+    if previous := _previous_layer(graph, shuffle):
+        nodes, conv = previous
+        # A ConvTranspose has one bias for all the positions of a block, where the Conv has one for each.
+        fits = _is_dense(conv) and all(axis.stride == 1 for axis in conv.axes) and not nodes[0].input(2)
+        if fits and _ignore_channels(graph, nodes[1:]):
+            build = partial(forms.unfold_into_previous, shuffle, nodes, conv)
+            yield Candidate([*shuffle.nodes, *nodes], build, f"merge {shuffle} into {conv}", {"form": "previous"})
+    if found := next_layer(graph, shuffle.output):
+        yield from into_next_layer(graph, shuffle.nodes, shuffle.source, shuffle.layout, found, str(shuffle))
+
+
+def _on_its_own(graph: Graph, shuffle: Shuffle) -> Candidate | Refusal:
+    if graph.info(shuffle.source).dtype not in _FLOATS:
+        return Refusal(shuffle.nodes[0], "not-float", "a convolution cannot move values of its type")
+    summary = f"{shuffle} as a {'ConvTranspose' if shuffle.unfolds else 'Conv'}"
+    return Candidate(shuffle.nodes, partial(forms.on_its_own, shuffle), summary, {"form": "alone"}, "alone")

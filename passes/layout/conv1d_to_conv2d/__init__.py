@@ -1,0 +1,108 @@
+"""Lifts regions of 1D operators to 2D, with the length on H, so that reshapes remain only at their borders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from functools import partial
+from types import MappingProxyType
+
+from rewriter.pass_api import (
+    Candidate,
+    Carrier,
+    Context,
+    Edit,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    counted,
+    grow_regions,
+    operators,
+)
+
+from ...common.releases import is_older
+from .handlers import Step, steps_of
+
+_OVERRIDABLE = "overridable"  # the kind of a region with weights that are also inputs
+
+
+class Conv1dToConv2d(Pass):
+    summary = "Lift regions of 1D convolutions to 2D, so that TensorRT does not wrap each in reshapes"
+    traits = Traits(repairs=("dla-conv1d",), proven_on=("tensorrt",), doubt="on this engine it gains or loses 1 or 2%")
+    traits_by_kind = MappingProxyType(
+        {_OVERRIDABLE: Traits(proven_on=(), doubt="TensorRT 8.5 takes no reshaped weights, and these are also inputs")}
+    )
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        convs, target = [], context.target
+        needs_stored_weights = bool(target.dla_limits) or is_older(target, (8, 6))
+        for node in graph.nodes:
+            if node.op not in operators.CONVOLUTIONS or not _is_1d(graph, node):
+                continue
+            if needs_stored_weights and graph.has_default(node.input(1)):  # it would have to be reshaped at run time
+                yield Refusal(node, "weights-not-constant", f"'{node.inputs[1]}' is an input that can be overridden")
+            else:
+                convs.append(node)
+        if not convs:
+            return
+        seeds = set(convs)
+        steps = steps_of(graph, seeds)
+        for region in grow_regions(graph, {node: step.ports for node, step in steps.items()}, seeds):
+            yield _candidate(graph, region, seeds, steps)
+            yield from _shorter(graph, region, seeds, steps)
+
+
+def _candidate(
+    graph: Graph, region: Sequence[Node], seeds: Set[Node], steps: Mapping[Node, Step], without: str = ""
+) -> Candidate:
+    layers = [node for node in region if node in seeds]
+    others = [node for node in region if node not in seeds]
+    summary = f"lift {counted(len(layers), '1D convolution')} to 2D, in a region of {len(region)}"
+    build = partial(_build, region, steps)
+    kind = _OVERRIDABLE if any(graph.has_default(node.input(1)) for node in layers) else ""
+    if not without:
+        return Candidate(layers + others, build, summary, kind=kind)
+    return Candidate(layers + others, build, f"{summary} without its {without}", {"without": without}, kind)
+
+
+def _shorter(graph: Graph, region: list[Node], seeds: Set[Node], steps: Mapping[Node, Step]) -> Iterator[Candidate]:
+    """The same convolutions, lifted without the operators that TensorRT may run slower in 4D."""
+    reductions = {node for node in region if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS}
+    transposes = {node for node in region if node.op == "Transpose" and _moves_data(graph, node)}
+    choices = {"reductions": reductions, "transposes": transposes, "reductions and transposes": reductions | transposes}
+    offered = [region]
+    for without, slowed in choices.items():
+        if not slowed:
+            continue
+        ports = {node: steps[node].ports for node in region if node not in slowed}
+        kept = {node for part in grow_regions(graph, ports, seeds) for node in part}
+        shorter = [node for node in region if node in kept]
+        if shorter not in offered:
+            offered.append(shorter)
+            yield _candidate(graph, shorter, seeds, steps, without)
+
+
+def _moves_data(graph: Graph, transpose: Node) -> bool:
+    shape = graph.info(transpose.inputs[0]).shape
+    order = [axis for axis in transpose.attribute("perm", (2, 1, 0)) if shape is None or shape[axis] != 1]
+    return order != sorted(order)
+
+
+def _is_1d(graph: Graph, node: Node) -> bool:
+    ranks = graph.info(node.input(0)).rank, graph.info(node.input(1)).rank
+    return 3 in ranks or len(node.attribute("kernel_shape", ())) == 1
+
+
+def _build(region: Sequence[Node], steps: Mapping[Node, Step], edit: Edit) -> None:
+    def enter(name: str, data: str) -> str:
+        lifted = edit.with_axes("Unsqueeze", data, [3])
+        edit.declare(lifted, [*edit.sizes(data, 3), 1])
+        return lifted
+
+    carrier = Carrier(edit, region, enter, lambda _, twin: edit.with_axes("Squeeze", twin, [3]))
+    for node in region:
+        step = steps[node]
+        for name, twin in zip(node.outputs, step.rewrite(carrier), strict=True):
+            carrier.made(name, twin, carried=name in step.ports)
+    carrier.close()

@@ -1,0 +1,135 @@
+"""Writes a Concat of shifted copies of one tensor as a single Gather."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, integers, is_weight
+
+from ..common.cuts import cuts_of
+from ..common.pads import fills_with_zeros
+
+_FEWEST_COPIES = 4  # Slices and Pads; the result may need a Pad and a Gather itself
+_MOST_INDICES = 2**19
+_LONGEST_CHAIN = 4
+_ZERO = -1  # in place of the index of an element, where a Pad put a zero
+
+
+@dataclass(frozen=True)
+class _Stack:
+    source: str
+    nodes: list[Node]  # the Slices and Pads, each after the one that it reads; the Concat; perhaps a Slice
+    axes: range  # from the first to the last axis that they change
+
+
+class StackToGather(Pass):
+    summary = "Write a Concat of shifted copies of one tensor as one Gather, as in harmonic and frame stacking"
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node in graph.nodes:
+            stack = _stack_at(graph, node) if node.op == "Concat" else None
+            if stack is None:
+                continue
+            if refusal := _refusal(graph, node, stack):
+                yield refusal
+                continue
+            summary = f"one Gather for a Concat and {len(stack.nodes) - 1} Slices and Pads"
+            yield Candidate(list(dict.fromkeys([node, *stack.nodes])), partial(_build, stack), summary, late=True)
+
+
+def _widths(graph: Graph, pad: Node) -> list[tuple[int, int]] | None:
+    """What a Pad adds before and after on each axis; None unless that is zeros, by constant amounts."""
+    pads = integers(graph, pad, 1, "pads")
+    if not pads or min(pads) < 0 or pad.input(3) or not fills_with_zeros(graph, pad):
+        return None
+    return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
+
+
+def _changed_axes(graph: Graph, node: Node) -> list[int] | None:
+    """None for a node that is not a Slice or Pad by constants."""
+    if node.op == "Slice" and (cuts := cuts_of(graph, node)) is not None:
+        return list(cuts)
+    if node.op == "Pad" and (widths := _widths(graph, node)) is not None:
+        return [axis for axis, width in enumerate(widths) if any(width)]
+    return None
+
+
+def _chain_to(graph: Graph, name: str) -> list[Node]:
+    """The Slices and Pads that serve only to make a tensor."""
+    chain: list[Node] = []
+    while len(chain) < _LONGEST_CHAIN:
+        node = graph.producer(name)
+        if node is None or graph.sole_consumer(name) is None or _changed_axes(graph, node) is None:
+            break
+        chain.insert(0, node)
+        name = node.inputs[0]
+    return chain
+
+
+def _stack_at(graph: Graph, concat: Node) -> _Stack | None:
+    chains = {name: _chain_to(graph, name) for name in concat.inputs}
+    sources = {chain[0].inputs[0] if chain else name for name, chain in chains.items()}
+    nodes = [node for chain in chains.values() for node in chain]
+    if len(sources) != 1 or len(nodes) < _FEWEST_COPIES:
+        return None
+    source = sources.pop()
+    rank = graph.info(source).rank
+    if not rank or rank < 2 or is_weight(graph, source):
+        return None
+    nodes.append(concat)
+    reader = graph.sole_consumer(concat.outputs[0])
+    if reader is not None and reader.op == "Slice" and _changed_axes(graph, reader) is not None:
+        nodes.append(reader)
+    changed = [concat.attribute("axis") % rank, *(axis for node in nodes for axis in _changed_axes(graph, node) or ())]
+    return _Stack(source, nodes, range(min(changed), max(changed) + 1))
+
+
+def _count(graph: Graph, name: str, axes: range) -> int | None:
+    """The elements along some axes of a tensor; None if that is dynamic."""
+    shape = graph.info(name).shape or ()
+    sizes = [size for axis, size in enumerate(shape) if axis in axes and isinstance(size, int)]
+    return math.prod(sizes) if len(sizes) == len(axes) else None
+
+
+def _refusal(graph: Graph, concat: Node, stack: _Stack) -> Refusal | None:
+    counts = [_count(graph, name, stack.axes) for name in (stack.source, *(node.outputs[0] for node in stack.nodes))]
+    if not all(counts):
+        return Refusal(concat, "unknown-shape", "the axes that are cut and stacked, and those between, must be static")
+    if max(filter(None, counts)) > _MOST_INDICES:
+        return Refusal(concat, "too-large", f"the Gather would need more than {_MOST_INDICES} indices")
+    maker = graph.definition(stack.source)
+    if maker is not None and maker.op == "DequantizeLinear":
+        return Refusal(concat, "quantization-would-change", "TensorRT would no longer carry its DQ to the next layer")
+    return None
+
+
+def _indices(graph: Graph, stack: _Stack, shape: list[int]) -> Array:
+    """The stack's result for a source that holds each element's own index."""
+    values: dict[str, Array] = {stack.source: np.arange(math.prod(shape), dtype=np.int32).reshape(shape)}
+    for node in stack.nodes:
+        data = values[node.inputs[0]]
+        if node.op == "Concat":
+            data = np.concatenate([values[name] for name in node.inputs], node.attribute("axis"))
+        elif node.op == "Pad":
+            data = np.pad(data, _widths(graph, node) or 0, constant_values=_ZERO)
+        else:
+            cuts = cuts_of(graph, node) or {}
+            data = data[tuple(cuts.get(axis, slice(None)) for axis in range(data.ndim))]
+        values[node.outputs[0]] = data
+    return data.reshape([data.shape[axis] for axis in stack.axes])
+
+
+def _build(stack: _Stack, edit: Edit) -> None:
+    sizes, axes = edit.sizes(stack.source), stack.axes
+    shape = [size if axis in axes and isinstance(size, int) else 1 for axis, size in enumerate(sizes)]
+    count, indices = math.prod(shape), _indices(edit.graph, stack, shape)
+    flat = edit.reshape(stack.source, [*sizes[: axes.start], count, *sizes[axes.stop :]])
+    if (indices == _ZERO).any():
+        flat = edit.pad(flat, {axes.start: (0, 1)})
+        indices = np.where(indices == _ZERO, count, indices)
+    edit.replace(stack.nodes[-1].outputs[0], edit.op("Gather", flat, edit.store(indices), axis=axes.start))

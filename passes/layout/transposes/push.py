@@ -1,0 +1,47 @@
+"""Pushes Transposes through the operators that do not mind the order of axes, until they cancel or merge."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from types import MappingProxyType
+
+from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, counted, operators
+
+from .handlers import HANDLERS
+from .search import Region, Search
+from .writer import layout_name, write
+
+_CANCELS = "cancels"  # the kind of a region with fewer Transposes; one with fewer reshapes competes with lifting
+
+
+class PushTransposes(Pass):
+    summary = "Push Transposes through elementwise operators, Concat, Pad and reductions until they cancel"
+    traits_by_kind = MappingProxyType({_CANCELS: Traits(composes=True)})
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        if not any(node.op == "Transpose" or node.op in operators.RESHAPES for node in graph.nodes):
+            return
+        search = Search(graph, HANDLERS)
+        regions = [search.region({}, [f]) for f in search.families.several if not search.is_attention(f)]
+        for moves in search.spreads():
+            fewest, _ = search.cheapest(moves)
+            regions += search.regions(fewest)
+        gainful = [region for region in regions if region.saving > 0 and region.elements_saved >= 0]
+        offered: set[tuple[Node, str]] = set()
+        for region in sorted(gainful, key=lambda each: each.saving, reverse=True):
+            nodes, layout = search.nodes_of(region), layout_name(region)
+            if (nodes[0], layout) not in offered:
+                offered.add((nodes[0], layout))
+                kind = _CANCELS if region.transposes_saved > 0 else ""
+                yield Candidate(nodes, partial(write, region), _summary(region), {"layout": layout}, kind)
+
+
+def _summary(region: Region) -> str:
+    if region.transposes_saved > 0:
+        effect = f"remove {counted(region.transposes_saved, 'Transpose')}"
+    elif region.elements_saved > 0:
+        effect = "transpose less data"
+    else:
+        effect = "remove reshapes"
+    return f"{effect} by reordering the axes of {counted(len(region.moves), 'operator')}" if region.moves else effect
