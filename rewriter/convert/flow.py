@@ -9,27 +9,22 @@ from functools import cached_property
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from rewriter.convert import bounds
 from rewriter.convert.signatures import CASTS, Signature, signature
-from rewriter.graph import operators, ranges
+from rewriter.graph import operators
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.tensors import FLOATS, Array, Info, Stored
 
 JOIN = "Join"  # stands for the passage of one value into or out of the subgraphs of an If, Loop or Scan
 # Each element of their output is one that they were given.
-MOVES = ranges.MOVES | CASTS | {JOIN, "Concat", "ConstantOfShape", "Dropout", "Pad", "Trilu", "Where"}
+MOVES = operators.MOVES | CASTS | {JOIN, "Concat", "ConstantOfShape", "Dropout", "Pad", "Trilu", "Where"}
 SUMS = frozenset({"CumSum", "ReduceL1", "ReduceSum"})
-LINEAR = MOVES | SUMS | {"Add", "Sub", "Mul", "Div", "Neg", "Sum", "Mean"}
-LINEAR |= {"AveragePool", "GlobalAveragePool", "ReduceMean"}
+LINEAR = MOVES | SUMS | operators.MEANS | {"Add", "Sub", "Mul", "Div", "Neg", "Sum", "Mean"}
 CLAMPS = frozenset({"Clip", "Max", "Min"})
 ARITHMETIC = LINEAR | CLAMPS | {"Abs", "Pow", "Reciprocal", "ReduceMax", "ReduceMin", "Relu", "Sqrt"}
-RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
-# Their output is small, whatever their input is.
-BOUNDED = RECURRENT | {*bounds.FIXED, "Atan", "Cos", "Erf", "Hardmax", "Log", "Sign", "Sin", "Softsign"}
-BOUNDED |= {f"{kind}Normalization" for kind in ("Group", "Instance", "Layer", "Lp", "MeanVariance", "RMS")}
+BOUNDED = operators.where(lambda operator: operator.stays_small or operator.within_one)
 SHAPE_READERS = frozenset({"Shape", "Size"})
-_LAYERS = operators.WEIGHTED | RECURRENT | {"Attention", "DeformConv", "DFT", "Einsum", "STFT"}
+_LAYERS = operators.WEIGHTED | operators.RECURRENT | {"Attention", "DeformConv", "DFT", "Einsum", "STFT"}
 _SHAPED_BY_OTHERS = operators.RESHAPES | {"CastLike", "Expand", "Slice", "Tile"}
 Slot = tuple[Node | Scope, int]  # where a tensor is read: an input of a node, or an output of a subgraph
 

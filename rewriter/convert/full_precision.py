@@ -7,22 +7,16 @@ from enum import Enum
 
 from rewriter.convert import magnitudes
 from rewriter.convert.exact_integers import integer_arithmetic
-from rewriter.convert.flow import MOVES, RECURRENT, Flow, Step, Steps, data_of, downstream, outputs_of, upstream
+from rewriter.convert.flow import MOVES, Flow, Step, Steps, data_of, downstream, outputs_of, upstream
 from rewriter.convert.front_ends import front_ends
 from rewriter.graph import operators
 from rewriter.graph.node import proto_of
+from rewriter.graph.operators import RECURRENT
 
 KEPT_KEY = "trt_rewriter.kept_in_fp32"  # in a node's metadata, so that a second conversion leaves the node alone
-# Their schemas allow FP16, but they count, square or compute coordinates inside, or take it only for a parameter.
-_UNSUITED = operators.RANDOM | {
-    *("AffineGrid", "BitCast", "CumProd", "CumSum", "Det", "DFT", "GlobalLpPool", "GridSample", "LpNormalization"),
-    *("LpPool", "LRN", "MeanVarianceNormalization", "MelWeightMatrix", "QLinearConv", "QLinearMatMul", "Range"),
-    *("ReduceLogSumExp", "ReduceProd", "RoiAlign", "STFT"),
-}
 _ALIGNMENT = 8  # channels
 # What TensorRT fuses into a quantized layer ahead of the next quantizer.
-_EPILOGUE = MOVES | operators.POOLS | operators.GLOBAL_POOLS
-_EPILOGUE |= {"Add", "BatchNormalization", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul", "Relu", "Sigmoid"}
+_EPILOGUE = MOVES | operators.POOLS | operators.GLOBAL_POOLS | operators.where(lambda operator: operator.is_epilogue)
 
 
 class Reason(Enum):
@@ -56,7 +50,8 @@ def also(kept: Mapping[Step, Reason], steps: Iterable[Step], reason: Reason) -> 
 
 def _is_unsuited(step: Step) -> bool:
     """TensorRT builds no TensorScatter behind a cast, and no recurrent layer with lengths in FP16."""
-    return step.op in _UNSUITED | {"TensorScatter"} or (step.op in RECURRENT and step.input(4) is not None)
+    has_lengths = step.op in RECURRENT and step.input(4) is not None
+    return operators.describe(step.op).needs_fp32 or step.op == "TensorScatter" or has_lengths
 
 
 def _unaligned_convolutions_ahead_of_branches(flow: Flow) -> list[Step]:

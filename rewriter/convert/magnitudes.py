@@ -23,7 +23,7 @@ from rewriter.convert.flow import (
 )
 from rewriter.graph import operators
 from rewriter.graph.inference import ASSUMED_SIZE
-from rewriter.graph.ranges import FP16_LIMIT, MAXIMA
+from rewriter.graph.ranges import FP16_LIMIT
 from rewriter.graph.tensors import FLOATS
 
 SMALLEST = float(np.finfo(np.float16).tiny)
@@ -188,7 +188,7 @@ def around_huge_constants(flow: Flow) -> Steps:
         if peak > FP16_LIMIT and (tensor in flow.results or not all(_can_saturate(s, tensor) for s in tensor.readers))
     }
     makers = dict.fromkeys(tensor.maker for tensor in huge if tensor.maker)
-    return makers | overflowing(flow, huge, (), lambda step: step.op in MAXIMA | _ABSORBING)
+    return makers | overflowing(flow, huge, (), lambda step: step.op in operators.MAXIMA | _ABSORBING)
 
 
 def masked_softmaxes(flow: Flow) -> Steps:

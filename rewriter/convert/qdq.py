@@ -15,7 +15,8 @@ from rewriter.convert.quantizers import DEQUANTIZE, QUANTIZE, Grid, Quantizer, r
 from rewriter.graph.inference import infer_declared
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of, proto_of, reads_of
-from rewriter.graph.ranges import MOVES
+from rewriter.graph.operators import MOVES
+from rewriter.graph.ranges import ORDINARY, Range, of_constant
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import Array
 
@@ -55,7 +56,7 @@ class _Stripper:
         self.held: dict[str, Grid] = {}  # the integer activations
         self._aliases: dict[str, str] = {}
         self._makers: dict[str, NodeProto] = {}
-        self._bounds: dict[str, Bounds] = {}
+        self._bounds: dict[str, Range] = {}
         self._clamped: dict[tuple[str, Bounds], str] = {}
         for node in graph.nodes:
             self._visit(node)
@@ -85,11 +86,11 @@ class _Stripper:
     def _value(self, name: str) -> Array | None:
         return self.weights[name] if name in self.weights else weight(self.graph, name)
 
-    def _proven(self, name: str) -> Bounds:
+    def _proven(self, name: str) -> Range:
         name = self._plain(name)
         if name not in self._bounds:
             value = self._value(name)
-            self._bounds[name] = Bounds() if value is None else bounds.of_constant(value)
+            self._bounds[name] = Range() if value is None else of_constant(value)
         return self._bounds[name]
 
     def _add(self, proto: NodeProto) -> None:
@@ -125,7 +126,7 @@ class _Stripper:
             return
         grid, source = quantizer.grid(), self._plain(node.input(0))
         if source in self.graph.input_set:  # its range is that of the data; no quantizer absorbs an operator here
-            self._bounds[source] = Bounds(grid.low, grid.high)
+            self._bounds[source] = Range(grid.low, grid.high)
         elif (clamp := bounds.absorbed(grid, self._proven(source))) and not self._is_clamped_next(node, grid):
             if (source, clamp) not in self._clamped:
                 self._clamped[source, clamp] = self._restore(node, clamp, quantizer.scale.dtype)
@@ -167,7 +168,7 @@ class _Stripper:
                     proto.input.append(self._fresh(f"{proto.name}/{key}"))
                     self.weights[proto.input[-1]] = np.array(limit, dtype)
         self._add(proto)
-        self._bounds[result] = clamp
+        self._bounds[result] = Range(clamp.low, min(clamp.high, ORDINARY))
         self.restored += 1
         return result
 

@@ -7,19 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rewriter.convert.bounds import FIXED, is_mixing
 from rewriter.convert.quantizers import INT8_MAX
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
-from rewriter.graph.operators import CONVOLUTIONS, WEIGHTED
-from rewriter.graph.ranges import MAXIMA, MOVES
+from rewriter.graph.operators import CONVOLUTIONS, MEANS, RESIZES, WEIGHTED, describe, where
 from rewriter.graph.tensors import FLOATS
 
 _Graph = Scope | Change
 # Rounding and saturating ahead of these gives the same as doing so after them.
-_COMMUTING = MOVES | MAXIMA | {"Relu"}
-_ONE_OPERAND = _COMMUTING | {"Clip", "Pad", "Resize", "Upsample"}
+_COMMUTING = where(lambda operator: operator.keeps_scale)
+_ONE_OPERAND = _COMMUTING | RESIZES | {"Clip", "Pad"}
 _ROUNDING = 1e-5
 
 
@@ -42,12 +40,19 @@ def _is_zero(graph: _Graph, name: str) -> bool:
     return value is not None and not value.any()
 
 
+def _is_mixing(node: Node) -> bool:
+    """Whether each element of the output is a mean of some of the first input's, and perhaps of zeros."""
+    if node.op in RESIZES:
+        return node.attribute("mode") != "cubic" and not node.attribute("extrapolation_value")
+    return node.op in MEANS
+
+
 def _selects(graph: _Graph, node: Node) -> bool:
     """Whether each element of the output is zero or one of the first input's."""
     if node.op == "Pad":
         return _is_zero(graph, node.input(2)) and not node.attribute("value")
-    if node.op in ("Resize", "Upsample"):
-        return is_mixing(node) and node.attribute("mode", "nearest") == "nearest"
+    if node.op in RESIZES:
+        return _is_mixing(node) and node.attribute("mode", "nearest") == "nearest"
     if node.op == "Concat":
         return len({name for name in node.inputs if not _is_zero(graph, name)}) == 1
     return node.op in _COMMUTING
@@ -63,7 +68,7 @@ def _cannot_grow(graph: _Graph, node: Node) -> bool:
             return False
         rows = weights if node.op == "Conv" else np.swapaxes(weights, 0, 1)
         return bool(rows.reshape(len(rows), -1).sum(axis=1).max() <= 1 + _ROUNDING)
-    return is_mixing(node)
+    return _is_mixing(node)
 
 
 def _saturates_alike(graph: _Graph, node: Node) -> bool:
@@ -176,7 +181,7 @@ class Scales:
         for node in graph.nodes:
             if wanted.isdisjoint(node.outputs):
                 continue
-            if node.op in FIXED:
+            if describe(node.op).within_one:
                 self._known[node.outputs[0]] = 1 / INT8_MAX
             elif 0 < (gain := _gain(graph, node)) < math.inf:
                 self._from_operands(graph, node, gain)

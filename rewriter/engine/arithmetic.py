@@ -10,7 +10,7 @@ import numpy as np
 from rewriter.graph import operators
 from rewriter.graph.cutout import Cutout
 from rewriter.graph.node import Node, reads_of
-from rewriter.graph.ranges import MAXIMA, MEANS, MOVES
+from rewriter.graph.operators import MAXIMA, MEANS, MOVES
 from rewriter.graph.tensors import Array
 
 # These make no value that their input lacks, or only a mean of some, which can neither overflow nor cancel.

@@ -17,7 +17,6 @@ from rewriter.graph.ranges import Lookup, Range
 from rewriter.graph.view import View
 
 CODE = "not-finite"
-_ELEMENTWISE = operators.UNARY | operators.BROADCASTING
 _PRODUCTS = operators.WEIGHTED | {"Einsum", "Mul"}
 
 
@@ -75,7 +74,7 @@ def _is_worse(before: Range, after: Range) -> bool:
 
 def _require_same_guards(change: Change) -> None:
     """An operator that goes, such as a Clip, may be what made an Inf finite."""
-    if _ELEMENTWISE.isdisjoint({node.op for node in change.removed} - {node.op for node in change.added}):
+    if operators.ELEMENTWISE.isdisjoint({node.op for node in change.removed} - {node.op for node in change.added}):
         return
     scope, made = change.scope, {name for node in change.removed for name in node.outputs}
     sources = (range_of(scope, name) for node in change.removed for name in node.inputs if name and name not in made)

@@ -186,6 +186,16 @@ def bounds(view: Source, node: Node) -> tuple[float, float] | None:
     return float(low[0]) if low else -math.inf, float(high[0]) if high else math.inf
 
 
+def exponent(view: Source, node: Node) -> float | None:
+    """The power to which a Pow, a Sqrt or a tensor's Mul by itself raises its data."""
+    if node.op == "Mul":
+        return 2 if node.input(0) == node.input(1) else None
+    if node.op == "Pow":
+        powers = view.info(node.input(1)).known
+        return float(powers.flat[0]) if powers is not None and np.unique(powers).size == 1 else None
+    return 0.5 if node.op == "Sqrt" else None
+
+
 def pool(view: Source, node: Node) -> tuple[Axis, ...] | None:
     """The window of a pool along each spatial axis, with `auto_pad` resolved."""
     return window(node, node.attribute("kernel_shape", [1]), (view.info(node.input(0)).shape or ())[2:])

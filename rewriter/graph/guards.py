@@ -7,12 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from rewriter.graph import operators
+from rewriter.graph import arguments, operators
 from rewriter.graph.node import Node
 from rewriter.graph.ranges import ORDINARY, Lookup, Range, hull, of_output
 from rewriter.graph.view import View
 
-_ELEMENTWISE = operators.UNARY | operators.BROADCASTING
 _ALIASES = operators.RESHAPES | {"Cast", "Expand", "Identity"}
 _DEPTH = 5  # nodes between a guard and what it guards
 _MIRRORED = {"Greater": "Less", "GreaterOrEqual": "LessOrEqual", "Less": "Greater", "LessOrEqual": "GreaterOrEqual"}
@@ -79,7 +78,7 @@ def _where(view: View, node: Node, get: Lookup) -> Range:
 
     def given(facts: dict[str, Range], name: str, depth: int) -> Range:
         source = view.definition(name) if facts and depth else None
-        if name in facts or source is None or source.op not in _ELEMENTWISE or source.op == "Where":
+        if name in facts or source is None or source.op not in operators.ELEMENTWISE or source.op == "Where":
             return facts.get(name) or get(name)
         return of_output(source, lambda each: given(facts, each, depth - 1))
 
@@ -95,11 +94,7 @@ def _less_its(view: View, node: Node | None, reduction: str) -> bool:
 
 def _squared(view: View, name: str) -> str | None:
     node = _maker(view, name, "Mul", "Pow")
-    if node is None:
-        return None
-    exponent = view.info(node.inputs[1]).known
-    is_square = node.inputs[0] == node.inputs[1] if node.op == "Mul" else exponent is not None and np.all(exponent == 2)
-    return node.inputs[0] if is_square else None
+    return node.inputs[0] if node and arguments.exponent(view, node) == 2 else None
 
 
 def _is_variance(view: View, node: Node) -> bool:

@@ -13,7 +13,7 @@ from rewriter.graph.tensors import FLOATS
 
 # Passes look through these, so one side may read a tensor and the other what such a node makes of it.
 _SEEN_THROUGH = operators.RESHAPES | operators.QUANTIZERS | {"Cast", "Identity", "Pad", "Slice", "Transpose"}
-_CHEAP = operators.UNARY | operators.BROADCASTING | operators.POOLS | _SEEN_THROUGH | {"BatchNormalization", "Concat"}
+_CHEAP = operators.POINTWISE | operators.POOLS | _SEEN_THROUGH | {"Concat"}
 _REACH = 6
 _MOST_AROUND = 64  # nodes in the widest context of a change
 

@@ -1,4 +1,7 @@
-"""What each ONNX operator does to axes, channels, zeros and quantization. All other code asks here."""
+"""What each ONNX operator does to axes, channels, zeros and quantization, and who runs it. All other code asks here.
+
+A new elementwise operator needs only its entry in the table.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,10 @@ from typing import Any
 
 import numpy as np
 from onnx import defs
+
+Release = tuple[int, int]  # of classic TensorRT
+EVERY_RELEASE = (0, 0)
+LARGEST_WINDOW = {1: 99_999, 2: 99_999, 3: 31_622_776}  # the elements that TensorRT pools, by the number of axes
 
 
 class Kind(Enum):
@@ -46,6 +53,17 @@ class Operator:
         keeps_scale: each result is an element of its data, or zero. So it commutes with a symmetric Q/DQ pair.
         changes_type: its result may be of another type than its data.
         function: what it computes, if it is elementwise and takes no attribute.
+        monotonic: a function with its sign, limits and poles, if it only rises or only falls.
+        within_one: its result lies between -1 and 1, and fills that range well enough to set an INT8 scale.
+        stays_small: its result fits FP16 with ease, however large its data is.
+        averages: each result is a mean of some elements of its data.
+        is_approximated: runtimes compute it to within an absolute error, however near to zero the result is.
+        needs_fp32: its schema allows FP16, but it counts, squares or computes coordinates inside.
+        is_epilogue: TensorRT fuses it into the quantized layer ahead of it.
+        in_tensorrt: whether any release of TensorRT has it.
+        in_rtx: whether TensorRT for RTX has it too.
+        first_release: the first classic release that has it.
+        first_dla_release: the first release whose DLA runs it, if it is elementwise and the DLA does.
     """
 
     kind: Kind = Kind.OTHER
@@ -55,53 +73,134 @@ class Operator:
     keeps_scale: bool = False
     changes_type: bool = False
     function: Callable[..., Any] | None = None
+    monotonic: Callable[..., Any] | None = None
+    within_one: bool = False
+    stays_small: bool = False
+    averages: bool = False
+    is_approximated: bool = False
+    needs_fp32: bool = False
+    is_epilogue: bool = False
+    in_tensorrt: bool = True
+    in_rtx: bool = True
+    first_release: Release = EVERY_RELEASE
+    first_dla_release: Release | None = None
 
+
+# The families that the table's entries start from.
+_unary = functools.partial(Operator, Kind.UNARY)
+_activation = functools.partial(_unary, keeps_zero=True, keeps_finite=True)
+_gate = functools.partial(_unary, keeps_finite=True, never_negative=True, is_approximated=True)
+_wave = functools.partial(_unary, keeps_finite=True, stays_small=True, is_approximated=True, first_dla_release=(10, 0))
+_arithmetic = functools.partial(Operator, Kind.BROADCASTING, keeps_finite=True, first_dla_release=EVERY_RELEASE)
+_comparison = functools.partial(Operator, Kind.BROADCASTING, changes_type=True)
+_gathering = functools.partial(Operator, keeps_zero=True, keeps_finite=True)
+_selecting = functools.partial(_gathering, keeps_scale=True)
+_norm = functools.partial(Operator, keeps_finite=True, stays_small=True)
 
 _TABLE = {
-    "Abs": Operator(Kind.UNARY, keeps_zero=True, keeps_finite=True, never_negative=True),
-    "Acos Acosh Asin Atanh Cosh Sinh Tan": Operator(Kind.UNARY),
-    "Asinh Atan Ceil Celu Elu Erf Floor Gelu HardSwish LeakyRelu Mish Neg Round Selu Sign Sin Softsign Swish Tanh": (
-        Operator(Kind.UNARY, keeps_zero=True, keeps_finite=True)
+    # Elementwise, of one tensor
+    "Abs": _activation(never_negative=True, first_dla_release=EVERY_RELEASE),
+    "Acos": _unary(monotonic=np.arccos),
+    "Acosh": _unary(monotonic=np.arccosh),
+    "Asin": _unary(monotonic=np.arcsin),
+    "Asinh Neg": _activation(),
+    "Atan": _activation(monotonic=np.arctan, stays_small=True),
+    "Atanh": _unary(monotonic=np.arctanh, first_dla_release=(10, 0)),
+    "Cast": _activation(changes_type=True, first_dla_release=EVERY_RELEASE),
+    "Ceil": _activation(monotonic=np.ceil),
+    "Celu Elu Selu Swish": _activation(is_approximated=True),
+    "Clip": _unary(keeps_finite=True, is_epilogue=True),
+    "Cos": _wave(),
+    "Cosh Tan": _unary(),
+    "Erf": _activation(monotonic=np.tanh, stays_small=True, is_approximated=True),
+    "Exp": _unary(function=np.exp, monotonic=np.exp),
+    "Floor": _activation(monotonic=np.floor),
+    "Gelu Mish": _activation(is_approximated=True, first_release=(10, 0)),
+    "HardSigmoid": _gate(within_one=True, is_epilogue=True),
+    "HardSwish": _activation(is_approximated=True, is_epilogue=True),
+    "Identity": _activation(keeps_scale=True),
+    "IsInf": _unary(changes_type=True, first_release=(8, 6)),
+    "IsNaN Not": _unary(changes_type=True),
+    "LeakyRelu": _activation(is_epilogue=True, first_dla_release=EVERY_RELEASE),
+    "Log": _unary(function=np.log, stays_small=True, is_approximated=True),
+    "Reciprocal": _unary(function=np.reciprocal),
+    "Relu": _activation(never_negative=True, keeps_scale=True, is_epilogue=True, first_dla_release=EVERY_RELEASE),
+    "Round": _activation(monotonic=np.round),
+    "Shrink ThresholdedRelu": _unary(keeps_finite=True),
+    "Sigmoid": _gate(
+        monotonic=lambda x: 1 / (1 + np.exp(-x)), within_one=True, is_epilogue=True, first_dla_release=EVERY_RELEASE
     ),
-    "Cast": Operator(Kind.UNARY, keeps_zero=True, keeps_finite=True, changes_type=True),
-    "Clip Cos Shrink ThresholdedRelu": Operator(Kind.UNARY, keeps_finite=True),
-    "Exp": Operator(Kind.UNARY, function=np.exp),
-    "HardSigmoid Sigmoid Softplus": Operator(Kind.UNARY, keeps_finite=True, never_negative=True),
-    "Identity": Operator(Kind.UNARY, keeps_zero=True, keeps_finite=True, keeps_scale=True),
-    "IsInf IsNaN Not": Operator(Kind.UNARY, changes_type=True),
-    "Log": Operator(Kind.UNARY, function=np.log),
-    "Reciprocal": Operator(Kind.UNARY, function=np.reciprocal),
-    "Relu": Operator(Kind.UNARY, keeps_zero=True, keeps_finite=True, never_negative=True, keeps_scale=True),
-    "Sqrt": Operator(Kind.UNARY, function=np.sqrt),
-    "Add": Operator(Kind.BROADCASTING, keeps_finite=True, function=np.add),
-    "And Equal Greater GreaterOrEqual Less LessOrEqual Or Xor": Operator(Kind.BROADCASTING, changes_type=True),
-    "Div": Operator(Kind.BROADCASTING, function=np.divide),
-    "Max Mean Min PRelu Sum": Operator(Kind.BROADCASTING, keeps_finite=True),
-    "Mod Where": Operator(Kind.BROADCASTING),
-    "Mul": Operator(Kind.BROADCASTING, keeps_finite=True, function=np.multiply),
-    "Pow": Operator(Kind.BROADCASTING, function=np.power),
-    "Sub": Operator(Kind.BROADCASTING, keeps_finite=True, function=np.subtract),
+    "Sign": _activation(monotonic=np.sign, stays_small=True),
+    "Sin": _wave(keeps_zero=True),
+    "Sinh": _unary(monotonic=np.sinh),
+    "Softplus": _gate(monotonic=lambda x: np.logaddexp(x, 0)),
+    "Softsign": _activation(stays_small=True),
+    "Sqrt": _unary(function=np.sqrt),
+    "Tanh": _activation(monotonic=np.tanh, within_one=True, is_approximated=True, first_dla_release=EVERY_RELEASE),
+    # Elementwise, of several
+    "Add": _arithmetic(function=np.add, is_epilogue=True),
+    "And GreaterOrEqual LessOrEqual Or Xor": _comparison(),
+    "Div": Operator(Kind.BROADCASTING, function=np.divide, first_dla_release=(11, 0)),
+    "Equal": _comparison(first_dla_release=EVERY_RELEASE),
+    "Greater Less": _comparison(first_dla_release=(10, 0)),
+    "Max Min PRelu Sum": _arithmetic(),
+    "Mean": _arithmetic(first_dla_release=None),
+    "Mod": Operator(Kind.BROADCASTING, first_release=(8, 5)),
+    "Mul": _arithmetic(function=np.multiply, is_epilogue=True),
+    "Pow": Operator(Kind.BROADCASTING, function=np.power, first_dla_release=(11, 0)),
+    "Sub": _arithmetic(function=np.subtract),
+    "Where": Operator(Kind.BROADCASTING),
     "DequantizeLinear QuantizeLinear": Operator(Kind.QUANTIZER, keeps_finite=True, changes_type=True),
+    # Layers and pools
     "Conv ConvTranspose": Operator(Kind.CONVOLUTION, keeps_finite=True),
     "Gemm MatMul": Operator(Kind.PRODUCT, keeps_finite=True),
-    "AveragePool LpPool": Operator(Kind.POOL, keeps_zero=True, keeps_finite=True),
-    "MaxPool": Operator(Kind.POOL, keeps_zero=True, keeps_finite=True, keeps_scale=True),
-    "GlobalAveragePool GlobalLpPool": Operator(Kind.GLOBAL_POOL, keeps_zero=True, keeps_finite=True),
-    "GlobalMaxPool": Operator(Kind.GLOBAL_POOL, keeps_zero=True, keeps_finite=True, keeps_scale=True),
-    "Resize Upsample": Operator(Kind.RESIZE, keeps_zero=True, keeps_finite=True),
-    "BatchNormalization InstanceNormalization": Operator(Kind.CHANNEL_NORM, keeps_finite=True),
-    "GroupNormalization LRN": Operator(Kind.GROUP_NORM, keeps_finite=True),
-    "LayerNormalization RMSNormalization": Operator(Kind.TRAILING_NORM, keeps_finite=True),
-    "Hardmax LogSoftmax Softmax": Operator(Kind.SOFTMAX, keeps_finite=True),
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceProd ReduceSumSquare": Operator(Kind.REDUCTION),
-    "ReduceMax": Operator(Kind.REDUCTION, keeps_zero=True, keeps_finite=True, keeps_scale=True),
-    "ReduceMean ReduceMin ReduceSum": Operator(Kind.REDUCTION, keeps_zero=True, keeps_finite=True),
+    "AveragePool": _gathering(Kind.POOL, averages=True),
+    "LpPool": _gathering(Kind.POOL, needs_fp32=True),
+    "MaxPool": _selecting(Kind.POOL),
+    "GlobalAveragePool": _gathering(Kind.GLOBAL_POOL, averages=True),
+    "GlobalLpPool": _gathering(Kind.GLOBAL_POOL, needs_fp32=True),
+    "GlobalMaxPool": _selecting(Kind.GLOBAL_POOL),
+    "Resize Upsample": _gathering(Kind.RESIZE),
+    # Norms
+    "BatchNormalization": Operator(Kind.CHANNEL_NORM, keeps_finite=True, is_epilogue=True),
+    "InstanceNormalization": _norm(Kind.CHANNEL_NORM),
+    "GroupNormalization": _norm(Kind.GROUP_NORM, first_release=(8, 6)),
+    "LRN": Operator(Kind.GROUP_NORM, keeps_finite=True, needs_fp32=True),
+    "LayerNormalization": _norm(Kind.TRAILING_NORM, first_release=(8, 6)),
+    "RMSNormalization": _norm(Kind.TRAILING_NORM),
+    "LpNormalization MeanVarianceNormalization": Operator(stays_small=True, needs_fp32=True),
+    "Hardmax": _norm(Kind.SOFTMAX, first_release=(9, 2)),
+    "LogSoftmax": Operator(Kind.SOFTMAX, keeps_finite=True, is_approximated=True),
+    "Softmax": _norm(Kind.SOFTMAX, within_one=True),
+    # Reductions and moves
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceSumSquare": Operator(Kind.REDUCTION),
+    "ReduceLogSumExp ReduceProd": Operator(Kind.REDUCTION, needs_fp32=True),
+    "ReduceMax": _selecting(Kind.REDUCTION),
+    "ReduceMean": _gathering(Kind.REDUCTION, averages=True),
+    "ReduceMin ReduceSum": _gathering(Kind.REDUCTION),
     "ArgMax ArgMin": Operator(Kind.INDEX, changes_type=True),
-    "Flatten Reshape Squeeze Unsqueeze": Operator(Kind.RESHAPE, keeps_zero=True, keeps_finite=True, keeps_scale=True),
-    "DepthToSpace Expand Gather GatherElements GatherND Slice SpaceToDepth Split Tile Transpose": Operator(
-        Kind.MOVE, keeps_zero=True, keeps_finite=True, keeps_scale=True
-    ),
-    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike": Operator(Kind.RANDOM),
+    "Flatten Reshape Squeeze Unsqueeze": _selecting(Kind.RESHAPE),
+    "DepthToSpace Expand Gather GatherElements GatherND Slice SpaceToDepth Split Tile Transpose": _selecting(Kind.MOVE),
+    # The rest
+    "Bernoulli Multinomial": Operator(Kind.RANDOM, needs_fp32=True, in_tensorrt=False),
+    "RandomNormal RandomUniform": Operator(Kind.RANDOM, needs_fp32=True, first_release=(8, 5)),
+    "RandomNormalLike RandomUniformLike": Operator(Kind.RANDOM, needs_fp32=True),
+    "Attention": Operator(first_release=(10, 14)),
+    "BitCast CumProd CumSum QLinearConv QLinearMatMul Range": Operator(needs_fp32=True),
+    "CastLike": Operator(first_release=(9, 0)),
+    "DeformConv": Operator(first_release=(10, 1), in_rtx=False),
+    "DFT": Operator(needs_fp32=True, first_release=(11, 2), in_rtx=False),
+    "GridSample RoiAlign": Operator(needs_fp32=True, first_release=(8, 5)),
+    "GRU LSTM RNN": Operator(stays_small=True),
+    "NonZero": Operator(first_release=(8, 5), in_rtx=False),
+    "STFT": Operator(needs_fp32=True, first_release=(10, 5)),
+    "Trilu": Operator(first_release=(8, 5)),
+    "AffineGrid Det MelWeightMatrix": Operator(needs_fp32=True, in_tensorrt=False),
+    """BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress ConcatFromSequence ImageDecoder
+    MaxRoiPool MaxUnpool NegativeLogLikelihoodLoss Optional OptionalGetElement OptionalHasElement RegexFullMatch
+    SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap
+    SoftmaxCrossEntropyLoss SplitToSequence StringConcat StringNormalizer StringSplit TfIdfVectorizer
+    Unique""": Operator(in_tensorrt=False),
 }
 _OPERATORS = {name: operator for names, operator in _TABLE.items() for name in names.split()}
 _UNKNOWN = Operator()
@@ -121,6 +220,7 @@ def of_kind(*kinds: Kind) -> frozenset[str]:
 
 UNARY = of_kind(Kind.UNARY)
 BROADCASTING = of_kind(Kind.BROADCASTING)
+ELEMENTWISE = UNARY | BROADCASTING
 COMPARISONS = BROADCASTING & where(lambda operator: operator.changes_type)
 QUANTIZERS = of_kind(Kind.QUANTIZER)
 CONVOLUTIONS = of_kind(Kind.CONVOLUTION)
@@ -136,6 +236,13 @@ REDUCTIONS = of_kind(Kind.REDUCTION)
 RESHAPES = of_kind(Kind.RESHAPE)
 RANDOM = of_kind(Kind.RANDOM)
 SHAPE_PRESERVING = of_kind(Kind.CHANNEL_NORM, Kind.GROUP_NORM, Kind.SOFTMAX)  # and the type, of their first input
+POINTWISE = ELEMENTWISE | QUANTIZERS | {"BatchNormalization"}  # what TensorRT can fuse into the kernel ahead
+NORMS = of_kind(Kind.CHANNEL_NORM, Kind.GROUP_NORM, Kind.TRAILING_NORM)
+SELF_NORMS = NORMS & where(lambda operator: operator.stays_small)  # they divide by their data's own deviation
+MOVES = of_kind(Kind.RESHAPE, Kind.MOVE) | {"Identity"}  # each element of the result is one of the data's
+MAXIMA = (POOLS | GLOBAL_POOLS | REDUCTIONS) & where(lambda operator: operator.keeps_scale)
+MEANS = where(lambda operator: operator.averages)
+RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 
 
 @functools.cache

@@ -6,6 +6,7 @@ such as a mask of -1e9, is no ordinary value: an engine may hold it as Inf.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -19,13 +20,7 @@ from rewriter.graph.tensors import Array
 
 ORDINARY, _HUGE = 1e19, 1e38  # the bounds of ordinary values, and of those that are finite but come from a mask
 FP16_LIMIT = 65504.0
-# Each element of the output is one of the first input's.
-MOVES = operators.RESHAPES | {
-    *("DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "Identity", "Slice", "SpaceToDepth"),
-    *("Split", "Tile", "Transpose"),
-}
-MAXIMA = frozenset({"MaxPool", "GlobalMaxPool", "ReduceMax"})
-MEANS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean"})
+_HANDING_ON = operators.MOVES | operators.MAXIMA | {"Cast", "CastLike", "Dropout", "ReduceMin", "TopK"}
 
 
 @dataclass(frozen=True)
@@ -214,34 +209,11 @@ def _multiplied(node: Node, get: Lookup) -> Range:
 
 
 def _folded(step: Callable[[Range, Range], Range]) -> Callable[[Node, Lookup], Range]:
-    def rule(node: Node, get: Lookup) -> Range:
-        result = get(node.inputs[0])
-        for name in node.inputs[1:]:
-            result = step(result, get(name))
-        return result
-
-    return rule
+    return lambda node, get: functools.reduce(step, map(get, node.inputs))
 
 
-_MONOTONIC: dict[str, Callable[[Array], Any]] = {
-    "Acos": np.arccos,
-    "Acosh": np.arccosh,
-    "Asin": np.arcsin,
-    "Atan": np.arctan,
-    "Atanh": np.arctanh,
-    "Ceil": np.ceil,
-    "Erf": np.tanh,  # which has its sign and its limits
-    "Exp": np.exp,
-    "Floor": np.floor,
-    "Round": np.round,
-    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "Sign": np.sign,
-    "Sinh": np.sinh,
-    "Softplus": lambda x: np.logaddexp(x, 0),
-    "Tanh": np.tanh,
-}
 _OF_ONE: dict[str, Callable[[Range], Range]] = {
-    **dict.fromkeys(MOVES | MAXIMA | {"Cast", "CastLike", "Dropout", "ReduceMin", "TopK"}, lambda data: data),
+    **dict.fromkeys(_HANDING_ON, lambda data: data),
     **dict.fromkeys(("Cos", "Sin"), lambda data: Range(-1, 1, has_nan=data.has_inf)),
     **dict.fromkeys(("CumSum", "ReduceSum"), _total),
     **dict.fromkeys(
@@ -249,7 +221,6 @@ _OF_ONE: dict[str, Callable[[Range], Range]] = {
     ),
     "Abs": _absolute,
     "Cosh": lambda data: _through(np.cosh, _absolute(data)),
-    "HardSigmoid": lambda data: Range(0, 1),
     "Log": _logarithm,
     "LpNormalization": lambda data: Range(-1, 1, has_nan=data.has_zero or data.has_inf),
     "Neg": _negated,
@@ -260,8 +231,8 @@ _OF_ONE: dict[str, Callable[[Range], Range]] = {
 }
 _RULES: dict[str, Callable[[Node, Lookup], Range]] = {
     **dict.fromkeys(operators.WEIGHTED, _layer),
-    **dict.fromkeys(MEANS | {"Resize", "Upsample"}, _mean),
-    **dict.fromkeys(("GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"), _norm),
+    **dict.fromkeys(operators.MEANS | operators.RESIZES, _mean),
+    **dict.fromkeys(operators.SELF_NORMS, _norm),
     **dict.fromkeys(("Add", "Sum"), _folded(_sum)),
     "BatchNormalization": lambda node, get: mixture([get(node.inputs[0])]),
     "Clip": _clip,
@@ -280,13 +251,17 @@ _RULES: dict[str, Callable[[Node, Lookup], Range]] = {
 
 
 def _raw(node: Node, get: Lookup) -> Range:
-    if node.op in _MONOTONIC:
-        return _through(_MONOTONIC[node.op], get(node.inputs[0]))
+    operator = operators.describe(node.op)
+    if operator.monotonic:
+        return _through(operator.monotonic, get(node.inputs[0]))
     if node.op in _OF_ONE:
         return _OF_ONE[node.op](get(node.inputs[0]))
     if node.op in _RULES:
         return _RULES[node.op](node, get)
-    return mixture(get(name) for name in node.inputs if name)
+    result = mixture(get(name) for name in node.inputs if name)
+    if operator.within_one:
+        result = Range(-1, 1)
+    return replace(result, low=0) if operator.never_negative else result
 
 
 def of_output(node: Node, get: Lookup) -> Range:

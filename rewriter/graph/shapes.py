@@ -63,7 +63,7 @@ def _broadcast(shapes: Sequence[Sequence[Dim | None]]) -> list[Dim | None]:
 
 
 def _unary(node: Node, inputs: _Inputs) -> Info:
-    dtype = TensorProto.BOOL if node.op in ("IsInf", "IsNaN") else node.attribute("to", inputs[0].dtype)
+    dtype = node.attribute("to", TensorProto.BOOL if operators.describe(node.op).changes_type else inputs[0].dtype)
     return Info(int(dtype), inputs[0].shape)
 
 

@@ -13,7 +13,7 @@ from rewriter.runtime.steps import Steps
 
 Rounding = Callable[[Scope, str], int]  # the type to round a tensor to; 0 leaves it
 # These hold their constants in the type of their data. A Resize's scales, for one, stay in FP32.
-_WITH_WEIGHTS = operators.WEIGHTED | operators.BROADCASTING | operators.SHAPE_PRESERVING | {"LayerNormalization"}
+_WITH_WEIGHTS = operators.WEIGHTED | operators.BROADCASTING | operators.SHAPE_PRESERVING | operators.TRAILING_NORMS
 
 
 def as_typed(graph: Scope, name: str) -> int:

@@ -13,7 +13,7 @@ from rewriter.graph.change import Change
 from rewriter.graph.disputes import dispute
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, bodies_of, proto_of
-from rewriter.graph.operators import schema
+from rewriter.graph.operators import EVERY_RELEASE, LARGEST_WINDOW, Release, describe, schema
 from rewriter.pass_api.target import Target
 
 _Side = Scope | Change  # a graph as it is, or as a change would leave it
@@ -25,26 +25,6 @@ _RELEASE_NOTES = "https://docs.nvidia.com/deeplearning/tensorrt/latest/getting-s
 _INTEGER_OPERATORS = frozenset(
     {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 )
-_NEVER = frozenset(
-    """AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress
-    ConcatFromSequence Det ImageDecoder MaxRoiPool MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss
-    Optional OptionalGetElement OptionalHasElement RegexFullMatch SequenceAt SequenceConstruct SequenceEmpty
-    SequenceErase SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss SplitToSequence StringConcat
-    StringNormalizer StringSplit TfIdfVectorizer Unique""".split()  # noqa: SIM905
-)
-_SINCE = {
-    **dict.fromkeys(("GridSample", "Mod", "NonZero", "RandomNormal", "RandomUniform", "RoiAlign", "Trilu"), (8, 5)),
-    **dict.fromkeys(("GroupNormalization", "IsInf", "LayerNormalization"), (8, 6)),
-    "CastLike": (9, 0),
-    "Hardmax": (9, 2),
-    "Gelu": (10, 0),
-    "Mish": (10, 0),
-    "DeformConv": (10, 1),
-    "STFT": (10, 5),
-    "Attention": (10, 14),
-    "DFT": (11, 2),
-}
-_NOT_ON_RTX = ("DeformConv", "DFT", "NonZero")
 _MISSING_TYPES = ("INT16", "UINT16", "UINT32", "UINT64", "STRING", "COMPLEX64", "COMPLEX128")
 _TYPE_NAMES = {TensorProto.DataType.Value(name): name for name in _MISSING_TYPES}
 _RESIZE_GRIDS = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
@@ -55,7 +35,6 @@ _ALWAYS_READ = {
     **dict.fromkeys(("Conv", "Gemm", *operators.QUANTIZERS), 2),
     "Slice": 4,
 }
-_LARGEST_WINDOW = {1: 99_999, 2: 99_999, 3: 31_622_776}  # elements, by rank
 _MOST_ELEMENTS, _MOST_AXES, _LARGEST_K = 2**31 - 1, 8, 3840
 _SYMMETRIC = "quantize to Q/DQ nodes with symmetric INT8 (in ONNX Runtime: quantize_static, ActivationSymmetric, QInt8)"
 
@@ -67,7 +46,7 @@ class Blocker:
     kind: str
     reason: str
     fix: str = ""
-    until: tuple[int, int] | None = None
+    until: Release | None = None
     on_rtx: bool = True
     is_certain: bool = True
     source: str = _OPERATORS_PAGE
@@ -77,7 +56,7 @@ class Blocker:
         return f"build-{self.kind}"
 
 
-def _needs(kind: str, what: str, release: tuple[int, int]) -> Blocker:
+def _needs(kind: str, what: str, release: Release) -> Blocker:
     name = f"TensorRT {release[0]}.{release[1]}"
     return Blocker(
         kind, f"{what} needs {name} or later", f"build with {name}, or export without it", release, on_rtx=False
@@ -97,7 +76,7 @@ def _is_stored(side: _Side, name: str) -> bool:
 
 
 def _operator(side: _Side, node: Node, target: Target) -> Iterator[Blocker]:
-    proto, model = proto_of(node), _scope(side).model
+    proto, model, operator = proto_of(node), _scope(side).model, describe(node.op)
     if model.callee(node) is not None:
         yield _needs("operator", "a local function", (9, 0))
     elif proto.domain not in ("", "ai.onnx") or schema(proto.op_type, side.opset) is None:
@@ -107,20 +86,20 @@ def _operator(side: _Side, node: Node, target: Target) -> Iterator[Blocker]:
             yield Blocker("plugin", reason, "load the plugin when you build", is_certain=False)
     elif node.op in _INTEGER_OPERATORS:
         yield Blocker("quantization", f"TensorRT has no {node.op}; it reads quantization from Q/DQ nodes", _SYMMETRIC)
-    elif node.op in _NEVER:
+    elif not operator.in_tensorrt:
         yield Blocker("operator", f"TensorRT has no {node.op}", "export without it, or write a plugin")
-    elif node.op in _NOT_ON_RTX and target.name == "tensorrt-rtx":
+    elif not operator.in_rtx and target.name == "tensorrt-rtx":
         yield Blocker("operator", f"TensorRT for RTX has no {node.op}", "export without it, or use classic TensorRT")
-    elif node.op in _SINCE:
-        yield _needs("operator", node.op, _SINCE[node.op])
+    elif operator.first_release != EVERY_RELEASE:
+        yield _needs("operator", node.op, operator.first_release)
 
 
 def _pool(side: _Side, node: Node) -> Iterator[Blocker]:
     kernel = node.attribute("kernel_shape", ())
     if len(kernel) > 3:
         yield Blocker("attribute", f"TensorRT pools over at most 3 axes, not {len(kernel)}")
-    elif kernel and math.prod(kernel) > _LARGEST_WINDOW[len(kernel)]:
-        reason = f"the window has {math.prod(kernel):,} elements; TensorRT takes {_LARGEST_WINDOW[len(kernel)]:,}"
+    elif kernel and math.prod(kernel) > LARGEST_WINDOW[len(kernel)]:
+        reason = f"the window has {math.prod(kernel):,} elements; TensorRT takes {LARGEST_WINDOW[len(kernel)]:,}"
         yield Blocker("size", reason, "pool in several steps", source="https://github.com/NVIDIA/TensorRT/issues/2094")
     if max(node.attribute("dilations") or [1]) > 1:
         yield Blocker("attribute", f"TensorRT has no dilated {node.op}")

@@ -17,12 +17,11 @@ from rewriter.runtime.steps import Replacement, Steps
 from rewriter.runtime.variants import mended
 from rewriter.verify.precision import APPROXIMATED, APPROXIMATION
 
-_AVERAGING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "BatchNormalization", "Resize"}
 _SUMS = operators.WEIGHTED | {"STFT"}
-_SHAKEN = _SUMS | _AVERAGING | APPROXIMATED
-_NORMS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization", "Softmax"}
+_SHAKEN = _SUMS | operators.MEANS | APPROXIMATED | {"BatchNormalization", "Resize"}
 # Their last bit can depend on an element's place, as vector and scalar code round differently.
-_INEXACT = APPROXIMATED | _NORMS | {"Exp", "Pow", "GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum"}
+_INEXACT = APPROXIMATED | operators.SELF_NORMS
+_INEXACT |= {"Exp", "Pow", "GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum", "Softmax"}
 
 
 def _noisy_type(graph: Scope, node: Node, chosen: Collection[str]) -> int:

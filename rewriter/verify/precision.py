@@ -7,14 +7,11 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
+from rewriter.graph import operators
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of
 
-# Runtimes compute these to within an absolute error, however near to zero the result is.
-APPROXIMATED = frozenset(
-    {"Celu", "Cos", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "Log", "LogSoftmax", "Mish", "Selu"}
-    | {"Sigmoid", "Sin", "Softplus", "Swish", "Tanh"}
-)
+APPROXIMATED = operators.where(lambda operator: operator.is_approximated)
 APPROXIMATION = 5e-7
 
 

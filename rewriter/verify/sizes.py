@@ -20,7 +20,6 @@ Tensors = Mapping[Scope, Infos]
 _ROUND = (48, 64, 96, 224, 256, 512, 576, 1024, 4096, 16000)
 _SHORT = (12, 16, 24, 32)  # come first for volumes, and for ids, each of which may become thousands of samples
 _MOST_GENERATED = 2**24  # elements of an input
-_NORMS = ("BatchNormalization", "InstanceNormalization")
 
 
 def _required_sizes(graph: Scope, node: Node) -> Iterator[tuple[Dim, Dim]]:
@@ -31,15 +30,15 @@ def _required_sizes(graph: Scope, node: Node) -> Iterator[tuple[Dim, Dim]]:
     data, weights = shapes[:2]
     if node.op == "Conv" and len(data) > 2 and len(weights) > 2:
         yield data[1], weights[1] * node.attribute("group", 1)
-    elif node.op in ("ConvTranspose", *_NORMS) and len(data) > 1:
+    elif node.op in ("ConvTranspose", *operators.CHANNEL_NORMS) and len(data) > 1:
         yield data[1], weights[0]
     elif node.op == "MatMul":
         yield data[-1], weights[-2:][0]
     elif node.op == "Gemm" and len(data) == len(weights) == 2:
         yield data[0 if node.attribute("transA", 0) else 1], weights[1 if node.attribute("transB", 0) else 0]
-    elif node.op in ("GRU", "LSTM", "RNN"):
+    elif node.op in operators.RECURRENT:
         yield data[-1], weights[-1]
-    elif node.op in operators.BROADCASTING or node.op == "LayerNormalization":
+    elif node.op in operators.BROADCASTING or node.op in operators.TRAILING_NORMS:
         yield from (pair for pair in zip(data[::-1], weights[::-1], strict=False) if 1 not in pair)
 
 

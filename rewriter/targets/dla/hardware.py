@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rewriter.config.choices import release
 from rewriter.errors import InputError, unknown
+from rewriter.graph.operators import Release
 
 # The sources are those of the rules that use each limit.
 LIMITS = {
@@ -31,9 +32,8 @@ LIMITS = {
 _LEAST = {"cbuf_bank_bytes": 128, "cbuf_banks": 2, "pad": 0, "pool_pad": 0, "pool_window": 2}
 _MOST = 2**31
 
-Version = tuple[int, int]
 # The default release, and the ranges that support the chip's DLA (TensorRT's release notes).
-_RELEASES: dict[str, tuple[str, list[tuple[Version, Version]]]] = {
+_RELEASES: dict[str, tuple[str, list[tuple[Release, Release]]]] = {
     "orin-dla": ("10.3", [((8, 4), (8, 6)), ((10, 0), (10, 7)), ((11, 4), (11, 4))]),
     "xavier-dla": ("8.5", [((8, 2), (8, 5))]),
 }
@@ -44,7 +44,7 @@ class Hardware:
     """One chip under one TensorRT release, in one precision."""
 
     orin: bool
-    version: Version
+    version: Release
     int8: bool
     limits: Mapping[str, int]
 
@@ -74,11 +74,11 @@ class Hardware:
         return self.version >= (11, 0)
 
 
-def _show(version: Version) -> str:
+def _show(version: Release) -> str:
     return f"{version[0]}.{version[1]}"
 
 
-def _version(name: str, text: str | None) -> Version:
+def _version(name: str, text: str | None) -> Release:
     default, ranges = _RELEASES[name]
     major, *rest = release(default if text is None else text)
     earliest = next((first[1] for first, _ in ranges if first[0] == major), 0)  # for a bare major version

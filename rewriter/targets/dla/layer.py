@@ -10,7 +10,7 @@ from typing import Any
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
-from rewriter.graph.operators import QUANTIZERS, RESHAPES
+from rewriter.graph.operators import PRODUCTS, QUANTIZERS, RESHAPES
 from rewriter.graph.tensors import Shape
 from rewriter.targets.dla.hardware import Hardware
 
@@ -94,6 +94,6 @@ class Layer:
         """Multiplications and additions of a convolution or a matrix product; 0 for anything else."""
         if conv := self.view.convolution(self.node):
             return conv.flops(self.data, self.result)
-        if self.node.op in ("Gemm", "MatMul") and self.data and self.result:
+        if self.node.op in PRODUCTS and self.data and self.result:
             return 2 * math.prod(self.result) * self.data[0 if self.node.attribute("transA") else -1]
         return 0

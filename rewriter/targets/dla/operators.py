@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
+from rewriter.graph import operators
 from rewriter.graph.geometry import window
 from rewriter.targets.dla.convolutions import quantized_weights
 from rewriter.targets.dla.hardware import Hardware
@@ -12,14 +13,11 @@ from rewriter.targets.dla.layer import Layer, is_per_channel
 from rewriter.targets.dla.rules import AT_AN_END, Obstacle
 
 Check = Callable[[Layer, Hardware], Iterator[Obstacle]]
-COMPARISONS = ("Equal", "Greater", "Less")
+_ELEMENTWISE = operators.where(lambda operator: operator.first_dla_release)
+COMPARISONS = operators.COMPARISONS & _ELEMENTWISE
 _CLIP_BOUNDS = (1, 127)
 _RESIZES = "train with a nearest resize, or a bilinear one with half-pixel coordinates"
 _NEAREST = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
-
-
-def _always(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    return iter(())
 
 
 def _constant_parameters(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
@@ -27,7 +25,7 @@ def _constant_parameters(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
         yield Obstacle("weights", "its parameters are computed at run time")
 
 
-def _elementwise(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
+def _broadcast(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     result = layer.result
     if len(result) != 4:
         return
@@ -46,26 +44,19 @@ def _elementwise(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
             yield Obstacle("broadcast", f"it broadcasts {list(shape)} to {list(result)}")
 
 
-def _since_11(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    if not dla.strongly_typed:
-        message = f"the DLA has no {layer.node.op} under TensorRT {dla.release}"
-        if layer.node.op == "Div" and dla.has_later_operators:
+def _elementwise(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
+    op = layer.node.op
+    first = operators.describe(op).first_dla_release or dla.version
+    if dla.version < first == (10, 0):
+        yield Obstacle("operator", f"{op} needs Orin and TensorRT 10")
+    elif dla.version < first:
+        message = f"the DLA has no {op} under TensorRT {dla.release}"
+        if op == "Div" and dla.has_later_operators:
             message += " (sources conflict: NVIDIA's operator table has it from 8.6.12, but the 10.3 header does not)"
         yield Obstacle("operator", message)
-    yield from _elementwise(layer, dla)
-
-
-def _since_10(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    if not dla.has_later_operators:
-        yield Obstacle("operator", f"{layer.node.op} needs Orin and TensorRT 10")
-
-
-def _comparison(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    if layer.node.op != "Equal":
-        yield from _since_10(layer, dla)
-    if not dla.int8 or not layer.readers or any(reader.op != "Cast" for reader in layer.readers):
+    if op in COMPARISONS and not (dla.int8 and layer.readers and all(each.op == "Cast" for each in layer.readers)):
         yield Obstacle("type", "the DLA compares only in INT8, and only directly before a Cast")
-    yield from _elementwise(layer, dla)
+    yield from _broadcast(layer, dla)
 
 
 def _clip(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
@@ -201,16 +192,11 @@ def _quantizer(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
 
 
 _FAMILIES: dict[str, Check] = {
-    "Abs Cast LeakyRelu Relu Sigmoid Tanh": _always,
-    "Add Max Min Mul Sub Sum": _elementwise,
-    "Atanh Cos Sin": _since_10,
     "AveragePool MaxPool": _pool,
     "BatchNormalization PRelu": _constant_parameters,
     "Clip": _clip,
     "Concat": _concat,
     "DequantizeLinear QuantizeLinear": _quantizer,
-    "Div Pow": _since_11,
-    "Equal Greater Less": _comparison,
     "Gemm MatMul": _matrix_product,
     "GlobalAveragePool GlobalMaxPool ReduceMax ReduceMean": _reduction,
     "LRN": _lrn,
@@ -220,4 +206,5 @@ _FAMILIES: dict[str, Check] = {
     "Slice Split": _slice,
     "Softmax": _softmax,
 }
-CHECKS = {op: check for family, check in _FAMILIES.items() for op in family.split()}
+CHECKS: dict[str, Check] = dict.fromkeys(_ELEMENTWISE, _elementwise)
+CHECKS |= {op: check for family, check in _FAMILIES.items() for op in family.split()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rewriter.graph.node import Node, bodies_of
-from rewriter.graph.operators import CONVOLUTIONS, QUANTIZERS, RESHAPES
+from rewriter.graph.operators import CONVOLUTIONS, PRODUCTS, QUANTIZERS, RESHAPES
 from rewriter.graph.tensors import FLOATS
 from rewriter.targets.dla import convolutions
 from rewriter.targets.dla.hardware import Hardware
@@ -17,7 +17,6 @@ from rewriter.targets.dla.rules import Obstacle
 
 # "constant": computed at build time. "alias": passes its input on. "border": an output's view of a DLA tensor.
 Place = Literal["dla", "gpu", "constant", "alias", "border"]
-_PRODUCTS = ("Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def _is_border(layer: Layer) -> bool:
 
 def _is_fully_connected(layer: Layer, node: Node, dla: Hardware) -> bool:
     """Whether a neighbour is a matrix product that stays on the DLA."""
-    return node.op in _PRODUCTS and predict(Layer(layer.view, node), dla).place == "dla"
+    return node.op in PRODUCTS and predict(Layer(layer.view, node), dla).place == "dla"
 
 
 def _is_absorbed(layer: Layer, dla: Hardware) -> bool:
@@ -81,7 +80,7 @@ def _general(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     node, limits, convolution = layer.node, dla.limits, layer.node.op in CONVOLUTIONS
     shapes = [layer.view.sample(name) for name in layer.tensors]
     ranks = [len(shape) for shape in shapes if shape is not None and len(shape) != 4]
-    if ranks and not convolution and node.op not in _PRODUCTS:
+    if ranks and not convolution and node.op not in PRODUCTS:
         yield Obstacle("rank", f"a tensor of rank {ranks[0]}; the DLA takes rank 4")
         return
     if None in shapes:

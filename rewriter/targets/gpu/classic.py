@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.node import Node, id_of
+from rewriter.graph.operators import POINTWISE
 from rewriter.graph.tensors import Shape
 from rewriter.targets.gpu.classic_kernels import SLOWDOWN, layer_us, slow_layer_us
-from rewriter.targets.gpu.classic_layout import POINTWISE, Layouts
+from rewriter.targets.gpu.classic_layout import Layouts
 from rewriter.targets.gpu.costs import (
     BYTES,
     NOTHING_US,
@@ -33,7 +34,6 @@ _LONGEST_WALK_US = 25.0  # beyond this, a reformat and a linear pool are plainly
 _COPY_DOUBT = 0.25  # the share by which new copies may take longer than estimated
 _LAYER_DOUBT_US = 3.0  # a small layer that TensorRT runs in FP32 takes this much longer
 _LEAST_GAIN_US = 1.0
-_SHUFFLES = {"DepthToSpace", "Gather", "GatherElements", "GatherND", "SpaceToDepth", "Tile", "Expand", "Transpose"}
 _NEED_OPERANDS = POINTWISE | operators.RESHAPES  # to cost anything
 _READ_IN_PLACE = POINTWISE | operators.WEIGHTED | {"Concat"}
 _FARTHEST = 24  # steps after a change, through nodes that take on its layout
@@ -131,7 +131,7 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
     written = sum(layouts.elements(name, packed) for name in node.outputs) * scale
     if node.op == "Where":
         return Work.COPIES, _MASK_US + written * _COPY
-    if node.op in POINTWISE or node.op in operators.POOLS or node.op in ("Resize", "Upsample"):
+    if node.op in POINTWISE or node.op in operators.POOLS or node.op in operators.RESIZES:
         return Work.OTHER, _LAUNCH_US + (sum(reads) + written) * _STREAM
     if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
         walked = math.prod((side.sample(node.inputs[0]) or ())[2:]) if packed else 0
@@ -142,7 +142,7 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
         return Work.COPIES, _slice_us(layouts, node, written)
     if node.op == "Pad":
         return Work.COPIES, _COPY_LAUNCH_US + written * _PAD
-    if node.op in _SHUFFLES:
+    if node.op in operators.MOVES:
         return Work.COPIES, _shuffle_us(layouts, node, written)
     return Work.OTHER, _LAUNCH_US + max([*reads, written]) * _NORM
 

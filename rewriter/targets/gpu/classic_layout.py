@@ -10,14 +10,14 @@ import math
 
 from rewriter.graph import operators
 from rewriter.graph.node import Node
+from rewriter.graph.operators import POINTWISE
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import FLOATS
 from rewriter.targets.gpu.classic_kernels import kernel_class
 from rewriter.targets.gpu.costs import Side
 
 VECTOR = 8  # channels
-POINTWISE = operators.UNARY | operators.BROADCASTING | operators.QUANTIZERS | {"BatchNormalization"}
-_EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | {"Resize", "Upsample", "Dropout"}
+_EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZES | {"Dropout"}
 # The parser wraps a 1D layer in reshapes, which TensorRT then moves past these operators alone.
 _THROUGH_1D = operators.POOLS | operators.QUANTIZERS | {"Add", "BatchNormalization", "Identity", "Relu"}
 _ON_CHANNELS = {"Concat", "Split", "Slice"}
@@ -131,7 +131,7 @@ class Layouts:
         return False
 
     def _has_epilogue(self, source: Node, node: Node) -> bool:
-        if source.op in POINTWISE or source.op in ("Gemm", "MatMul"):
+        if source.op in POINTWISE or source.op in operators.PRODUCTS:
             return True
         if source.op == "Conv" and self.runs_packed(source):
             return True

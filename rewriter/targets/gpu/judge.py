@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from rewriter.graph.change import Change
 from rewriter.graph.model import Infos, Model, Scope
 from rewriter.graph.node import Node, id_of
+from rewriter.graph.operators import WEIGHTED
 from rewriter.graph.sampling import at_other_shapes
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
@@ -98,7 +99,7 @@ class GpuJudge(Judge):
     def _costs(self, model: Model) -> Costs | None:
         """Of the main graph; None if much of the time may lie elsewhere, or a layer's size is not known."""
         scopes = model.scopes()
-        if any(node.op in ("Conv", "ConvTranspose", "MatMul", "Gemm") for scope in scopes[1:] for node in scope.nodes):
+        if any(node.op in WEIGHTED for scope in scopes[1:] for node in scope.nodes):
             return None
         return self._costs_now(model.graph, model.graph.nodes)
 

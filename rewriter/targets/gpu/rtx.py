@@ -18,7 +18,6 @@ _PAD_SHARE = 0.5  # of a copy, added to it where it also pads
 _WRAPPER_US = 0.1  # for the reshapes that the parser puts around a 1D convolution
 _BORDER_US = 0.45  # for a Squeeze or an Unsqueeze of ours
 _MOVES = {"Concat", "Gather", "Pad", "Slice", "Split", "Where"}
-_FUSED = operators.UNARY | operators.BROADCASTING | operators.QUANTIZERS | {"BatchNormalization"}
 
 
 def copy_us(size: float) -> float:
@@ -92,7 +91,9 @@ class Rtx:
 
     def affected(self, change: Change) -> list[Node]:
         """The activations and sums that a new reshape parts from their layer, with nothing else to fuse into."""
-        readers = [reader for name in change.replaced for reader in change.consumers(name) if reader.op in _FUSED]
+        readers = [
+            reader for name in change.replaced for reader in change.consumers(name) if reader.op in operators.POINTWISE
+        ]
         staying = [node for node in dict.fromkeys(readers) if node in change.scope.members]
         return [node for node in staying if _is_parted(change, node) != _is_parted(change.scope, node)]
 
@@ -113,7 +114,7 @@ def _is_parted(side: Side, node: Node) -> bool:
 
 def _other_us(side: Side, node: Node, size: int, has_constant: bool) -> float:
     alone = LAUNCH_US + 2 * size / BYTES_PER_US
-    if node.op not in _FUSED:
+    if node.op not in operators.POINTWISE:
         return alone
     second_read = size / BYTES_PER_US if node.op in ("Add", "Sum") and not has_constant else 0
     return second_read + (alone if _is_parted(side, node) else 0)
