@@ -6,15 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, NodeProto, helper
+from onnx import FunctionProto
 
 from rewriter.graph.change import Change
 from rewriter.graph.inference import concrete
 from rewriter.graph.model import Infos, Scope
-from rewriter.graph.node import Node, attributes_of, bodies_of, id_of, origins_of, place_of, proto_of, reads_of, rewired
-from rewriter.graph.operators import CONVOLUTIONS, schema
+from rewriter.graph.node import Node, bodies_of, form_of, id_of, new_node, place_of, reads_of, rewired
+from rewriter.graph.operators import schema
 from rewriter.graph.recall import inferred
-from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import Array, Info, info_of_array
 from rewriter.graph.traits import Traits
 from rewriter.graph.view import Overlay
@@ -32,16 +31,6 @@ class Refused(Exception):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
-
-
-def _add_attribute(proto: NodeProto, name: str, value: Any) -> None:
-    """None adds nothing. Integers, the usual case, skip the slow search for a type in `make_attribute`."""
-    if type(value) is int:
-        proto.attribute.add(name=name, type=AttributeProto.INT, i=value)
-    elif type(value) is list and set(map(type, value)) == {int}:
-        proto.attribute.add(name=name, type=AttributeProto.INTS, ints=value)
-    elif value is not None:
-        proto.attribute.append(helper.make_attribute(name, value))
 
 
 class Draft(Overlay):
@@ -67,11 +56,11 @@ class Draft(Overlay):
 
     def fresh(self, stem: str) -> str:
         """A name that nothing in the model has."""
-        name = stem
-        while name in self._taken or name in self.scope.model.names:
-            self._taken[stem] = self._taken.get(stem, 0) + 1
-            name = f"{stem}_{self._taken[stem]}"
-        self._taken.setdefault(name, 0)
+        name, taken = stem, self._taken
+        while name in taken or name in self.scope.model.names:
+            taken[stem] = taken.get(stem, 0) + 1
+            name = f"{stem}_{taken[stem]}"
+        taken[name] = 0
         return name
 
     def store(self, array: Array, like: str = "") -> str:
@@ -98,24 +87,12 @@ class Draft(Overlay):
         if outputs < 1:
             raise BrokenEditError(f"it adds a {op} with no output")
         names = [self.fresh(f"{self.anchor.name}/{self.tag}/{op_type}") for _ in range(outputs)]
-        proto = helper.make_node(op_type, inputs, names, names[0], domain=domain or None)
-        for key, value in sorted(attributes.items()):
-            _add_attribute(proto, key, value)
         identity = f"{id_of(self.anchor)}/{self.tag}.{len(self._added)}"
-        origins = origins_of(self.anchor) if op in CONVOLUTIONS else ()
-        return self._append(Node(proto, identity, place_of(self.anchor), origins))
+        return self._append(new_node(op, inputs, names, attributes, identity, self.anchor))
 
     def clone(self, node: Node, inputs: Sequence[str], op: str = "", /, **attributes: Any) -> list[str]:
-        proto = copy_of(proto_of(node))
-        proto.op_type = op or proto.op_type
-        proto.input[:] = inputs
-        proto.output[:] = [name and self.fresh(f"{name}/{self.tag}") for name in node.outputs]
-        if attributes:
-            del proto.attribute[:]
-            proto.attribute.extend([each for name, each in attributes_of(node).items() if name not in attributes])
-            for key, value in attributes.items():
-                _add_attribute(proto, key, value)
-        twin = Node(proto, id_of(node), place_of(node), origins_of(node), bodies_of(node))
+        outputs = [name and self.fresh(f"{name}/{self.tag}") for name in node.outputs]
+        twin = rewired(node, inputs, outputs, form=form_of(node).altered(op, attributes) if op or attributes else None)
         self._originals[twin] = node
         return self._append(twin)
 
@@ -159,7 +136,7 @@ class Draft(Overlay):
                 kept.append(node)
         self._collect(needed)
         added, copies = self._settled(kept[::-1], names)
-        domains = {proto_of(node).domain for node in added} if self._imports else set()
+        domains = {form_of(node).domain for node in added} if self._imports else set()
         return Change(
             scope=self.scope,
             traits=traits,
@@ -185,18 +162,24 @@ class Draft(Overlay):
         vars(self).clear()
 
     def _append(self, node: Node) -> list[str]:
-        inputs, sampled, depends_on_sample = [], [], False
+        inputs, depends_on_sample = [], False
         for name in node.inputs:
-            if name and name not in self.infos and not self.scope.owner(name).defines(name):
+            if name in self.infos:
+                info, sample = self.infos[name], self.samples[name]
+            elif name == "" or self.scope.owner(name).defines(name):
+                info, sample = self.scope.info(name), self.scope.sample_info(name)
+            else:
                 raise BrokenEditError(f"{node.op} reads '{name}', which does not exist")
-            info, sample = self.info(name), self.sample_info(name)
             inputs.append(info)
-            sampled.append(sample)
             if info is not sample:
                 depends_on_sample = True
-        infos = samples = inferred(node, inputs, self.opset)
-        if depends_on_sample or any(info.static is None for info in infos):
-            samples = [concrete(info) for info in inferred(node, sampled, self.opset, sampling=True)]
+        infos = samples = inferred(node, inputs, self.scope.opset)
+        for info in infos:
+            if info.static is None:
+                depends_on_sample = True
+        if depends_on_sample:
+            sampled = [self.sample_info(name) for name in node.inputs]
+            samples = [concrete(info) for info in inferred(node, sampled, self.scope.opset, sampling=True)]
         self.adopt(node, infos, samples)
         return list(node.outputs)
 
@@ -204,21 +187,21 @@ class Draft(Overlay):
         """The nodes under the `names` that they take over. The first copy of a removed node keeps its id and name."""
         added: list[Node] = []
         copies: dict[Node, Node] = {}
-        vacant = {id_of(node) for node in self._removed}
+        vacant, renamed = set(map(id_of, self._removed)), set(names)
         for node in nodes:
-            original = self._originals.get(node)
-            is_extra = original is not None and id_of(node) not in vacant
+            original, identity = self._originals.get(node), id_of(node)
+            is_extra = original is not None and identity not in vacant
             if is_extra and bodies_of(node):
                 raise BrokenEditError(f"it duplicates {original!r}, which has subgraphs")
-            if is_extra or not names.keys().isdisjoint(node.inputs + node.outputs):
-                identity = f"{id_of(self.anchor)}/{self.tag}.copy{len(added)}" if is_extra else ""
+            if not renamed.isdisjoint(node.inputs + node.outputs):
                 inputs = [names.get(name, name) for name in node.inputs]
-                node = rewired(node, inputs, [names.get(name, name) for name in node.outputs], identity)
+                node = rewired(node, inputs, [names.get(name, name) for name in node.outputs])
             if is_extra:
-                proto_of(node).name = self.fresh(f"{node.name}/{self.tag}")
+                identity = f"{id_of(self.anchor)}/{self.tag}.copy{len(added)}"
+                node = rewired(node, node.inputs, node.outputs, identity, self.fresh(f"{node.name}/{self.tag}"))
             if original is not None:
                 copies[node] = original
-            vacant.discard(id_of(node))
+            vacant.discard(identity)
             added.append(node)
         return added, copies
 
@@ -228,21 +211,25 @@ class Draft(Overlay):
         if stale := needed.intersection(self._replaced):
             raise BrokenEditError(f"it both reads and replaces '{min(stale)}'")
         self.remove(scope.producers[old] for old in self._replaced)
-        readers: dict[str, int] = {}
+        removed, left = self._removed, dict[str, int]()  # how many readers a tensor has left, while its producer stays
 
-        def is_read(name: str) -> bool:
-            left = readers.get(name, len(scope.readers.get(name, ())))
-            return name not in self._replaced and (left > 0 or name in needed or scope.is_output(name))
+        def is_wanted(name: str) -> bool:
+            return left.get(name, len(scope.readers.get(name, ()))) > 0 or name in needed or name in scope.output_set
 
-        pending = list(self._removed)
+        pending = list(removed)
         while pending:
-            for name in dict.fromkeys(reads_of(pending.pop())):
-                readers[name] = readers.get(name, len(scope.readers[name])) - 1
-                source = scope.producer(name)
-                if source and source not in self._removed and not any(map(is_read, source.outputs)):
-                    self._removed[source] = None
+            node = pending.pop()
+            for name in dict.fromkeys(reads_of(node)):
+                source = scope.producers.get(name)
+                if source is None or source in removed:
+                    continue
+                left[name] = left.get(name, len(scope.readers[name])) - 1
+                if not any(map(is_wanted, source.outputs)):
+                    removed[source] = None
                     pending.append(source)
-        for node in self._removed:
+        gone = set(removed)
+        for node in removed:
             for name in node.outputs:
-                if name and is_read(name):
+                is_read = name in needed or name in scope.output_set or not gone.issuperset(scope.readers.get(name, ()))
+                if is_read and name and name not in self._replaced:
                     raise BrokenEditError(f"it removes {node!r}, whose output '{name}' is still read")

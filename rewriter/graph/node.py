@@ -5,18 +5,19 @@ Passes see a node's attributes. The functions below give the engine what it alon
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from onnx import AttributeProto, NodeProto, helper
 
 from rewriter.errors import InputError
+from rewriter.graph.forms import Form
+from rewriter.graph.operators import CONVOLUTIONS
 
 T = TypeVar("T")
 _MADE_BY, _MARKS = "trt_rewriter.made_by", "trt_rewriter.marks"
 _INT, _INTS, _STRING = AttributeProto.INT, AttributeProto.INTS, AttributeProto.STRING
-_MOST_RESULTS = 4096
-_results: dict[Hashable, Any] = {}
 
 
 class Node:
@@ -27,13 +28,14 @@ class Node:
     """
 
     __slots__ = (
-        "_attributes",
         "_bodies",
+        "_form",
         "_id",
+        "_name",
         "_origins",
         "_place",
         "_proto",
-        "_signature",
+        "_source",
         "inputs",
         "op",
         "outputs",
@@ -47,33 +49,30 @@ class Node:
         origins: tuple[str, ...] = (),
         bodies: Sequence[Any] = (),
     ) -> None:
-        self._proto, self._id, self._place, self._origins, self._bodies = proto, identity, place, origins, bodies
-        self._signature: Hashable = None
+        self._id, self._place, self._origins, self._bodies = identity, place, origins, bodies
+        self._proto: NodeProto | None = proto
+        self._source = proto  # has the fields that a copy leaves as they are, such as the metadata
+        self._name: str = proto.name
+        self._form = Form(proto)
+        self.op: str = self._form.op
         # Protobuf hands out a slice of a repeated field several times as fast as it iterates over one.
         self.inputs: tuple[str, ...] = tuple(proto.input[:])
         self.outputs: tuple[str, ...] = tuple(proto.output[:])
-        self._attributes: dict[str, AttributeProto] = {}
-        standard = proto.domain in ("", "ai.onnx")
-        for attribute in proto.attribute[:]:
-            self._attributes[attribute.name] = attribute
-            if attribute.ref_attr_name:
-                standard = False
-        self.op: str = proto.op_type if standard else f"{proto.domain}::{proto.op_type}"
 
     @property
     def name(self) -> str:
         """The node's name or, if it has none, that of its first output."""
-        return str(self._proto.name or next(iter(self.outputs), self.op))
+        return str(self._name or next(iter(self.outputs), self.op))
 
     @property
     def made_by(self) -> tuple[str, ...]:
         """The passes that made this node and those that it is a copy of, oldest first, also in earlier runs."""
-        return _recorded(self._proto, _MADE_BY)
+        return _recorded(self._source, _MADE_BY)
 
     @property
     def marks(self) -> tuple[str, ...]:
         """The marks that those passes left; see `Traits.marks`."""
-        return _recorded(self._proto, _MARKS)
+        return _recorded(self._source, _MARKS)
 
     def input(self, index: int) -> str:
         """An input's name; empty if that optional input is absent."""
@@ -81,7 +80,7 @@ class Node:
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """An attribute's value, with a string as `str`."""
-        found = self._attributes.get(name)
+        found = self._form.attributes.get(name)
         if found is None:
             return default
         kind = found.type
@@ -104,22 +103,39 @@ def _recorded(proto: NodeProto, key: str) -> tuple[str, ...]:
 
 def record_maker(node: Node, maker: str, marks: Sequence[str]) -> None:
     """Note in a new node's metadata which pass made it."""
+    if node._proto is node._source:  # its copies may still read that message
+        node._proto = None
+    proto = node._source = proto_of(node)
     for key, additions in ((_MADE_BY, [maker]), (_MARKS, marks)):
         if not additions:
             continue
-        value = ",".join([*_recorded(node._proto, key), *additions])
-        entry = next((each for each in node._proto.metadata_props if each.key == key), None)
+        value = ",".join([*_recorded(proto, key), *additions])
+        entry = next((each for each in proto.metadata_props if each.key == key), None)
         if entry is None:
-            entry = node._proto.metadata_props.add(key=key)
+            entry = proto.metadata_props.add(key=key)
         entry.value = value
 
 
 def proto_of(node: Node) -> NodeProto:
+    """A new node's message is written when it is first asked for, as most are only judged and then dropped."""
+    if node._proto is None:
+        proto, form = NodeProto(), node._form
+        proto.CopyFrom(node._source)
+        proto.input[:], proto.output[:], proto.op_type = node.inputs, node.outputs, form.op_type
+        if node._name:
+            proto.name = node._name
+        del proto.attribute[:]
+        proto.attribute.extend(form.attributes.values())
+        node._proto = proto
     return node._proto
 
 
+def form_of(node: Node) -> Form:
+    return node._form
+
+
 def attributes_of(node: Node) -> Mapping[str, AttributeProto]:
-    return node._attributes
+    return node._form.attributes
 
 
 def id_of(node: Node) -> str:
@@ -142,8 +158,10 @@ def bodies_of(node: Node) -> Sequence[Any]:
     return node._bodies
 
 
-def reads_of(node: Node) -> list[str]:
+def reads_of(node: Node) -> Sequence[str]:
     """Every tensor of its own scope or an outer one that the node or its subgraphs read."""
+    if not node._bodies and "" not in node.inputs:
+        return node.inputs
     names = list(filter(None, node.inputs))
     for body in node._bodies:
         names += body.captures()
@@ -152,29 +170,50 @@ def reads_of(node: Node) -> list[str]:
 
 def signature_of(node: Node) -> Hashable:
     """Equal for nodes with the same operator and attributes."""
-    if node._signature is None:
-        node._signature = (node.op, *[attribute.SerializeToString() for attribute in node._attributes.values()])
-    return node._signature
+    return node._form.signature()
 
 
 def remembered(node: Node, key: Hashable, compute: Callable[[], T]) -> T:
     """The result of `compute`, which is kept for a while for all nodes with the same signature and key."""
-    key = signature_of(node), key
-    try:
-        result: T = _results[key]
-    except KeyError:
-        if len(_results) >= _MOST_RESULTS:
-            _results.clear()
-        result = _results[key] = compute()
-    return result
+    return node._form.remembered(key, compute)
 
 
-def rewired(node: Node, inputs: Sequence[str], outputs: Sequence[str], identity: str = "") -> Node:
-    """The same node between other tensors, and perhaps with another id."""
-    proto = NodeProto()
-    proto.CopyFrom(node._proto)
-    proto.input[:], proto.output[:] = inputs, outputs
-    return Node(proto, identity or node._id, node._place, node._origins, node._bodies)
+def rewired(
+    node: Node,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    identity: str = "",
+    name: str = "",
+    form: Form | None = None,
+) -> Node:
+    """The same node between other tensors, and perhaps with another id, name or form."""
+    twin = Node.__new__(Node)
+    twin.inputs = tuple(inputs)
+    twin.outputs = tuple(outputs)
+    twin._id = identity or node._id
+    twin._name = name or node._name
+    twin._form = form or node._form
+    twin.op = twin._form.op
+    twin._place, twin._origins, twin._bodies = node._place, node._origins, node._bodies
+    twin._proto, twin._source = None, node._source
+    return twin
+
+
+@functools.lru_cache(256)
+def _bare(op_type: str, domain: str) -> Node:
+    return Node(helper.make_node(op_type, (), (), domain=domain or None))
+
+
+def new_node(
+    op: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any], identity: str, anchor: Node
+) -> Node:
+    """A node that is named after its first output, and has the place of `anchor`. A convolution stands for that too."""
+    domain, _, op_type = op.rpartition("::")
+    bare = _bare(op_type, domain)
+    form = bare._form.altered("", dict(sorted(attributes.items()))) if attributes else None
+    node = rewired(bare, inputs, outputs, identity, outputs[0], form)
+    node._place, node._origins = anchor._place, anchor._origins if op in CONVOLUTIONS else ()
+    return node
 
 
 def in_order(nodes: Iterable[Node], producers: Mapping[str, Node]) -> list[Node]:
