@@ -11,10 +11,12 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from rewriter.convert.flow import SHAPE_READERS, Flow, Slot, Step, Tensor
 from rewriter.convert.full_precision import KEPT_KEY, Reason
 from rewriter.convert.signatures import CASTS
+from rewriter.graph.arguments import fill
 from rewriter.graph.model import Scope
-from rewriter.graph.node import Node, bodies_of
+from rewriter.graph.node import Node, bodies_of, subgraphs_in
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import Array, numpy_type
+from rewriter.text import fresh
 
 
 def narrowed(flow: Flow, steps: Collection[Step], kept: Mapping[Step, Reason]) -> ModelProto:
@@ -70,11 +72,7 @@ class _Writer:
         if dtype == (tensor.dtype if tensor in self.flow.results else self._type(tensor)):
             return tensor.name
         if (tensor, dtype) not in self.names:
-            name = f"{tensor.name}/{TensorProto.DataType.Name(dtype).lower()}"
-            while name in self.taken:
-                name += "_"
-            self.taken.add(name)
-            self.names[tensor, dtype] = name
+            self.names[tensor, dtype] = fresh(f"{tensor.name}/{TensorProto.DataType.Name(dtype).lower()}", self.taken)
         return self.names[tensor, dtype]
 
     def _read(self, scope: Scope, name: str, slot: Slot) -> str:
@@ -136,8 +134,7 @@ class _Writer:
                 del proto.value_info[place]
 
     def _node(self, scope: Scope, node: Node, proto: NodeProto) -> NodeProto:
-        subgraphs = [each for a in proto.attribute for each in ([a.g] if a.HasField("g") else a.graphs)]
-        for body, subgraph in zip(bodies_of(node), subgraphs, strict=True):
+        for body, subgraph in zip(bodies_of(node), subgraphs_in(proto), strict=True):
             self.graph(body, subgraph)
         outputs = [self.flow.tensor(scope, name) if name else None for name in node.outputs]
         proto.input[:] = [name and self._read(scope, name, (node, place)) for place, name in enumerate(node.inputs)]
@@ -152,9 +149,7 @@ class _Writer:
     def _retype(self, node: Node, proto: NodeProto, result: Tensor) -> None:
         """Change the attribute that gives the node's result its type, if it has one."""
         if node.op in ("Constant", "ConstantOfShape"):
-            fill = node.attribute("value") if node.op == "ConstantOfShape" else None
-            values = np.zeros(1, np.float32) if fill is None else numpy_helper.to_array(fill)
-            value = self._constant(result) if node.op == "Constant" else self._rounded(values)
+            value = self._constant(result) if node.op == "Constant" else self._rounded(fill(node))
             del proto.attribute[:]
             proto.attribute.append(helper.make_attribute("value", value))
         for attribute in proto.attribute:

@@ -11,7 +11,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from rewriter.convert import bounds
 from rewriter.convert.bounds import Bounds
-from rewriter.convert.quantizers import DEQUANTIZE, QUANTIZE, Grid, Quantizer, refusal, require_qdq_format, weight
+from rewriter.convert.quantizers import DEQUANTIZE, QUANTIZE, Grid, Quantizer, refusal, require_qdq_format
+from rewriter.graph import arguments
 from rewriter.graph.inference import infer_declared
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of, proto_of, reads_of
@@ -19,9 +20,9 @@ from rewriter.graph.operators import MOVES
 from rewriter.graph.ranges import ORDINARY, Range, of_constant
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import Array
+from rewriter.text import fresh
 
 _FIRST_IR_WITH_CONSTANT_INITIALIZERS = 4
-_FIRST_OPSET_WITH_CLIP_INPUTS = 11
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,8 @@ class _Stripper:
     def _plain(self, name: str) -> str:
         return self._aliases.get(name, name)
 
-    def _fresh(self, stem: str) -> str:
-        while stem in self._taken:
-            stem += "_"
-        self._taken.add(stem)
-        return stem
-
     def _value(self, name: str) -> Array | None:
-        return self.weights[name] if name in self.weights else weight(self.graph, name)
+        return self.weights[name] if name in self.weights else self.graph.weights(name)
 
     def _proven(self, name: str) -> Range:
         name = self._plain(name)
@@ -154,18 +149,18 @@ class _Stripper:
         """Add the Relu or Clip ahead of a Q node. Where it can, its output has the name that it had when absorbed."""
         op, source = "Relu" if clamp.high == math.inf else "Clip", self._plain(node.input(0))
         if self._is_only_read_so(node):
-            source, result = self._fresh(f"{source}/before_{op}"), source
+            source, result = fresh(f"{source}/before_{op}", self._taken), source
             maker = self._makers[result]
             maker.output[:] = [source if name == result else name for name in maker.output]
         else:
-            result = self._fresh(f"{source}/{op}")
-        proto = helper.make_node(op, [source], [result], self._fresh(f"{node.name}/{op}"))
+            result = fresh(f"{source}/{op}", self._taken)
+        proto = helper.make_node(op, [source], [result], fresh(f"{node.name}/{op}", self._taken))
         if op == "Clip":
             for key, limit in zip(("min", "max"), clamp, strict=True):
-                if self.graph.opset < _FIRST_OPSET_WITH_CLIP_INPUTS:
+                if arguments.place(op, self.graph.opset, key) is None:
                     proto.attribute.append(helper.make_attribute(key, float(limit)))
                 else:
-                    proto.input.append(self._fresh(f"{proto.name}/{key}"))
+                    proto.input.append(fresh(f"{proto.name}/{key}", self._taken))
                     self.weights[proto.input[-1]] = np.array(limit, dtype)
         self._add(proto)
         self._bounds[result] = Range(clamp.low, min(clamp.high, ORDINARY))
@@ -174,7 +169,7 @@ class _Stripper:
 
     def _dequantize(self, node: Node) -> None:
         source, result = node.input(0), node.outputs[0]
-        integers = self._integers[source] if source in self._integers else weight(self.graph, source)
+        integers = self._integers[source] if source in self._integers else self.graph.weights(source)
         quantizer = Quantizer.of(self.graph, node, integers)
         if integers is not None:
             self.weights[result] = quantizer.dequantized(integers)

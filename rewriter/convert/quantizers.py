@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from rewriter.errors import InputError
+from rewriter.graph import arguments
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import Array, numpy_type
@@ -44,13 +45,6 @@ def require_qdq_format(model: Model) -> None:
         raise refusal("it has no Q/DQ nodes to take scales from; quantize it first, or drop the flag")
 
 
-def weight(graph: Scope, name: str) -> Array | None:
-    """The value of a constant. As for TensorRT, an initializer is one even if it is listed as an input."""
-    if name in graph.initializers:
-        return graph.model.storage.array(graph.initializers[name])
-    return graph.constant(name)
-
-
 @dataclass(frozen=True)
 class Grid:
     """The values that a quantized activation can take: `step` apart, from `low` to `high`."""
@@ -75,43 +69,39 @@ class Grid:
         return self.step * steps / INT8_MAX
 
 
-@dataclass(frozen=True, eq=False)
-class Quantizer:
-    """The parameters of a Q or a DQ node. `zero_point` has the integer type."""
-
-    node: Node
-    scale: Array
-    zero_point: Array
+class Quantizer(arguments.Quantizer):
+    """A Q or a DQ node that a cache can stand for. `zero` has the integer type."""
 
     @staticmethod
     def of(graph: Scope, node: Node, integers: Array | None = None) -> Quantizer:
         """`integers` is the constant that a DQ node reads, if it reads one."""
-        scale = weight(graph, node.input(1))
-        zero_point = weight(graph, node.input(2)) if node.input(2) else _default_zero_point(graph, node, integers)
+        scale = graph.weights(node.input(1))
+        zero_point = graph.weights(node.input(2)) if node.input(2) else _default_zero_point(graph, node, integers)
         if scale is None or zero_point is None:
             raise refusal(f"the scale or the zero point of {node!r} is computed at run time")
         dtype = helper.np_dtype_to_tensor_dtype(zero_point.dtype)
         if dtype not in (_ACTIVATION_TYPES if integers is None else _WEIGHT_TYPES):
             raise refusal(f"{node!r} works in {TensorProto.DataType.Name(dtype)}, and a cache holds only INT8 scales")
-        if node.attribute("block_size") or (scale.ndim > 1 and scale.size > 1):
+        found = Quantizer(node, dtype, scale, zero_point)
+        if found.has_blocks or (scale.ndim > 1 and scale.size > 1):
             raise refusal(f"{node!r} quantizes in blocks; quantize per tensor, and weights per channel")
         if not scale.size or not np.all(np.isfinite(scale) & (scale >= 0 if integers is not None else scale > 0)):
             raise refusal(f"the scale of {node!r} is not a positive number")
-        return Quantizer(node, scale, zero_point)
+        return found
 
     def grid(self) -> Grid:
-        if self.scale.size > 1 or self.zero_point.size > 1:
+        if self.scale.size > 1 or self.zero.size > 1:
             raise refusal(f"{self.node!r} quantizes an activation per channel; a cache has one scale for a tensor")
-        limits = np.iinfo(self.zero_point.dtype)
-        return Grid(float(self.scale.item()), int(self.zero_point.item()), int(limits.min), int(limits.max))
+        limits = np.iinfo(self.zero.dtype)
+        return Grid(float(self.scale.item()), int(self.zero.item()), int(limits.min), int(limits.max))
 
     def quantized(self, values: Array) -> Array:
-        limits = np.iinfo(self.zero_point.dtype)
-        steps = np.rint(values / self._along(self.scale, values)) + self._along(self.zero_point, values)
-        return np.asarray(np.clip(steps, limits.min, limits.max), self.zero_point.dtype)
+        limits = np.iinfo(self.zero.dtype)
+        steps = np.rint(values / self._along(self.scale, values)) + self._along(self.zero, values)
+        return np.asarray(np.clip(steps, limits.min, limits.max), self.zero.dtype)
 
     def dequantized(self, values: Array) -> Array:
-        steps = values.astype(np.float64) - self._along(self.zero_point, values)
+        steps = values.astype(np.float64) - self._along(self.zero, values)
         dtype = self.node.attribute("output_dtype")
         return np.asarray(steps * self._along(self.scale, values), numpy_type(dtype) if dtype else self.scale.dtype)
 

@@ -8,31 +8,31 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from rewriter.convert.quantizers import INT8_MAX
-from rewriter.graph.change import Change
+from rewriter.graph.arguments import padding, resizing
+from rewriter.graph.change import Change, Side, scope_behind
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.operators import CONVOLUTIONS, MEANS, RESIZES, WEIGHTED, describe, where
 from rewriter.graph.tensors import FLOATS
 
-_Graph = Scope | Change
 # Rounding and saturating ahead of these gives the same as doing so after them.
 _COMMUTING = where(lambda operator: operator.keeps_scale)
 _ONE_OPERAND = _COMMUTING | RESIZES | {"Clip", "Pad"}
 _ROUNDING = 1e-5
 
 
-def _operands(graph: _Graph, node: Node) -> list[str]:
+def _operands(graph: Side, node: Node) -> list[str]:
     """The activations that a node reads."""
     names = node.inputs[:1] if node.op in _ONE_OPERAND else node.inputs
     return [name for name in names if name and _is_activation(graph, name)]
 
 
-def _is_activation(graph: _Graph, name: str) -> bool:
-    scope = graph.scope if isinstance(graph, Change) else graph
-    return graph.info(name).dtype in FLOATS and not graph.is_constant(name) and name not in scope.initializers
+def _is_activation(graph: Side, name: str) -> bool:
+    is_fixed = graph.is_constant(name) or name in scope_behind(graph).initializers
+    return graph.info(name).dtype in FLOATS and not is_fixed
 
 
-def _is_zero(graph: _Graph, name: str) -> bool:
+def _is_zero(graph: Side, name: str) -> bool:
     """Whether an input is absent, or a constant of zeros."""
     if not name:
         return True
@@ -47,18 +47,18 @@ def _is_mixing(node: Node) -> bool:
     return node.op in MEANS
 
 
-def _selects(graph: _Graph, node: Node) -> bool:
+def _selects(graph: Side, node: Node) -> bool:
     """Whether each element of the output is zero or one of the first input's."""
     if node.op == "Pad":
-        return _is_zero(graph, node.input(2)) and not node.attribute("value")
+        return (fill := padding(graph, node).fill) is not None and not fill.any()
     if node.op in RESIZES:
-        return _is_mixing(node) and node.attribute("mode", "nearest") == "nearest"
+        return _is_mixing(node) and resizing(graph, node).mode == "nearest"
     if node.op == "Concat":
         return len({name for name in node.inputs if not _is_zero(graph, name)}) == 1
     return node.op in _COMMUTING
 
 
-def _cannot_grow(graph: _Graph, node: Node) -> bool:
+def _cannot_grow(graph: Side, node: Node) -> bool:
     """Whether no element of the output is larger than the largest of its operands'."""
     if node.op in ("Concat", "Max", "Min"):
         return all(_is_activation(graph, name) or _is_zero(graph, name) for name in node.inputs)
@@ -71,7 +71,7 @@ def _cannot_grow(graph: _Graph, node: Node) -> bool:
     return _is_mixing(node)
 
 
-def _saturates_alike(graph: _Graph, node: Node) -> bool:
+def _saturates_alike(graph: Side, node: Node) -> bool:
     return node.op in ("Clip", "Concat") or _selects(graph, node)
 
 
@@ -105,7 +105,7 @@ def _fits_in(change: Change, name: str, source: str) -> bool:
     return new is not None and old is not None and new <= old
 
 
-def _gain(graph: _Graph, node: Node) -> float:
+def _gain(graph: Side, node: Node) -> float:
     """The factor by which a node can make its operands larger; 0 if there is no such bound."""
     if node.op == "Mul":
         factors = [value for value in map(graph.constant, node.inputs) if value is not None and value.size]
@@ -134,7 +134,7 @@ class Scales:
                 self._known.setdefault(name, self._known[source])
         self._spread(change, change.added)
 
-    def _spread(self, graph: _Graph, nodes: Sequence[Node]) -> None:
+    def _spread(self, graph: Side, nodes: Sequence[Node]) -> None:
         for node in nodes:
             if _selects(graph, node):
                 self._from_operands(graph, node)
@@ -142,14 +142,14 @@ class Scales:
             for name in _operands(graph, node):
                 self._from_readers(graph, name)
 
-    def _from_operands(self, graph: _Graph, node: Node, gain: float = 1) -> None:
+    def _from_operands(self, graph: Side, node: Node, gain: float = 1) -> None:
         operands = _operands(graph, node)
         if operands and all(name in self._known for name in operands):
             for name in node.outputs:
                 if name and _is_activation(graph, name):
                     self._known.setdefault(name, gain * max(self._known[operand] for operand in operands))
 
-    def _from_readers(self, graph: _Graph, name: str) -> None:
+    def _from_readers(self, graph: Side, name: str) -> None:
         """A tensor needs no wider range than its readers' outputs, if they would saturate its values anyway."""
         if name in self._known or graph.is_output(name):
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rewriter.graph import operators
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.commit import schema_fault
 from rewriter.graph.draft import Refused
 from rewriter.graph.model import Scope
@@ -29,7 +29,7 @@ def _originals(change: Change) -> Iterator[tuple[Scope, Node]]:
                 yield from ((scope, inner) for inner in scope.nodes)
 
 
-def _objection(side: Scope | Change, node: Node) -> str | None:
+def _objection(side: Side, node: Node) -> str | None:
     return objection(node, [side.info(name) for name in node.inputs], side.opset)
 
 
@@ -43,7 +43,7 @@ def _require_valid(change: Change) -> None:
             raise Refused("invalid-result", f"ONNX would reject the new {node.op}: {reason}")
 
 
-def _refusals(side: Scope | Change, node: Node, target: Target) -> list[Blocker]:
+def _refusals(side: Side, node: Node, target: Target) -> list[Blocker]:
     return [each for each in of_node(side, node, target) if each.kind not in _NO_REFUSALS and severity(each, target)]
 
 

@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from rewriter.graph.geometry import Axis, window
 from rewriter.graph.node import Node
 from rewriter.graph.operators import Kind, describe, schema
 from rewriter.graph.tensors import Array, Info
 
+_T = TypeVar("_T")
 FAR = 2**31 - 1  # exporters write at least this for the end of an axis
 
 
@@ -29,6 +31,24 @@ class Source(Protocol):
     def info(self, name: str) -> Info: ...
 
     def constant(self, name: str) -> Array | None: ...
+
+
+@dataclass(frozen=True)
+class Given:
+    """A source that knows only what `lookup` tells. Its values may hold symbolic sizes."""
+
+    opset: int
+    lookup: Callable[[str], Info | None]
+
+    @staticmethod
+    def to(node: Node, inputs: Sequence[Info], opset: int) -> Given:
+        return Given(opset, dict(zip(node.inputs, inputs, strict=True)).get)
+
+    def info(self, name: str) -> Info:
+        return self.lookup(name) or Info()
+
+    def constant(self, name: str) -> Array | None:
+        return self.info(name).value
 
 
 @functools.cache
@@ -92,20 +112,36 @@ def permutation(view: Source, node: Node, rank: int | None = None) -> list[int]:
     return node.attribute("perm") or list(range(rank or view.info(node.input(0)).rank or 0))[::-1]
 
 
-def cuts(view: Source, node: Node) -> dict[int, slice] | None:
-    """What a Slice keeps of each axis that it does not keep whole. A cut picks from `range(size)` as ONNX does."""
-    shape, along = view.info(node.input(0)).shape, axes(view, node)
-    starts, ends, steps = (listed(view, node, name) for name in ("starts", "ends", "steps"))
-    if shape is None or along is None or starts is None or ends is None or steps is None or 0 in steps:
+def spans(view: Source, node: Node) -> list[tuple[int, Any, Any, int]] | None:
+    """Each axis of a Slice with its start, end and step. A start or an end that is computed at run time is None."""
+    along, steps = axes(view, node), listed(view, node, "steps")
+    if along is None or steps is None or 0 in steps:
         return None
+    given = (listed(view, node, name) for name in ("starts", "ends"))
+    starts, ends = ([None] * len(along) if each is None else each for each in given)
     if not len(along) == len(starts) == len(ends) == len(steps or starts):
         return None
+    return list(zip(along, starts, ends, steps or [1] * len(along), strict=True))
+
+
+def cuts(view: Source, node: Node) -> dict[int, slice] | None:
+    """What a Slice keeps of each axis that it does not keep whole. A cut picks from `range(size)` as ONNX does."""
+    shape, stated = view.info(node.input(0)).shape, spans(view, node)
+    if shape is None or stated is None or any(None in span for span in stated):
+        return None
     found = {}
-    for axis, start, end, step in zip(along, starts, ends, steps or [1] * len(starts), strict=True):
+    for axis, start, end, step in stated:
         size = shape[axis]
         if start != 0 or step != 1 or end < (size if isinstance(size, int) else FAR):
             found[axis] = clamped(start, end, step, size) if isinstance(size, int) else slice(start, end, step)
     return found
+
+
+def required(argument: _T | None) -> _T:
+    """For code that cannot go on without an argument, and whose caller then takes another way."""
+    if argument is None:
+        raise ValueError("an argument is malformed, or is computed at run time")
+    return argument
 
 
 def clamped(start: int, end: int, step: int, size: int) -> slice:
@@ -186,6 +222,12 @@ def bounds(view: Source, node: Node) -> tuple[float, float] | None:
     return float(low[0]) if low else -math.inf, float(high[0]) if high else math.inf
 
 
+def fill(node: Node) -> Array:
+    """The one value of a ConstantOfShape."""
+    value = node.attribute("value")
+    return np.zeros(1, np.float32) if value is None else numpy_helper.to_array(value)
+
+
 def exponent(view: Source, node: Node) -> float | None:
     """The power to which a Pow, a Sqrt or a tensor's Mul by itself raises its data."""
     if node.op == "Mul":
@@ -219,6 +261,11 @@ class Quantizer:
     def has_blocks(self) -> bool:
         return bool(self.node.attribute("block_size"))
 
+    def is_undone_by(self, other: Quantizer) -> bool:
+        """Whether both have the same single scale and zero point, so that applying them again changes no value."""
+        pairs = (self.scale, other.scale), (self.zero, other.zero)
+        return all(a.size == b.size == 1 and a.item() == b.item() for a, b in pairs)
+
     def parameters(self, rank: int) -> tuple[Array, Array]:
         """The scale in FP32 and the zero point in INT64, shaped to broadcast over the data."""
         shape = [1] * rank
@@ -227,11 +274,15 @@ class Quantizer:
         return self.scale.astype(np.float32).reshape(shape), self.zero.astype(np.int64).reshape(shape)
 
 
+def integer_type(view: Source, node: Node) -> int:
+    """The type that a QuantizeLinear gives, or that a DequantizeLinear takes."""
+    return view.info(node.input(0) if node.op == "DequantizeLinear" else node.outputs[0]).dtype
+
+
 def quantizer(view: Source, node: Node | None, op: str = "") -> Quantizer | None:
     """None for any other node, and for any other operator than `op` if that is given."""
     if node is None or describe(node.op).kind is not Kind.QUANTIZER or op not in ("", node.op):
         return None
     scale = view.constant(node.input(1))
     zero = view.constant(node.inputs[2]) if node.input(2) else np.zeros(() if scale is None else scale.shape, np.int8)
-    dtype = view.info(node.input(0) if node.op == "DequantizeLinear" else node.outputs[0]).dtype
-    return None if scale is None or zero is None else Quantizer(node, dtype, scale, zero)
+    return None if scale is None or zero is None else Quantizer(node, integer_type(view, node), scale, zero)

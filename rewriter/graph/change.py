@@ -72,3 +72,10 @@ class Change(Overlay):
 
     def is_output(self, name: str) -> bool:
         return self.scope.is_output(name)
+
+
+Side = Scope | Change  # a graph as it is, or as a change would leave it
+
+
+def scope_behind(side: Side) -> Scope:
+    return side.scope if isinstance(side, Change) else side

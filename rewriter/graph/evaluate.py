@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from rewriter.graph import operators
-from rewriter.graph.arguments import clamped
+from rewriter.graph import arguments, operators
+from rewriter.graph.arguments import Given
 from rewriter.graph.dims import Dim, quotient
 from rewriter.graph.node import Node, bodies_of, proto_of
-from rewriter.graph.tensors import Array, numpy_type
+from rewriter.graph.tensors import Array, Info, numpy_type
 
 _Values = Sequence[Any]
 # Quantizers stay in the graph: TensorRT reads the precision from them.
@@ -24,27 +24,17 @@ def foldable(node: Node) -> bool:
     return node.op not in _NEVER and "::" not in node.op and not bodies_of(node)
 
 
-def argument(node: Node, values: _Values, index: int, name: str) -> list[Any] | None:
-    """A list that older opsets hold in an attribute and newer ones in an input."""
-    if node.input(index):
-        return list(values[index].reshape(-1).tolist())
-    found: list[Any] | None = node.attribute(name)
-    return found
+def _slice(view: Given, node: Node, data: Array) -> Any:
+    kept = arguments.required(arguments.cuts(view, node))
+    return data[tuple(kept.get(axis, slice(None)) for axis in range(data.ndim))]
 
 
-def slices(node: Node, values: _Values) -> list[tuple[int, Any, Any, int]]:
-    """The axis, start, end and step of each cut of a Slice."""
-    starts, ends = argument(node, values, 1, "starts") or [], argument(node, values, 2, "ends") or []
-    axes = argument(node, values, 3, "axes") or range(len(starts))
-    steps = argument(node, values, 4, "steps") or [1] * len(starts)
-    return list(zip(axes, starts, ends, steps, strict=True))
+def _squeeze(view: Given, node: Node, data: Array) -> Any:
+    return np.squeeze(data, tuple(arguments.listed(view, node, "axes") or ()) or None)
 
 
-def _slice(node: Node, values: _Values) -> Any:
-    index = [slice(None)] * values[0].ndim
-    for axis, start, end, step in slices(node, values):
-        index[axis] = clamped(start, end, step, values[0].shape[axis])
-    return values[0][tuple(index)]
+def _unsqueeze(view: Given, node: Node, data: Array) -> Any:
+    return np.expand_dims(data, arguments.required(arguments.axes(view, node)))
 
 
 def _divide(node: Node, values: _Values) -> Any:
@@ -69,26 +59,13 @@ def _reshape(node: Node, values: _Values) -> Any:
     return values[0].reshape([values[0].shape[i] if d == 0 and copies else d for i, d in enumerate(values[1].tolist())])
 
 
-def _squeeze(node: Node, values: _Values) -> Any:
-    axes = argument(node, values, 1, "axes")
-    return np.squeeze(values[0], tuple(axes) if axes else None)
-
-
-def _fill(node: Node, values: _Values) -> Any:
-    from onnx import numpy_helper
-
-    value = node.attribute("value")
-    return np.full(values[0].tolist(), 0 if value is None else numpy_helper.to_array(value).reshape(()))
-
-
-def _norm(node: Node, values: _Values) -> Any:
-    axes = argument(node, values, 1, "axes")
-    over = tuple(axes or ()) if axes or node.attribute("noop_with_empty_axes") else None
-    squares = np.square(values[0].astype(np.float64))
-    return np.sqrt(squares.sum(over, keepdims=bool(node.attribute("keepdims", 1))))
+def _norm(view: Given, node: Node, data: Array) -> Any:
+    along, squares = arguments.required(arguments.axes(view, node)), np.square(data.astype(np.float64))
+    return np.sqrt(squares.sum(tuple(along), keepdims=bool(node.attribute("keepdims", 1))))
 
 
 # These also work on object arrays of symbolic dimensions.
+_WITH_ARGUMENTS = {"ReduceL2": _norm, "Slice": _slice, "Squeeze": _squeeze, "Unsqueeze": _unsqueeze}
 _SYMBOLIC: dict[str, Callable[[Node, _Values], Any]] = {
     "Identity": lambda n, v: v[0],
     "Cast": lambda n, v: v[0],
@@ -100,20 +77,14 @@ _SYMBOLIC: dict[str, Callable[[Node, _Values], Any]] = {
     "Concat": lambda n, v: np.concatenate(v, n.attribute("axis")),
     "Gather": lambda n, v: np.take(v[0], v[1], n.attribute("axis", 0)),
     "Reshape": _reshape,
-    "Slice": _slice,
-    "Squeeze": _squeeze,
     "Transpose": lambda n, v: np.transpose(v[0], n.attribute("perm")),
-    "Unsqueeze": lambda n, v: np.expand_dims(v[0], tuple(argument(n, v, 1, "axes") or ())),
 }
 # Common enough to be worth not importing ONNX's reference implementation for.
 _NUMERIC = _SYMBOLIC | {
-    "ConstantOfShape": _fill,
+    "ConstantOfShape": lambda n, v: np.full(v[0].tolist(), arguments.fill(n).reshape(())),
     "Equal": lambda n, v: v[0] == v[1],
-    "Exp": lambda n, v: np.exp(v[0]),
     "Not": lambda n, v: ~v[0],
     "Range": lambda n, v: np.arange(*(each.item() for each in v)),
-    "ReduceL2": _norm,
-    "Sqrt": lambda n, v: np.sqrt(v[0]),
     "Where": lambda n, v: np.where(v[0], v[1], v[2]),
 }
 
@@ -128,16 +99,27 @@ def _reference(node: Node, values: _Values, opset: int) -> list[Any]:
     return list(ReferenceEvaluator(proto, opsets={"": opset}).run(None, feed))
 
 
+def _results(node: Node, values: _Values, opset: int) -> list[Any]:
+    if node.op in _WITH_ARGUMENTS:
+        inputs = [Info() if value is None else Info(0, value.shape, value) for value in values]
+        return [_WITH_ARGUMENTS[node.op](Given.to(node, inputs, opset), node, values[0])]
+    if any(value is not None and value.dtype == object for value in values):
+        return [_SYMBOLIC[node.op](node, values)]
+    if node.op in _NUMERIC:
+        return [_NUMERIC[node.op](node, values)]
+    if (operator := operators.describe(node.op)).function and node.op in operators.UNARY:
+        return [operator.function(*values)]
+    return _reference(node, values, opset)
+
+
 def evaluate(node: Node, values: _Values, dtypes: Sequence[int], opset: int) -> list[Array] | None:
     """The node's outputs, or None where they cannot be computed."""
-    symbolic = any(v is not None and v.dtype == object for v in values)
-    rule = (_SYMBOLIC if symbolic else _NUMERIC).get(node.op)
-    if not foldable(node) or (symbolic and rule is None):
+    if not foldable(node):
         return None
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            results = [rule(node, values)] if rule else _reference(node, values, opset)
+            results = _results(node, values, opset)
             return [_typed(np.asarray(r), numpy_type(dtype)) for r, dtype in zip(results, dtypes, strict=True)]
     except MemoryError:
         raise

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
+from rewriter.graph.arguments import fill
 from rewriter.graph.change import Change
 from rewriter.graph.guards import of_node
 from rewriter.graph.model import Scope
@@ -24,8 +25,7 @@ def _made(view: View, node: Node, name: str, get: Lookup) -> Range:
     if node.op in ("Shape", "Size"):
         return Range(1)
     if node.op == "ConstantOfShape":
-        value = node.attribute("value")
-        return of_constant(np.zeros(1) if value is None else numpy_helper.to_array(value), name)
+        return of_constant(fill(node), name)
     if dtype in _OF_A_TYPE:
         return _OF_A_TYPE[dtype]
     found = of_node(view, node, get)
@@ -66,8 +66,7 @@ class _Walk:
         return known[name]
 
     def _computed(self, scope: Scope, name: str) -> Range:
-        stored, node = scope.initializers.get(name), scope.producer(name)  # TensorRT takes a default as a constant
-        value = scope.constant(name) if stored is None else scope.model.storage.array(stored)
+        value, node = scope.weights(name), scope.producer(name)
         if value is not None:
             return of_constant(value, name)
         if node is None:

@@ -121,6 +121,11 @@ class Scope:
         """The value of an initializer, a Constant node or a constant subgraph. Do not modify it."""
         return self._value(name, {}) if self.is_constant(name) else None
 
+    def weights(self, name: str) -> Array | None:
+        """A constant as TensorRT sees it, to which an initializer is one even if it is listed as an input."""
+        stored = self.owner(name).initializers.get(name)
+        return self.constant(name) if stored is None else self.model.storage.array(stored)
+
     def convolution(self, node: Node) -> Convolution | None:
         """The geometry of a Conv or ConvTranspose; None for other nodes and where it is not known."""
         if node.op not in CONVOLUTIONS:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from onnx import AttributeProto, NodeProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from rewriter.errors import InputError
 
@@ -140,6 +140,11 @@ def place_of(node: Node) -> int:
 def bodies_of(node: Node) -> Sequence[Any]:
     """The scopes of its subgraphs."""
     return node._bodies
+
+
+def subgraphs_in(proto: NodeProto) -> list[GraphProto]:
+    """In the order of `bodies_of`."""
+    return [graph for each in proto.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
 
 
 def reads_of(node: Node) -> list[str]:

@@ -11,8 +11,9 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from rewriter.errors import InputError
 from rewriter.graph.model import Model, Scope
-from rewriter.graph.node import Node, bodies_of
+from rewriter.graph.node import Node, bodies_of, subgraphs_in
 from rewriter.graph.serialize import copy_of
+from rewriter.text import fresh
 
 OLDEST_READ, OLDEST_WRITTEN = 7, 9
 _ADVICE = f"export the model with opset {OLDEST_WRITTEN} or later"
@@ -53,8 +54,7 @@ def _convert(scope: Scope, graph: GraphProto) -> None:
     """Edit `graph`, which is a copy of the scope's."""
     holders: dict[int, NodeProto] = {}
     for place, (node, proto) in enumerate(zip(scope.members, graph.node, strict=True)):
-        subgraphs = [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
-        for body, subgraph in zip(bodies_of(node), subgraphs, strict=False):
+        for body, subgraph in zip(bodies_of(node), subgraphs_in(proto), strict=False):
             _convert(body, subgraph)
         if node.op == "Scan":
             raise InputError(f"{node!r} has the batch axis of opset 8, which TensorRT does not take; {_ADVICE}")
@@ -77,9 +77,6 @@ def _require_per_channel(scope: Scope, node: Node) -> None:
 
 
 def _scales(model: Model, node: Node) -> NodeProto:
-    name = f"{node.name}/scales"
-    while name in model.names:
-        name += "_"
-    model.names.add(name)
+    name = fresh(f"{node.name}/scales", model.names)
     values = numpy_helper.from_array(np.array(node.attribute("scales"), np.float32))
     return helper.make_node("Constant", [], [name], name, value=values)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rewriter.graph.arguments import quantizer
 from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.node import Node
 from rewriter.graph.operators import QUANTIZERS, RESHAPES, WEIGHTED
@@ -44,9 +45,8 @@ def _is_plain_pair(draft: Draft, chain: list[Node]) -> bool:
     """Whether a Q and a DQ share one scale and zero point, so that applying them again changes no value."""
     if len(chain) != 2 or not all(is_per_tensor(draft, node) for node in chain):
         return False
-    pairs = [(chain[0].input(i), chain[1].input(i)) for i in (1, 2)]
-    values = [[draft.constant(name) if name else np.zeros(()) for name in pair] for pair in pairs if pair[0] != pair[1]]
-    return all(a is not None and b is not None and a.item() == b.item() for a, b in values)
+    first, second = (quantizer(draft, node) for node in chain)
+    return chain[0].inputs[1:] == chain[1].inputs[1:] or bool(first and second and first.is_undone_by(second))
 
 
 def _repeated(draft: Draft, chain: list[Node], name: str) -> str:

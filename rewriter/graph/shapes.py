@@ -15,18 +15,17 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from rewriter.errors import brief
-from rewriter.graph import operators
-from rewriter.graph.arguments import clamped
+from rewriter.graph import arguments, operators
+from rewriter.graph.arguments import FAR, Given, clamped, required
 from rewriter.graph.dims import Dim, product, quotient, symbol
 from rewriter.graph.disputes import WINDOWED, disputes
-from rewriter.graph.evaluate import argument, evaluate, slices
-from rewriter.graph.geometry import Convolution, window
+from rewriter.graph.evaluate import evaluate
+from rewriter.graph.geometry import Convolution
 from rewriter.graph.node import Node, bodies_of, proto_of, remembered
 from rewriter.graph.operators import schema
 from rewriter.graph.tensors import SMALL, Info, info_of_type, type_of_info
 
 _Inputs = Sequence[Info]
-_TO_THE_END = 2**31 - 1
 _REJECTIONS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, TypeError)
 
 
@@ -96,12 +95,11 @@ def _convolution(node: Node, inputs: _Inputs) -> Info:
     return _info(node, data.dtype or weights.dtype, [dims[0], conv.outputs, *lengths])
 
 
-def _pool(node: Node, inputs: _Inputs) -> Info:
-    dims = _dims(inputs[0])
-    axes = window(node, node.attribute("kernel_shape"), dims[2:])
-    if axes is None or node.attribute("ceil_mode"):
+def _pool(view: Given, node: Node, data: Info) -> Info:
+    if node.attribute("ceil_mode"):
         raise ValueError("left to ONNX")
-    return _info(node, inputs[0].dtype, [*dims[:2], *(a.output(d) for a, d in zip(axes, dims[2:], strict=True))])
+    dims, axes = _dims(data), required(arguments.pool(view, node))
+    return _info(node, data.dtype, [*dims[:2], *(a.output(d) for a, d in zip(axes, dims[2:], strict=True))])
 
 
 def _reshape(node: Node, inputs: _Inputs) -> Info:
@@ -119,42 +117,39 @@ def _flatten(node: Node, inputs: _Inputs) -> Info:
     return _info(node, inputs[0].dtype, [product(dims[:axis]), product(dims[axis:])])
 
 
-def _unsqueeze(node: Node, inputs: _Inputs) -> Info:
-    dims, axes = _dims(inputs[0]), argument(node, _values(inputs), 1, "axes") or []
-    for axis in sorted([a % (len(dims) + len(axes)) for a in axes]):
+def _unsqueeze(view: Given, node: Node, data: Info) -> Info:
+    dims = _dims(data)
+    for axis in sorted(required(arguments.axes(view, node))):
         dims.insert(axis, 1)
-    return _info(node, inputs[0].dtype, dims)
+    return _info(node, data.dtype, dims)
 
 
-def _transpose(node: Node, inputs: _Inputs) -> Info:
-    order = node.attribute("perm") or range(len(_dims(inputs[0])))[::-1]
-    return _info(node, inputs[0].dtype, [None if inputs[0].shape is None else inputs[0].shape[i] for i in order])
+def _transpose(view: Given, node: Node, data: Info) -> Info:
+    order = arguments.permutation(view, node) or _dims(data)  # a scalar has no axis, and an unknown rank raises
+    return _info(node, data.dtype, [None if data.shape is None else data.shape[i] for i in order])
 
 
-def _sliced(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
+def _sliced(size: Dim, start: Dim | None, end: Dim | None, step: int) -> Dim | None:
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         return len(range(size)[clamped(start, end, step, size)])
-    if step == 1 and start == 0 and (end == size or (isinstance(end, int) and end >= _TO_THE_END)):
+    if step == 1 and start == 0 and (end == size or (isinstance(end, int) and end >= FAR)):
         return size
-    if step == -1 and start == -1 and isinstance(end, int) and end <= -_TO_THE_END:
+    if step == -1 and start == -1 and isinstance(end, int) and end <= -FAR:
         return size
     if step != 1 or not isinstance(start, int) or start < 0:
         return None
-    if isinstance(end, int) and end >= _TO_THE_END:
+    if isinstance(end, int) and end >= FAR:
         return size - start
     if isinstance(end, int) and end < 0:
         return size + end - start
     return None
 
 
-def _slice(node: Node, inputs: _Inputs) -> Info:
-    dims, values = _dims(inputs[0]), _values(inputs)
-    for bound in (1, 2):
-        if node.input(bound) and values[bound] is None:
-            values[bound] = np.array([symbol("?")] * len(_vector(inputs[bound])), object)
-    for axis, start, end, step in slices(node, values):
+def _slice(view: Given, node: Node, data: Info) -> Info:
+    dims = _dims(data)
+    for axis, start, end, step in required(arguments.spans(view, node)):
         dims[axis] = _sliced(dims[axis], start, end, step)
-    return _info(node, inputs[0].dtype, dims)
+    return _info(node, data.dtype, dims)
 
 
 def _concat(node: Node, inputs: _Inputs) -> Info:
@@ -167,30 +162,24 @@ def _concat(node: Node, inputs: _Inputs) -> Info:
     return _info(node, inputs[0].dtype, dims)
 
 
-def _pad(node: Node, inputs: _Inputs) -> Info:
-    dims, values = _dims(inputs[0]), _values(inputs)
-    pads = argument(node, values, 1, "pads") or []
-    for i, axis in enumerate(argument(node, values, 3, "axes") or range(len(dims))):
-        dims[axis] = dims[axis] + pads[i] + pads[i + len(pads) // 2]
-    return _info(node, inputs[0].dtype, dims)
+def _pad(view: Given, node: Node, data: Info) -> Info:
+    amounts = required(arguments.padding(view, node).amounts)
+    return _info(node, data.dtype, [size + sum(pair) for size, pair in zip(_dims(data), amounts, strict=True)])
 
 
-def _scaled(size: Dim, scale: float | None) -> Dim | None:
-    if scale is None:
-        return None
+def _scaled(size: Dim, scale: float) -> Dim | None:
     if scale == int(scale):
         return size * int(scale)
     return int(np.float32(scale) * size) if isinstance(size, int) else None
 
 
-def _resize(node: Node, inputs: _Inputs) -> Info:
-    if node.attribute("axes") or node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+def _resize(view: Given, node: Node, data: Info) -> Info:
+    resize = arguments.resizing(view, node)
+    if node.attribute("axes") or not resize.is_plain:
         raise ValueError("left to ONNX")
-    if node.input(3) and inputs[3].size:
-        return _info(node, inputs[0].dtype, _vector(inputs[3]))
-    scales = _vector(inputs[min(2, len(inputs) - 1)])
-    dims = [_scaled(size, scale) for size, scale in zip(_dims(inputs[0]), scales, strict=True)]
-    return _info(node, inputs[0].dtype, dims)
+    if resize.by == "sizes":
+        return _info(node, data.dtype, _vector(view.info(arguments.tensor(view, node, "sizes"))))
+    return _info(node, data.dtype, list(map(_scaled, _dims(data), required(resize.scales))))
 
 
 def _shape(node: Node, inputs: _Inputs) -> Info:
@@ -222,18 +211,20 @@ _RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
     **dict.fromkeys(operators.UNARY | operators.SHAPE_PRESERVING | {"LayerNormalization"}, _unary),
     **dict.fromkeys(operators.BROADCASTING, _elementwise),
     **dict.fromkeys(operators.CONVOLUTIONS, _convolution),
-    **dict.fromkeys(operators.POOLS, _pool),
     "Concat": _concat,
     "ConstantOfShape": _fill,
     "Expand": lambda n, i: _info(n, i[0].dtype, _broadcast([_dims(i[0]), _vector(i[1])])),
     "Flatten": _flatten,
     "Gather": _gather,
-    "Pad": _pad,
     "Reshape": _reshape,
-    "Resize": _resize,
     "Shape": _shape,
-    "Slice": _slice,
     "STFT": _stft,
+}
+_WITH_ARGUMENTS: dict[str, Callable[[Given, Node, Info], Info]] = {
+    **dict.fromkeys(operators.POOLS, _pool),
+    "Pad": _pad,
+    "Resize": _resize,
+    "Slice": _slice,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
 }
@@ -301,9 +292,13 @@ def _is_impossible(info: Info) -> bool:
 
 def infer(node: Node, inputs: _Inputs, opset: int, sampling: bool = False) -> list[Info]:
     """What follows for a node's outputs from its inputs. A node that is malformed or unknown gives unknown outputs."""
-    rule = _RULES.get(node.op) if len(node.outputs) == 1 else None
     try:
-        outputs = [rule(node, inputs)] if rule else _ask_onnx(node, inputs, opset)
+        if len(node.outputs) == 1 and node.op in _WITH_ARGUMENTS:
+            outputs = [_WITH_ARGUMENTS[node.op](Given.to(node, inputs, opset), node, inputs[0])]
+        elif len(node.outputs) == 1 and node.op in _RULES:
+            outputs = [_RULES[node.op](node, inputs)]
+        else:
+            outputs = _ask_onnx(node, inputs, opset)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError):
         outputs = _ask_onnx(node, inputs, opset)
     if node.op in WINDOWED and inputs:

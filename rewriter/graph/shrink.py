@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
+from rewriter.graph import arguments
 from rewriter.graph.cutout import Cutout, Sides
-from rewriter.graph.evaluate import slices
 from rewriter.graph.load import load
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
@@ -53,28 +53,27 @@ def _reshaped(old: Shape, new: Shape, result: Shape, seen: Mapping[int, int]) ->
     return sizes
 
 
-def _bounds(node: Node, old: Sequence[Info], new: Shape) -> dict[int, list[int]]:
+def _bounds(graph: Scope, node: Node, old: Shape, new: Shape) -> dict[int, list[int]]:
     """A bound of a Slice keeps its distance from the nearer end."""
-    lengths, starts, ends = old[0].static or (), list[int](), list[int]()
-    for axis, start, end, _ in slices(node, [info.known for info in old]):
+    starts, ends = list[int](), list[int]()
+    for axis, start, end, _ in arguments.spans(graph, node) or ():
         for bound, found in ((start, starts), (end, ends)):
-            is_far = lengths[axis] / 2 < bound <= lengths[axis]
-            found.append(bound - lengths[axis] + new[axis] if is_far else bound)
+            is_far = old[axis] / 2 < bound <= old[axis]
+            found.append(bound - old[axis] + new[axis] if is_far else bound)
     return {1: starts, 2: ends}
 
 
 def _operands(graph: Scope, node: Node, new: Shape, seen: Mapping[int, int]) -> dict[int, list[int]]:
     """The sizes that a node needs, by the place of the input, if its data has the shape `new`."""
-    infos = [graph.info(name) for name in node.inputs]
-    old, result = infos[0].static, graph.info(node.outputs[0]).static
+    old, result = graph.info(node.inputs[0]).static, graph.info(node.outputs[0]).static
     if not old or not result or old == new:
         return {}
     if node.op == "Reshape":
         return {1: _reshaped(old, new, result, seen)}
-    if node.op == "Resize" and node.input(3) and infos[3].size == len(old):
+    if node.op == "Resize" and graph.info(arguments.tensor(graph, node, "sizes")).size == len(old):
         return {3: [size * now // before for size, before, now in zip(result, old, new, strict=True)]}
-    is_known = all(info.known is not None for name, info in zip(node.inputs[1:], infos[1:], strict=True) if name)
-    return _bounds(node, infos, new) if node.op == "Slice" and node.input(1) and is_known else {}
+    is_cut = node.op == "Slice" and node.input(1) and arguments.cuts(graph, node) is not None
+    return _bounds(graph, node, old, new) if is_cut else {}
 
 
 def _at(model: Model, shapes: Mapping[str, Shape]) -> tuple[ModelProto, list[Shape | None]]:

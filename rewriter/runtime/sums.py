@@ -6,6 +6,7 @@ import math
 
 from onnx import TensorProto
 
+from rewriter.graph import arguments
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import FLOATS
@@ -15,7 +16,6 @@ _LONG_WINDOW = 256  # elements
 _LONG_REDUCTION = 1024
 _REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare")
 _EXACT_INTEGERS = 2**23  # FP32 adds integers without rounding up to twice this
-_AXES_AS_INPUT = 18  # the opset, for ReduceMean
 
 
 def _is_long(graph: Scope, node: Node) -> bool:
@@ -65,7 +65,7 @@ def summed_precisely(graph: Scope, node: Node, steps: Steps, data: str) -> str |
     if source.rank is None or source.rank < 3:
         return None
     wide, axes = steps.cast(data, TensorProto.DOUBLE), list(range(2, source.rank))
-    if graph.opset < _AXES_AS_INPUT:
+    if arguments.place("ReduceMean", graph.opset, "axes") is None:
         return steps.cast(steps.op("ReduceMean", wide, axes=axes), source.dtype)
     return steps.cast(steps.op("ReduceMean", wide, steps.constant(axes, "int64")), source.dtype)
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from rewriter.graph.arguments import quantizer
 from rewriter.graph.load import tensors_in
 from rewriter.graph.model import Model, Scope
-from rewriter.graph.node import Node, bodies_of
+from rewriter.graph.node import Node, bodies_of, subgraphs_in
 from rewriter.graph.tensors import FLOATS, is_external, numpy_type
 from rewriter.runtime.rounding import Rounding, rounded
 from rewriter.runtime.steps import Replacement, Steps
@@ -24,7 +25,7 @@ def bodies(proto: ModelProto) -> Iterator[GraphProto | FunctionProto]:
     pending: list[GraphProto | FunctionProto] = [proto.graph, *proto.functions]
     while pending:
         yield (body := pending.pop())
-        pending += [a.g for node in body.node for a in node.attribute if a.HasField("g")]
+        pending += [graph for node in body.node for graph in subgraphs_in(node)]
 
 
 def substitute(proto: ModelProto, model: Model, replace: Replacement, wide: bool, rounding: Rounding | None) -> None:
@@ -39,8 +40,7 @@ def substitute(proto: ModelProto, model: Model, replace: Replacement, wide: bool
         nodes: list[NodeProto] = []
         for node in graph.nodes:
             copy = copies[node.outputs]
-            inner = [a.g for a in copy.attribute if a.HasField("g")]
-            for pair in zip(inner, bodies_of(node), strict=False):
+            for pair in zip(subgraphs_in(copy), bodies_of(node), strict=False):
                 visit(*pair)
             standing = replace(graph, node) or [copy]
             for made in standing if wide else ():
@@ -185,14 +185,13 @@ def unrounded(graph: Scope, node: Node) -> list[NodeProto] | None:
     source = graph.producer(node.input(0)) if node.op == "DequantizeLinear" else None
     if source is None or source.op != "QuantizeLinear":
         return repeatable(graph, node)
-    scales = [graph.constant(each.inputs[1]) for each in (source, node)]
-    zeros = [graph.constant(each.inputs[2]) if each.input(2) else np.zeros((), np.uint8) for each in (source, node)]
-    scale, zero = scales[0], zeros[0]
-    if scale is None or zero is None or scale.size != 1 or zero.dtype.kind not in "iu":
+    first, second = quantizer(graph, source), quantizer(graph, node)
+    if first is None or second is None or not first.is_undone_by(second):
         return None
-    if not all(b is not None and np.array_equal(a, b) for a, b in ((scale, scales[1]), (zero, zeros[1]))):
+    if (dtype := numpy_type(first.dtype or TensorProto.UINT8)).kind not in "iu":
         return None
-    steps, limits = Steps(node.outputs[0] + ":clipped"), np.iinfo(zero.dtype)
-    low, high = (steps.constant((end - zero.item()) * scale.item(), scale.dtype) for end in (limits.min, limits.max))
+    steps, limits, scale = Steps(node.outputs[0] + ":clipped"), np.iinfo(dtype), first.scale
+    ends = (limits.min - first.zero.item(), limits.max - first.zero.item())
+    low, high = (steps.constant(end * scale.item(), scale.dtype) for end in ends)
     steps.op("Min", steps.op("Max", source.inputs[0], low), high)
     return steps.giving(node.outputs[0])

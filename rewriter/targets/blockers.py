@@ -11,7 +11,7 @@ from rewriter.graph.model import Model
 from rewriter.pass_api.target import Target
 from rewriter.report.records import Finding
 from rewriter.targets import build_rules, overflow
-from rewriter.targets.build_rules import Blocker, of_input, of_node
+from rewriter.targets.build_rules import Blocker, of_node, of_tensor
 from rewriter.text import counted
 
 CODES = (*build_rules.CODES, overflow.CODE)
@@ -61,7 +61,7 @@ def findings(model: Model, target: Target) -> list[Finding]:
     places: dict[Blocker, list[str]] = defaultdict(list)
     for name in model.graph.inputs:
         if name not in model.graph.initializers:
-            for blocker in of_input(model.graph, name):
+            for blocker in of_tensor(model.graph, name):
                 places[blocker].append(name)
     for scope in model.scopes():
         for node in scope.nodes:

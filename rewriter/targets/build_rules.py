@@ -8,15 +8,13 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from rewriter.graph import operators
-from rewriter.graph.change import Change
+from rewriter.graph import arguments, operators
+from rewriter.graph.change import Side, scope_behind
 from rewriter.graph.disputes import dispute
-from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, bodies_of, proto_of
 from rewriter.graph.operators import EVERY_RELEASE, LARGEST_WINDOW, Release, describe, schema
 from rewriter.pass_api.target import Target
 
-_Side = Scope | Change  # a graph as it is, or as a change would leave it
 _KINDS = ("operator", "plugin", "attribute", "type", "quantization", "branches", "size", "disputed")
 CODES = tuple(f"build-{kind}" for kind in _KINDS)
 
@@ -63,20 +61,16 @@ def _needs(kind: str, what: str, release: Release) -> Blocker:
     )
 
 
-def _scope(side: _Side) -> Scope:
-    return side.scope if isinstance(side, Change) else side
-
-
-def _is_stored(side: _Side, name: str) -> bool:
+def _is_stored(side: Side, name: str) -> bool:
     """Whether the parser gets a tensor as weights. It takes an input's default as such."""
     source = side.definition(name)
     if source is not None:
         return source.op == "Constant"
-    return side.is_constant(name) or name in _scope(side).owner(name).initializers
+    return side.is_constant(name) or name in scope_behind(side).owner(name).initializers
 
 
-def _operator(side: _Side, node: Node, target: Target) -> Iterator[Blocker]:
-    proto, model, operator = proto_of(node), _scope(side).model, describe(node.op)
+def _operator(side: Side, node: Node, target: Target) -> Iterator[Blocker]:
+    proto, model, operator = proto_of(node), scope_behind(side).model, describe(node.op)
     if model.callee(node) is not None:
         yield _needs("operator", "a local function", (9, 0))
     elif proto.domain not in ("", "ai.onnx") or schema(proto.op_type, side.opset) is None:
@@ -94,7 +88,7 @@ def _operator(side: _Side, node: Node, target: Target) -> Iterator[Blocker]:
         yield _needs("operator", node.op, operator.first_release)
 
 
-def _pool(side: _Side, node: Node) -> Iterator[Blocker]:
+def _pool(side: Side, node: Node) -> Iterator[Blocker]:
     kernel = node.attribute("kernel_shape", ())
     if len(kernel) > 3:
         yield Blocker("attribute", f"TensorRT pools over at most 3 axes, not {len(kernel)}")
@@ -109,7 +103,7 @@ def _pool(side: _Side, node: Node) -> Iterator[Blocker]:
         yield Blocker("attribute", "TensorRT's LpPool takes only a p of 1 or 2")
 
 
-def _convolution(side: _Side, node: Node) -> Iterator[Blocker]:
+def _convolution(side: Side, node: Node) -> Iterator[Blocker]:
     rank = side.info(node.input(1)).rank or 0
     if rank > 5:
         yield Blocker("attribute", "TensorRT convolves over at most 3 axes")
@@ -117,7 +111,7 @@ def _convolution(side: _Side, node: Node) -> Iterator[Blocker]:
         yield Blocker("attribute", "TensorRT misreads the output_shape of a 1D ConvTranspose", "give the pads")
 
 
-def _slice(side: _Side, node: Node) -> Iterator[Blocker]:
+def _slice(side: Side, node: Node) -> Iterator[Blocker]:
     count, rank = side.info(node.input(1)).size, side.info(node.input(0)).rank
     if node.input(3) or not count or not rank or count >= rank:
         return
@@ -126,70 +120,69 @@ def _slice(side: _Side, node: Node) -> Iterator[Blocker]:
     yield Blocker("attribute", reason, "give the axes", on_rtx=is_known, is_certain=is_known)
 
 
-def _squeeze(side: _Side, node: Node) -> Iterator[Blocker]:
+def _squeeze(side: Side, node: Node) -> Iterator[Blocker]:
     data = side.info(node.input(0))
-    if not node.input(1) and not node.attribute("axes") and data.shape is not None and data.static is None:
+    if arguments.listed(side, node, "axes") == [] and data.shape is not None and data.static is None:
         reason = "TensorRT's Squeeze needs its axes if the shape is dynamic"
         yield Blocker("attribute", reason, "give the axes", is_certain=False)  # its parser may know more sizes
 
 
-def _reduction(side: _Side, node: Node) -> Iterator[Blocker]:
-    axes = node.input(1)
+def _reduction(side: Side, node: Node) -> Iterator[Blocker]:
+    axes = arguments.tensor(side, node, "axes")
     if axes and not side.is_constant(axes) and not _is_stored(side, axes):
         yield Blocker("attribute", f"TensorRT's {node.op} needs constant axes")
 
 
-def _instance_normalization(side: _Side, node: Node) -> Iterator[Blocker]:
+def _instance_normalization(side: Side, node: Node) -> Iterator[Blocker]:
     if side.info(node.input(0)).rank == 2:
         yield Blocker("attribute", "TensorRT's InstanceNormalization needs at least 3 axes")
 
 
-def _layer_normalization(side: _Side, node: Node) -> Iterator[Blocker]:
+def _layer_normalization(side: Side, node: Node) -> Iterator[Blocker]:
     if any(node.outputs[1:]):
         yield Blocker("attribute", "TensorRT's LayerNormalization gives no mean and no deviation")
 
 
-def _scatter(side: _Side, node: Node) -> Iterator[Blocker]:
+def _scatter(side: Side, node: Node) -> Iterator[Blocker]:
     if node.attribute("reduction", "none") != "none":
         yield Blocker("attribute", "TensorRT's ScatterND has no reduction")
 
 
-def _resize(side: _Side, node: Node) -> Iterator[Blocker]:
+def _resize(side: Side, node: Node) -> Iterator[Blocker]:
     if node.attribute("antialias"):
         yield Blocker("attribute", "TensorRT's Resize has no antialiasing", "export with antialias=False")
     if node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         yield Blocker("attribute", "TensorRT's Resize has no keep_aspect_ratio_policy", "give the sizes themselves")
-    if (grid := node.attribute("coordinate_transformation_mode", "half_pixel")) not in _RESIZE_GRIDS:
-        yield Blocker("attribute", f"TensorRT's Resize has no coordinate_transformation_mode {grid}")
-    mode, scales = node.attribute("mode"), side.info(node.input(1 if side.opset < 11 else 2)).known
-    most = _INTERPOLATED_AXES.get(mode)
-    if most and scales is not None and not node.attribute("axes") and (scales.reshape(-1)[:-most] != 1).any():
-        yield Blocker("attribute", f"TensorRT's {mode} Resize scales only the last {most} axes")
+    resize = arguments.resizing(side, node)
+    if resize.grid not in _RESIZE_GRIDS:
+        yield Blocker("attribute", f"TensorRT's Resize has no coordinate_transformation_mode {resize.grid}")
+    most = _INTERPOLATED_AXES.get(resize.mode)
+    if most and any(scale != 1 for scale in (resize.scales or [])[:-most]):
+        yield Blocker("attribute", f"TensorRT's {resize.mode} Resize scales only the last {most} axes")
 
 
-def _batch_normalization(side: _Side, node: Node) -> Iterator[Blocker]:
+def _batch_normalization(side: Side, node: Node) -> Iterator[Blocker]:
     if node.attribute("training_mode") or any(node.outputs[1:]):
         yield Blocker("attribute", "TensorRT has no BatchNormalization in training mode", "export in evaluation mode")
 
 
-def _top_k(side: _Side, node: Node) -> Iterator[Blocker]:
-    value = side.info(node.input(1)).known
-    count = node.attribute("k", 0) if value is None else value.max(initial=0)
+def _top_k(side: Side, node: Node) -> Iterator[Blocker]:
+    count = max(arguments.listed(side, node, "K") or [node.attribute("k", 0)])
     if count > _LARGEST_K:
         yield Blocker("size", f"TopK keeps {count} elements; TensorRT keeps at most {_LARGEST_K}", "lower K")
 
 
-def _pad(side: _Side, node: Node) -> Iterator[Blocker]:
+def _pad(side: Side, node: Node) -> Iterator[Blocker]:
     if node.attribute("mode") == "wrap":
         yield _needs("attribute", "Pad in the mode wrap", (10, 0))
 
 
-def _grid_sample(side: _Side, node: Node) -> Iterator[Blocker]:
+def _grid_sample(side: Side, node: Node) -> Iterator[Blocker]:
     if side.info(node.input(0)).rank == 5:
         yield _needs("attribute", "GridSample in 3D", (11, 2))
 
 
-def _stft(side: _Side, node: Node) -> Iterator[Blocker]:
+def _stft(side: Side, node: Node) -> Iterator[Blocker]:
     if (side.info(node.input(0)).shape or ())[2:] == (2,):
         yield Blocker("attribute", "TensorRT has no STFT of a complex signal")
     if not all(_is_stored(side, name) for name in node.inputs[1:] if name):
@@ -198,7 +191,7 @@ def _stft(side: _Side, node: Node) -> Iterator[Blocker]:
         yield Blocker("type", "TensorRT's STFT misreads a hop and a frame length of type INT32", "store them as INT64")
 
 
-def _branches(side: _Side, node: Node) -> Iterator[Blocker]:
+def _branches(side: Side, node: Node) -> Iterator[Blocker]:
     fix = "if the condition depends on shapes, freeze them with --static and --shape"
     source = f"{_RELEASE_NOTES}/10.11.0.html"
     outputs = [[body.info(name).shape for name in body.outputs] for body in bodies_of(node)]
@@ -215,9 +208,8 @@ def _branches(side: _Side, node: Node) -> Iterator[Blocker]:
             yield Blocker("branches", reason, fix, (10, 11), on_rtx=False, source=source)
 
 
-def _quantizer(side: _Side, node: Node, target: Target) -> Iterator[Blocker]:
-    dtype = side.info(node.input(0) if node.op == "DequantizeLinear" else node.outputs[0]).dtype
-    zero = side.constant(node.input(2))
+def _quantizer(side: Side, node: Node, target: Target) -> Iterator[Blocker]:
+    dtype, zero = arguments.integer_type(side, node), side.constant(node.input(2))
     until = (10, 11) if target.dla_limits else None  # with a flag of the parser, and only on the DLA
     if dtype == TensorProto.INT32:
         fix = "keep the bias in floating point (in ONNX Runtime: QuantizeBias=False)"
@@ -231,7 +223,7 @@ def _quantizer(side: _Side, node: Node, target: Target) -> Iterator[Blocker]:
         yield Blocker("disputed", reason, _SYMMETRIC, until, is_certain=False)
 
 
-def _tensor(side: _Side, name: str) -> Iterator[Blocker]:
+def of_tensor(side: Side, name: str) -> Iterator[Blocker]:
     info, sample = side.info(name), side.sample_info(name)
     if info.dtype in _TYPE_NAMES:
         yield Blocker("type", f"TensorRT has no tensors of type {_TYPE_NAMES[info.dtype]}")
@@ -244,7 +236,7 @@ def _tensor(side: _Side, name: str) -> Iterator[Blocker]:
         yield Blocker("size", reason, fix, (10, 10), False, is_certain, f"{_RELEASE_NOTES}/10.10.0.html")
 
 
-def _bytes(side: _Side, node: Node) -> Iterator[Blocker]:
+def _bytes(side: Side, node: Node) -> Iterator[Blocker]:
     """UINT8 is for the model's inputs and outputs, next to a Cast."""
     if node.op in operators.QUANTIZERS or node.op in ("Constant", "Identity") or "::" in node.op:
         return
@@ -253,7 +245,7 @@ def _bytes(side: _Side, node: Node) -> Iterator[Blocker]:
         yield Blocker("type", "TensorRT takes UINT8 only at the model's inputs and outputs", "cast to float first")
 
 
-_BY_OPERATOR: dict[str, Callable[[_Side, Node], Iterator[Blocker]]] = {
+_BY_OPERATOR: dict[str, Callable[[Side, Node], Iterator[Blocker]]] = {
     **dict.fromkeys(operators.POOLS, _pool),
     **dict.fromkeys(operators.CONVOLUTIONS, _convolution),
     **dict.fromkeys(operators.REDUCTIONS, _reduction),
@@ -272,11 +264,7 @@ _BY_OPERATOR: dict[str, Callable[[_Side, Node], Iterator[Blocker]]] = {
 }
 
 
-def of_input(side: _Side, name: str) -> Iterator[Blocker]:
-    return _tensor(side, name)
-
-
-def of_node(side: _Side, node: Node, target: Target) -> Iterator[Blocker]:
+def of_node(side: Side, node: Node, target: Target) -> Iterator[Blocker]:
     missing = list(_operator(side, node, target))
     yield from missing
     if node.op in _BY_OPERATOR:
@@ -291,4 +279,4 @@ def of_node(side: _Side, node: Node, target: Target) -> Iterator[Blocker]:
     if not missing:
         yield from _bytes(side, node)
     for name in filter(None, node.outputs):
-        yield from _tensor(side, name)
+        yield from of_tensor(side, name)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from rewriter.graph import operators
+from rewriter.graph.arguments import Given, padding, pool
 from rewriter.graph.dims import Dim, Symbolic, symbol
 from rewriter.graph.inputs import real_inputs
 from rewriter.graph.model import Infos, Model, Scope
@@ -169,22 +170,14 @@ def work(tensors: Tensors) -> float:
     return total
 
 
-def _fits(node: Node, infos: Infos) -> bool:
+def _fits(view: Given, node: Node) -> bool:
     """Whether the input is as long as the node needs. Runtimes make something up for some that are not."""
-    data = infos.get(node.input(0), Info()).static
-    if data is None:
-        return True
-    if node.op == "Pad" and node.attribute("mode") == "reflect":
-        listed = infos.get(node.input(1), Info()).known
-        pads = node.attribute("pads", []) if listed is None else listed.tolist()
-        axes = infos.get(node.input(3), Info()).known
-        sizes = data if axes is None else [data[axis] for axis in axes.tolist()]
-        return all(pad < size for pad, size in zip(pads, [*sizes, *sizes], strict=False))
-    if node.op in operators.POOLS and not node.attribute("auto_pad", "").startswith("SAME"):
-        kernel = node.attribute("kernel_shape", [])
-        dilations, pads = node.attribute("dilations", [1] * len(kernel)), node.attribute("pads", [0] * 2 * len(kernel))
-        windows = zip(data[2:], kernel, dilations, pads, pads[len(kernel) :], strict=False)
-        return all(size + before + after > (taps - 1) * dilation for size, taps, dilation, before, after in windows)
+    data = view.info(node.input(0)).static
+    if data is not None and node.op == "Pad" and (pad := padding(view, node)).mode == "reflect":
+        return all(max(pair) < size for pair, size in zip(pad.amounts or (), data, strict=False))
+    if data is not None and node.op in operators.POOLS:
+        windows = zip(data[2:], pool(view, node) or (), strict=False)
+        return all(size + axis.begin + axis.end >= axis.span for size, axis in windows)
     return True
 
 
@@ -195,7 +188,7 @@ def is_long_enough(tensors: Tensors, usual: Tensors) -> bool:
             other = usual.get(graph, {}).get(name, Info())
             if info.static and min(info.static) <= 0 and other.size != 0:
                 return False
-        if not all(_fits(node, infos) for node in graph.nodes):
+        if not all(_fits(Given(graph.opset, infos.get), node) for node in graph.nodes):
             return False
     return True
 

@@ -13,12 +13,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.model import Scope
 from rewriter.graph.operators import RESHAPES
 from rewriter.targets.base import Verdict
 from rewriter.targets.dla.hardware import Hardware
-from rewriter.targets.dla.layer import Layer, View
+from rewriter.targets.dla.layer import Layer
 from rewriter.targets.dla.subgraphs import subgraphs
 from rewriter.targets.dla.surroundings import Surroundings, crossing_bytes
 from rewriter.targets.dla.verdicts import Prediction, doubts
@@ -148,7 +148,7 @@ class Scales:
     def _on_form(self, change: Change, old: _Tally, new: _Tally) -> _Opinion:
         """For an edit that moves nothing between the processors."""
 
-        def doubted(view: View, tally: _Tally) -> int:
+        def doubted(view: Side, tally: _Tally) -> int:
             found = (why for each in tally.nodes for why in doubts(Layer(view, each.node), each, self.dla))
             return sum(1 for why in found if f"dla-{why.code}" in change.traits.repairs)
 

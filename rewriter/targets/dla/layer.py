@@ -5,20 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from rewriter.graph.change import Change
+from rewriter.graph.change import Side, scope_behind
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.operators import PRODUCTS, QUANTIZERS, RESHAPES
-from rewriter.graph.tensors import Shape
+from rewriter.graph.tensors import Array, Info, Shape
 from rewriter.targets.dla.hardware import Hardware
 
-View = Scope | Change
 _ON_WEIGHTS = QUANTIZERS | RESHAPES | {"Cast", "Identity", "Transpose"}  # what exporters put after a weight
 
 
-def bytes_of(view: View, name: str, dla: Hardware) -> int:
+def bytes_of(view: Side, name: str, dla: Hardware) -> int:
     return math.prod(view.sample(name) or ()) * (1 if dla.int8 else 2)
 
 
@@ -30,12 +28,14 @@ def is_per_channel(shape: Shape, rank: int) -> bool:
 
 @dataclass(frozen=True)
 class Layer:
-    view: View
+    """It is also a source for the readers of `arguments`, and gives them what is known when the engine is built."""
+
+    view: Side
     node: Node
 
     @property
     def graph(self) -> Scope:
-        return self.view.scope if isinstance(self.view, Change) else self.view
+        return scope_behind(self.view)
 
     def is_fixed(self, name: str, depth: int = 6) -> bool:
         """Whether a tensor is known when the engine is built.
@@ -68,18 +68,18 @@ class Layer:
     def result(self) -> Shape:
         return self.view.sample(self.node.outputs[0]) or ()
 
-    def values(self, index: int, attribute: str = "") -> list[Any] | None:
-        """A short list held in an input or an attribute: empty if absent, None if it is computed from data."""
-        name = self.node.input(index)
-        if not name:
-            value = self.node.attribute(attribute, [])
-            return value if isinstance(value, list) else [value]
-        known = self.view.sample_info(name).known
+    @property
+    def opset(self) -> int:
+        return self.view.opset
+
+    def info(self, name: str) -> Info:
+        return self.view.sample_info(name)
+
+    def constant(self, name: str) -> Array | None:
+        known = self.info(name).known
         if known is None:
             known = self.view.constant(name)
-        if known is None and (stored := self.graph.owner(name).initializers.get(name)) is not None:
-            known = self.graph.model.storage.array(stored)
-        return None if known is None else list(known.reshape(-1).tolist())
+        return self.graph.weights(name) if known is None else known
 
     @property
     def sources(self) -> list[Node]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
-from rewriter.graph import operators
-from rewriter.graph.geometry import window
+from rewriter.graph import arguments, operators
 from rewriter.targets.dla.convolutions import quantized_weights
 from rewriter.targets.dla.hardware import Hardware
 from rewriter.targets.dla.layer import Layer, is_per_channel
@@ -60,14 +59,14 @@ def _elementwise(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
 
 
 def _clip(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    low, high = layer.values(1, "min"), layer.values(2, "max")
-    if low != [0] or high is None or (high and not _CLIP_BOUNDS[0] <= high[0] <= _CLIP_BOUNDS[1]):
+    low, high = arguments.bounds(layer, layer.node) or (math.nan, math.nan)
+    is_open = arguments.listed(layer, layer.node, "max") == []
+    if low != 0 or not (is_open or _CLIP_BOUNDS[0] <= high <= _CLIP_BOUNDS[1]):
         yield Obstacle("clip", "the DLA clips only from 0 to a constant between 1 and 127")
 
 
 def _pool(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    node, limits = layer.node, dla.limits
-    axes = window(node, node.attribute("kernel_shape", [1]), layer.data[2:])
+    node, limits, axes = layer.node, dla.limits, arguments.pool(layer, layer.node)
     if axes is None or any(axis.dilation > 1 for axis in axes) or any(node.outputs[1:]):
         yield Obstacle("pool", "the DLA pools with no dilation and gives no indices", advice="use a plain pool")
         return
@@ -85,10 +84,10 @@ def _pool(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
 
 def _reduction(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     op, data, result = layer.node.op, layer.data, layer.result
-    if op.endswith(("MaxPool", "Max")) and dla.has_later_operators and len(result) == 4 and data[:1] == result[:1]:
+    if op in operators.MAXIMA and dla.has_later_operators and len(result) == 4 and data[:1] == result[:1]:
         return
-    axes = [2, 3] if op.startswith("Global") else layer.values(1, "axes")
-    spatial = len(data) == 4 and axes and all(axis % 4 > 1 for axis in axes)
+    axes = arguments.axes(layer, layer.node)
+    spatial = len(data) == 4 and axes and min(axes) > 1
     message = f"{op} becomes a reduction, which TensorRT keeps off the DLA"
     yield Obstacle("global-pool", message, advice="" if spatial else AT_AN_END)
 
@@ -114,7 +113,7 @@ def _concat(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
 
 
 def _slice(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    steps = layer.values(4) if layer.node.op == "Slice" else []
+    steps = arguments.listed(layer, layer.node, "steps")
     if not dla.has_slice:
         what, release = ("INT8 Slice", "8.6") if dla.int8 else ("Slice", "8.4")
         message = f"the DLA has no {what} under TensorRT {dla.release}"
@@ -129,7 +128,9 @@ def _shuffle(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     node = layer.node
     if not dla.has_shuffle:
         yield Obstacle("shuffle", f"{node.op} needs Orin and TensorRT 8.5 or later")
-    elif layer.data[:1] != layer.result[:1] or (node.op == "Transpose" and node.attribute("perm", [3])[:1] != [0]):
+    elif layer.data[:1] != layer.result[:1] or (
+        node.op == "Transpose" and arguments.permutation(layer, node)[:1] != [0]
+    ):
         yield Obstacle("shuffle", "it changes the batch")
     elif node.op == "Reshape" and len(layer.data) == len(layer.result) == 4 and _is_beside_a_cut(layer):
         conflict = "sources conflict: build logs refuse it, but one 10.3 profile has it on the DLA"
@@ -141,26 +142,24 @@ def _is_beside_a_cut(layer: Layer) -> bool:
 
 
 def _softmax(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    shape, flattens = layer.data, layer.view.opset < 13
+    shape, axes = layer.data, arguments.axes(layer, layer.node)
     if not dla.has_shuffle:
         yield Obstacle("softmax", "Softmax needs Orin and TensorRT 8.5 or later")
-    elif len(shape) == 4:
-        axis = layer.node.attribute("axis", 1 if flattens else -1) % 4
+    elif len(shape) == 4 and axes:
+        axis, *further = axes
         alone = math.prod(shape[1:]) == shape[axis]
-        if axis == 0 or (flattens and math.prod(shape[axis:]) != shape[axis]):
+        if axis == 0 or any(shape[each] != 1 for each in further):
             yield Obstacle("softmax", "the DLA normalizes along one of C, H and W")
         elif not alone and shape[axis] > dla.limits["softmax_axis"]:
             yield Obstacle("softmax", f"axis of {shape[axis]} > {dla.limits['softmax_axis']}")
 
 
 def _resize(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    node, old = layer.node, layer.view.opset < 11
-    scales, mode = layer.values(1 if old else 2), node.attribute("mode", "nearest")
-    grid = "asymmetric" if old else node.attribute("coordinate_transformation_mode", "half_pixel")
-    rounding = "floor" if old else node.attribute("nearest_mode", "round_prefer_floor")
-    if not scales or len(scales) != 4:
+    resize = arguments.resizing(layer, layer.node)
+    scales, mode, grid = resize.scales, resize.mode, resize.grid
+    if not scales or len(scales) != 4 or 0 < len(layer.node.attribute("axes", ())) < 4:
         yield Obstacle("resize", "the DLA resizes by 4 constant scales, not by sizes")
-    elif not ((grid, rounding) in _NEAREST if mode == "nearest" else (mode, grid) == ("linear", "half_pixel")):
+    elif not ((grid, resize.rounding) in _NEAREST if mode == "nearest" else (mode, grid) == ("linear", "half_pixel")):
         yield Obstacle(
             "resize", f"the DLA has no {mode} resize with {grid} coordinates and this rounding", advice=_RESIZES
         )
@@ -170,9 +169,9 @@ def _resize(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
 
 
 def _pad(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
-    fill, mode = layer.values(2, "value"), layer.node.attribute("mode", "constant")
-    if mode != "constant" or fill is None or any(fill):
-        how = "with another value" if mode == "constant" else f"in {mode} mode"
+    pad = arguments.padding(layer, layer.node)
+    if not pad.is_zeros:
+        how = "with another value" if pad.mode == "constant" else f"in {pad.mode} mode"
         advice = "no release has this padding; the model would have to be trained without it"
         yield Obstacle("pad-layer", f"the DLA pads only with zeros, not {how}", advice=advice)
     elif len(layer.operands) > 1 or layer.data[:1] != layer.result[:1]:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, reads_of
 from rewriter.targets.dla.hardware import Hardware
-from rewriter.targets.dla.layer import Layer, View, bytes_of
+from rewriter.targets.dla.layer import Layer, bytes_of
 from rewriter.targets.dla.verdicts import Prediction, depends_on_neighbours, predict
 
 _NEIGHBOURS = 64  # nodes; the neighbourhood grows by whole rings until it has this many
@@ -76,7 +76,7 @@ class Surroundings:
         return found
 
 
-def crossing_bytes(view: View, predictions: Sequence[Prediction], dla: Hardware) -> int:
+def crossing_bytes(view: Side, predictions: Sequence[Prediction], dla: Hardware) -> int:
     """The size of the tensors that pass between DLA and GPU among these nodes. Repairs to come count as made."""
     sides = {each.node: each.place == "dla" or each.repairable for each in predictions if each.place in ("dla", "gpu")}
     made_on = {name: side for node, side in sides.items() for name in node.outputs}

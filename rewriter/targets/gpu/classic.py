@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rewriter.graph import operators
-from rewriter.graph.change import Change
+from rewriter.graph import arguments, operators
+from rewriter.graph.change import Change, Side
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.operators import POINTWISE
 from rewriter.graph.tensors import Shape
@@ -17,11 +17,11 @@ from rewriter.targets.gpu.costs import (
     NOTHING_US,
     TRIFLE_US,
     Costs,
-    Side,
     Work,
     is_unknown_layer,
     layer_of,
     reorders,
+    sampled,
 )
 
 # Microseconds for a million FP16 elements, from the profiles in docs/cost-model.md.
@@ -169,8 +169,7 @@ def _slice_us(layouts: Layouts, node: Node, written: float) -> float:
     in_place = all(reader.op in _READ_IN_PLACE for reader in readers)
     if in_place and layouts.is_aligned_on_channels(node) and not any(map(side.is_output, node.outputs)):
         return TRIFLE_US
-    steps = side.sample_info(node.input(4)).known if node.op == "Slice" else None
-    is_strided = steps is not None and bool((steps != 1).any())
+    is_strided = any(step != 1 for step in arguments.listed(sampled(side), node, "steps") or ())
     return _COPY_LAUNCH_US * len(node.outputs) + written * (_PAD if is_strided else _COPY)
 
 

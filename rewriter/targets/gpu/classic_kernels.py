@@ -9,7 +9,8 @@ import math
 from dataclasses import dataclass
 
 from rewriter.graph.geometry import Convolution
-from rewriter.targets.gpu.costs import BYTES, Layer, round_up
+from rewriter.pass_api.layers import round_up
+from rewriter.targets.gpu.costs import BYTES, Layer
 
 _LAUNCH_US = 4.5  # what the smallest layer takes
 SLOWDOWN = 20  # of arithmetic and traffic on a small GPU

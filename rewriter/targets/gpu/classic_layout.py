@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 
-from rewriter.graph import operators
+from rewriter.graph import arguments, operators
+from rewriter.graph.change import Side
 from rewriter.graph.node import Node
 from rewriter.graph.operators import POINTWISE
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import FLOATS
 from rewriter.targets.gpu.classic_kernels import kernel_class
-from rewriter.targets.gpu.costs import Side
+from rewriter.targets.gpu.costs import sampled
 
 VECTOR = 8  # channels
 _EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZES | {"Dropout"}
@@ -102,23 +103,23 @@ class Layouts:
         if not self._is_on_channels(node):
             return False
         if node.op == "Slice":
-            starts, steps = (self.side.sample_info(node.input(i)).known for i in (1, 4))
-            is_dense = not node.input(4) or (steps is not None and bool((steps == 1).all()))
-            return is_dense and starts is not None and not (starts % VECTOR).any()
+            spans = arguments.spans(sampled(self.side), node)
+            return spans is not None and all(
+                start is not None and start % VECTOR == 0 and step == 1 for _, start, _, step in spans
+            )
         parts = shapes[:-1] if node.op == "Concat" else shapes[1:]
         return all(shape[1] % VECTOR == 0 for shape in parts[:-1])
 
     def is_fused_pad(self, node: Node) -> bool:
         """TensorRT folds a Pad of zeros into the 2D convolution that alone reads it."""
-        if node.op != "Pad" or node.attribute("mode", "constant") != "constant" or node.attribute("value"):
+        if node.op != "Pad":
             return False
         side, readers = self.side, self.readers(node.outputs[0])
         data, result = side.sample(node.inputs[0]) or (), side.sample(node.outputs[0]) or ()
         if len(data) != 4 or data[:2] != result[:2] or len(readers) != 1 or readers[0].op != "Conv":
             return False
-        fill = side.constant(node.inputs[2]) if node.input(2) else None
-        is_zero = not node.input(2) or (fill is not None and not fill.any())
-        return is_zero and (not node.input(1) or side.is_constant(node.inputs[1]))
+        pad = arguments.padding(side, node, len(data))
+        return pad.is_zeros and pad.amounts is not None
 
     def is_fused(self, node: Node) -> bool:
         """Whether a pointwise node runs inside the kernel that makes one of its operands."""

@@ -9,13 +9,12 @@ from enum import Enum
 from typing import Protocol
 
 from rewriter.graph import operators
-from rewriter.graph.change import Change
+from rewriter.graph.arguments import Given, permutation
+from rewriter.graph.change import Change, Side
 from rewriter.graph.geometry import Axis, Convolution
-from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import Shape
 
-Side = Scope | Change  # a graph before a change, or after it
 BYTES = {"fp16": 2, "tf32": 4, "int8": 1}
 TRIFLE_US = 0.01  # for a node that costs nothing to speak of, so that fewer nodes win a tie
 NOTHING_US = 0.05
@@ -89,18 +88,18 @@ def is_unknown_layer(side: Side, node: Node) -> bool:
     return weights.static is None and not is_1d
 
 
+def sampled(side: Side) -> Given:
+    """For reading arguments as they are at the sample shapes."""
+    return Given(side.opset, side.sample_info)
+
+
 def reorders(side: Side, transpose: Node) -> bool:
     """Whether a Transpose moves data, and not only axes of size 1."""
     shape = side.sample(transpose.inputs[0]) or ()
-    listed = transpose.attribute("perm") or range(len(shape))[::-1]
-    order = [axis for axis in listed if axis < len(shape) and shape[axis] != 1]
+    order = [axis for axis in permutation(side, transpose, len(shape)) if axis < len(shape) and shape[axis] != 1]
     return order != sorted(order)
 
 
 def differing(costs: Costs, others: Costs) -> Costs:
     """The work that the other side does not have in the same form. What both share cancels."""
     return {key: time for key, time in costs.items() if time != others.get(key)}
-
-
-def round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from rewriter.graph import operators
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import FLOATS
-from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Side, Work, is_unknown_layer, layer_of, reorders
+from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Work, is_unknown_layer, layer_of, reorders
 from rewriter.targets.gpu.rtx_kernels import BYTES_PER_US, LAUNCH_US, layer_us
 
 _COPY_BYTES_PER_US = 1.6e6  # what a transposing copy achieves

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rewriter.graph.geometry import Convolution
-from rewriter.targets.gpu.costs import BYTES, Layer, round_up
+from rewriter.pass_api.layers import round_up
+from rewriter.targets.gpu.costs import BYTES, Layer
 
 LAUNCH_US = 2.5
 BYTES_PER_US = 2.6e6  # what a layer's reads and writes achieve

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rewriter.graph import operators
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.node import Node
 from rewriter.targets.gpu.classic import Classic
 from rewriter.targets.gpu.classic_kernels import SLOWDOWN
-from rewriter.targets.gpu.costs import Layer, Side, layer_of
+from rewriter.targets.gpu.costs import Layer, layer_of
 
 _LITTLE = 0.3  # a share of the multiply-adds, up to which the estimate alone decides
 
