@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from rewriter.graph.change import Change
-from rewriter.graph.disputes import WINDOWED, Dispute, disputes
+from rewriter.graph.disputes import Dispute, disputes, may_be_disputed
 from rewriter.graph.draft import Refused
 from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.view import View
@@ -17,8 +17,7 @@ CODE = "runtimes-disagree"
 def _disputed(view: View, nodes: Iterable[Node]) -> dict[tuple[str, Stated, Dispute], Node]:
     return {
         (node.op, axis, dispute): node
-        for node in nodes
-        if node.op in WINDOWED
+        for node in filter(may_be_disputed, nodes)
         for axis, dispute in disputes(node, view.info(node.input(0)), view.info(node.input(1))).values()
     }
 

@@ -66,10 +66,10 @@ def _require_contents(change: Change) -> None:
     """A window finds no room in an empty tensor, and a Reshape reads its size of 0 as another."""
     scope = change.scope
     sets = [scope.samples, *(samples.get(scope, {}) for samples in scope.model.other_samples)]
-    names = [name for node in change.removed for name in (*node.inputs, *node.outputs)]
+    names = [name for node in change.removed for name in node.inputs + node.outputs]
     for number, samples in enumerate(sets, 1):
         for name in names:
-            if name in samples and samples[name].size == 0 and scope.info(name).size != 0:
+            if name in samples and 0 in (samples[name].static or ()) and scope.info(name).size != 0:
                 raise Refused("can-be-empty", f"'{name}' is empty at the shapes of set {number}")
 
 

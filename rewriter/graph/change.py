@@ -58,20 +58,20 @@ class Change(Overlay):
         return frozenset(self.removed)
 
     @functools.cached_property
-    def _new_readers(self) -> Mapping[str, list[Node]]:
-        readers: dict[str, list[Node]] = defaultdict(list)
+    def _new_readers(self) -> Mapping[str, dict[Node, None]]:
+        readers: dict[str, dict[Node, None]] = defaultdict(dict)
         for node in self.added:
-            for name in dict.fromkeys(reads_of(node)):
-                readers[name].append(node)
+            for name in reads_of(node):
+                readers[name][node] = None
         return readers
 
     def consumers(self, name: str) -> list[Node]:
         """The nodes that read a tensor once the change is made."""
-        staying = [node for node in self.scope.consumers(name) if node not in self.gone]
-        return staying + self._new_readers.get(name, [])
+        old, new = self.scope.readers.get(name), self._new_readers.get(name, ())
+        return [*(node for node in old if node not in self.gone), *new] if old else list(new)
 
     def is_output(self, name: str) -> bool:
-        return self.scope.is_output(name)
+        return name in self.scope.output_set
 
 
 Side = Scope | Change  # a graph as it is, or as a change would leave it

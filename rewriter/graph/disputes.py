@@ -11,11 +11,12 @@ from dataclasses import dataclass
 
 from rewriter.graph import operators
 from rewriter.graph.dims import Dim
-from rewriter.graph.node import Node
+from rewriter.graph.node import Node, attributes_of
 from rewriter.graph.tensors import Info
 from rewriter.graph.windows import Stated, stated
 
 WINDOWED = operators.CONVOLUTIONS | operators.POOLS
+_CAUSES = frozenset({"auto_pad", "ceil_mode", "output_shape"})
 # How many positions SAME must leave unread at the end before ONNX Runtime moves the first window into the input.
 _SHIFTING_SURPLUS = {"SAME_UPPER": 3, "SAME_LOWER": 4}
 
@@ -91,9 +92,13 @@ def of_axis(op: str, axis: Stated) -> Dispute | None:
     return _transposed(axis) if op == "ConvTranspose" else _convolution(axis)
 
 
+def may_be_disputed(node: Node) -> bool:
+    return node.op in WINDOWED and not _CAUSES.isdisjoint(attributes_of(node))
+
+
 def disputes(node: Node, data: Info, weights: Info) -> dict[int, tuple[Stated, Dispute]]:
     """A node's disputed axes, by their place in its output's shape."""
-    if node.op not in WINDOWED or not any(map(node.attribute, ("auto_pad", "ceil_mode", "output_shape"))):
+    if not may_be_disputed(node) or not any(map(node.attribute, _CAUSES)):
         return {}
     kernel = node.attribute("kernel_shape") or (weights.static or ())[2:]
     if not isinstance(kernel, list | tuple):

@@ -90,9 +90,14 @@ class Draft(Overlay):
         identity = f"{id_of(self.anchor)}/{self.tag}.{len(self._added)}"
         return self._append(new_node(op, inputs, names, attributes, identity, self.anchor))
 
-    def clone(self, node: Node, inputs: Sequence[str], op: str = "", /, **attributes: Any) -> list[str]:
-        outputs = [name and self.fresh(f"{name}/{self.tag}") for name in node.outputs]
-        twin = rewired(node, inputs, outputs, form=form_of(node).altered(op, attributes) if op or attributes else None)
+    def clone(
+        self, node: Node, inputs: Sequence[str], op: str = "", attributes: Mapping[str, Any] | None = None
+    ) -> list[str]:
+        outputs = []
+        for name in node.outputs:
+            outputs.append(name and self.fresh(f"{name}/{self.tag}"))
+        form = form_of(node).altered(op, attributes or {}) if op or attributes else None
+        twin = rewired(node, inputs, outputs, "", "", form)
         self._originals[twin] = node
         return self._append(twin)
 

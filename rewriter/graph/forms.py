@@ -37,7 +37,7 @@ class Form:
             self._signature = (self.op, *[attribute.SerializeToString() for attribute in self.attributes.values()])
         return self._signature
 
-    def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def remembered(self, key: Hashable, compute: Callable[..., T], *arguments: Any) -> T:
         """The result of `compute`, which is kept for a while for all forms with the same signature and key."""
         key = self._signature or self.signature(), key
         try:
@@ -45,24 +45,25 @@ class Form:
         except KeyError:
             if len(_results) >= _MOST_RESULTS:
                 _results.clear()
-            result = _results[key] = compute()
+            result = _results[key] = compute(*arguments)
         return result
 
     def altered(self, op_type: str, values: Mapping[str, Any]) -> Form:
         """With another operator, unless that is empty, and with `values` for some attributes. None removes one."""
-
-        def written() -> Form:
-            kept = [each for name, each in self.attributes.items() if name not in values]
-            proto = NodeProto(op_type=op_type or self.op_type, domain=self.domain, attribute=kept)
-            for name, value in values.items():
-                _add_attribute(proto, name, value)
-            return Form(proto)
-
         try:
             key = pickle.dumps((op_type, self.domain, values))  # unlike equality, this tells 1 from 1.0
         except (pickle.PicklingError, AttributeError, TypeError):
-            return written()
-        return self.remembered(key, written) if len(key) <= _LONGEST_KEY else written()
+            return self._altered(op_type, values)
+        if len(key) > _LONGEST_KEY:
+            return self._altered(op_type, values)
+        return self.remembered(key, self._altered, op_type, values)
+
+    def _altered(self, op_type: str, values: Mapping[str, Any]) -> Form:
+        kept = [each for name, each in self.attributes.items() if name not in values]
+        proto = NodeProto(op_type=op_type or self.op_type, domain=self.domain, attribute=kept)
+        for name, value in values.items():
+            _add_attribute(proto, name, value)
+        return Form(proto)
 
 
 def _add_attribute(proto: NodeProto, name: str, value: Any) -> None:

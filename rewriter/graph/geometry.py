@@ -9,7 +9,7 @@ from typing import Any
 
 from rewriter.graph.dims import Dim
 from rewriter.graph.disputes import of_axis
-from rewriter.graph.node import Node, remembered
+from rewriter.graph.node import Node, form_of
 from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.tensors import Info
 from rewriter.graph.windows import Stated, stated
@@ -90,7 +90,7 @@ class Convolution:
 
     @staticmethod
     def of(node: Node, data: Info, weights: Info) -> Convolution | None:
-        return remembered(node, (data.shape, weights.shape), lambda: Convolution._read(node, data, weights))
+        return form_of(node).remembered((data.shape, weights.shape), Convolution._read, node, data, weights)
 
     @staticmethod
     def _read(node: Node, data: Info, weights: Info) -> Convolution | None:
@@ -107,7 +107,7 @@ class Convolution:
 
     @property
     def kernel(self) -> tuple[int, ...]:
-        return tuple(axis.kernel for axis in self.axes)
+        return tuple([axis.kernel for axis in self.axes])
 
     @property
     def taps(self) -> int:

@@ -109,7 +109,8 @@ class Scope:
 
     def sample(self, name: str) -> Shape | None:
         """A tensor's shape at the sample input shapes. Fit for judging cost, never legality."""
-        return self.sample_info(name).static
+        owner = self if self.parent is None else self.owner(name)
+        return owner.samples.get(name, _UNKNOWN).static
 
     def is_constant(self, name: str) -> bool:
         """Whether `constant` can be expected to give a value; computes none."""

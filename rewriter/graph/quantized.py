@@ -110,5 +110,6 @@ def rearranged(draft: Draft, name: str, rearrange: Callable[[Array], Array]) -> 
                 zero = zero.reshape([-1 if i == axis else 1 for i in range(values.ndim)])
                 values = np.where(rearrange(np.ones(data.shape, np.int8)) == 1, values, zero).astype(data.dtype)
             result = draft.store(values, chain[0].input(0))
-        result = draft.clone(node, [result, *names], axis=node.attribute("axis") if axis is None else axis)[0]
+        attributes = {"axis": node.attribute("axis") if axis is None else axis}
+        result = draft.clone(node, [result, *names], "", attributes)[0]
     return result

@@ -10,18 +10,11 @@ from collections.abc import Hashable, Sequence
 from rewriter.graph.dims import symbol
 from rewriter.graph.node import Node, bodies_of, signature_of
 from rewriter.graph.shapes import infer
-from rewriter.graph.tensors import Info
+from rewriter.graph.tensors import Info, key_of
 
 _MOST_ANSWERS = 4096
 # Each with the names of the outputs, if it has symbols that are called after them.
 _answers: dict[Hashable, tuple[list[Info], tuple[str, ...] | None]] = {}
-
-
-def _key(info: Info) -> Hashable:
-    value = info.value
-    if value is None:
-        return info.dtype, info.shape
-    return info.dtype, info.shape, value.dtype, tuple(value.flat) if value.dtype == object else value.tobytes()
 
 
 def _has_own_symbols(node: Node, outputs: Sequence[Info]) -> bool:
@@ -36,9 +29,10 @@ def inferred(node: Node, inputs: Sequence[Info], opset: int, sampling: bool = Fa
     """The same as `infer`. Do not modify the result."""
     if node.op == "Constant" or "::" in node.op or bodies_of(node):  # their attributes may be large
         return infer(node, inputs, opset, sampling)
-    ports = tuple(map(bool, node.inputs)), tuple(map(bool, node.outputs))
-    key = signature_of(node), ports, tuple(map(_key, inputs)), opset, sampling
-    outputs, names = _answers.get(key, ([], ()))
+    ports = node.inputs + node.outputs
+    given = tuple(map(bool, ports)) if "" in ports else len(ports)
+    key = signature_of(node), given, opset, sampling, *map(key_of, inputs)
+    outputs, names = _answers.get(key) or ([], ())
     if names is not None and names != node.outputs:
         outputs = infer(node, inputs, opset, sampling)
         if len(_answers) >= _MOST_ANSWERS:

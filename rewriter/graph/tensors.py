@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -38,10 +40,12 @@ class Info:
     shape: tuple[Dim, ...] | None = None
     value: Array | None = None
     static: Shape | None = field(init=False, repr=False, compare=False)  # the shape, if all of it is known
+    _key: Hashable = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        numbers = self.shape is not None and all(isinstance(d, int) for d in self.shape)
+        numbers = self.shape is not None and all(map(isinstance, self.shape, repeat(int)))
         object.__setattr__(self, "static", tuple(self.shape or ()) if numbers else None)
+        object.__setattr__(self, "_key", (self.dtype, self.shape, _contents(self.value)))
 
     @property
     def rank(self) -> int | None:
@@ -56,6 +60,15 @@ class Info:
     def known(self) -> Array | None:
         """The value, if it depends on no dynamic dimension."""
         return None if self.value is None or self.value.dtype == object else self.value
+
+
+def _contents(value: Array | None) -> Hashable:
+    if value is None:
+        return None
+    return value.dtype, tuple(value.flat) if value.dtype == object else value.tobytes()
+
+
+key_of: Callable[[Info], Hashable] = operator.attrgetter("_key")  # equal for infos that say the same
 
 
 @functools.cache

@@ -47,13 +47,13 @@ class Overlay:
         return self.scope.opset
 
     def info(self, name: str) -> Info:
-        return self.infos.get(name) or self.scope.info(name)
+        return self.infos[name] if name in self.infos else self.scope.info(name)
 
     def sample_info(self, name: str) -> Info:
-        return self.samples.get(name) or self.scope.sample_info(name)
+        return self.samples[name] if name in self.samples else self.scope.sample_info(name)
 
     def sample(self, name: str) -> Shape | None:
-        return (self.samples.get(name) or self.scope.sample_info(name)).static
+        return (self.samples[name] if name in self.samples else self.scope.sample_info(name)).static
 
     def is_constant(self, name: str) -> bool:
         if name in self.infos:
@@ -66,10 +66,10 @@ class Overlay:
         return self.scope.constant(name)
 
     def producer(self, name: str) -> Node | None:
-        return self.made.get(name) or self.scope.producer(name)
+        return self.made[name] if name in self.made else self.scope.producers.get(name)
 
     def definition(self, name: str) -> Node | None:
-        return self.made.get(name) or self.scope.definition(name)
+        return self.made[name] if name in self.made else self.scope.definition(name)
 
     def convolution(self, node: Node) -> Convolution | None:
         if node.op not in CONVOLUTIONS:

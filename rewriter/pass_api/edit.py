@@ -20,12 +20,13 @@ from rewriter.pass_api.extent import Extent, Size, dim_of, sample_of, tensor_of
 from rewriter.pass_api.graph import Graph
 
 _OUTLINED = 2**10  # elements; smaller constants, other than kernels, are computed even for a sketch
+_SIZELESS = np.dtype([])
 
 
 @functools.lru_cache(256)
-def _zeros(shape: Shape, dtype: int) -> Array:
+def _zeros(shape: Shape, dtype: int) -> tuple[Array, Info]:
     """Read-only, and without memory of their own."""
-    return np.broadcast_to(np.zeros((), numpy_type(dtype)), shape)
+    return np.broadcast_to(np.zeros((), numpy_type(dtype)), shape), Info(dtype, shape)
 
 
 class Edit:
@@ -89,7 +90,7 @@ class Edit:
 
         The first copy keeps the node's name and metadata, if the original goes.
         """
-        return self._draft.clone(node, inputs, op, **attributes)
+        return self._draft.clone(node, inputs, op, attributes)
 
     def restated(self, node: Node, inputs: Sequence[str], **values: Any) -> list[str]:
         """Like `clone`, with new values for arguments such as `axes`, each as the attribute or input that it is.
@@ -149,23 +150,23 @@ class Edit:
 
     def _outlined(self, name: str, rearrange: Callable[[Array], Array]) -> str | None:
         """A stand-in with the shape that large weights will have, found on elements that take no memory."""
-        info = self.info(name)
-        if info.static is None or not self.is_constant(name):
+        info = self._draft.info(name)
+        if info.static is None or not self._draft.is_constant(name):
             return None
         if (info.size or 0) < (_OUTLINED if len(info.static) < 3 else SMALL + 1):
             return None
         try:
-            shape = rearrange(np.empty(info.static, [])).shape
+            shape = rearrange(np.empty(info.static, _SIZELESS)).shape
         except (TypeError, ValueError):
             return None
         return self._outline(name, shape)
 
     def _outline(self, name: str, shape: Shape) -> str:
-        info = self.info(name)
-        outline = self._draft.fresh(f"{name}/{self._draft.tag}")
-        self._draft.constants[outline] = _zeros(shape, info.dtype)
-        self._draft.infos[outline] = self._draft.samples[outline] = Info(info.dtype, shape)
-        self._draft.has_outlines = True
+        draft = self._draft
+        outline = draft.fresh(f"{name}/{draft.tag}")
+        draft.constants[outline], info = _zeros(shape, draft.info(name).dtype)
+        draft.infos[outline] = draft.samples[outline] = info
+        draft.has_outlines = True
         return outline
 
     def beneath_quantizers(self, name: str, move: Callable[[str], str]) -> str:

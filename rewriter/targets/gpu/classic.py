@@ -65,8 +65,8 @@ class Classic:
             else:
                 work, time = Work.LAYERS, 0.0
             costs[id_of(node), work] = time
-            names = [name for name in _in_other_layout(layouts, node) if name not in reformatted]
-            if names:
+            names = _in_other_layout(layouts, node)
+            if names and (names := [name for name in names if name not in reformatted]):
                 reformatted.update(names)
                 sizes = (layouts.elements(name, packed=True) * scale for name in names)
                 costs[id_of(node), Work.REFORMATS] = sum(_COPY_LAUNCH_US + size * _REFORMAT for size in sizes)
@@ -76,8 +76,9 @@ class Classic:
         scope, gone, layouts = change.scope, change.gone, Layouts(change.scope)
         found: dict[Node, None] = {}
         for name in dict.fromkeys(name for node in (*change.removed, *change.added) for name in node.inputs):
-            if name in scope.producers:
-                staying = [node for node in (scope.producers[name], *layouts.readers(name)) if node not in gone]
+            source = scope.producers.get(name)
+            if source is not None and not (source in gone and gone.issuperset(scope.readers.get(name, ()))):
+                staying = [node for node in (source, *layouts.readers(name)) if node not in gone]
                 if staying and layouts.is_data(name):
                     found.update(dict.fromkeys(staying))
         ring = [reader for name in change.replaced for reader in layouts.readers(name)]
@@ -104,10 +105,12 @@ class Classic:
 
 def _in_other_layout(layouts: Layouts, node: Node) -> list[str]:
     """The tensors that need a reformat on their way into a node, or from it out of the model."""
-    packed, side = layouts.runs_packed(node), layouts.side
-    names = [name for name in layouts.operands(node) if layouts.is_packed(name) != packed]
+    packed, side, names = layouts.runs_packed(node), layouts.side, []
+    for name in layouts.operands(node):
+        if layouts.is_packed(name) != packed:
+            names.append(name)
     if packed:
-        names += [name for name in node.outputs if side.is_output(name)]
+        names += filter(side.is_output, node.outputs)
     return [name for name in dict.fromkeys(names) if _layouts_differ(side.sample(name) or ())] if names else []
 
 
