@@ -25,13 +25,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 OURS, PEERS = "trt-rewriter", ("onnxslim", "onnxsim")
 _MODELS = (
     "piper-decoder", "wav2vec2-front", "whisper-encoder", "basic-pitch", "dnsmos", "ppocr-det", "resnet18", "resnet50",
     "resnext50", "resnet50-pruned", "r2plus1d-18", "wav2vec2-front-dynamo", "resnet50-dynamo", "unet", "piper",
-    "kokoro", "silero-vad", "minilm", "chain",
+    "kokoro", "silero-vad", "minilm", "chain", "region",
 )  # fmt: skip
 _NODES = (2_000, 20_000)
 _PEER_SECONDS = 120
@@ -114,9 +114,29 @@ def chain(nodes: int) -> onnx.ModelProto:
             helper.make_node("Add", [f"r{i}", f"x{i}"], [f"a{i}"]),
             helper.make_node("Tanh", [f"a{i}"], [f"x{i + 1}"]),
         ]
-    first, last = (helper.make_tensor_value_info(f"x{i}", TensorProto.FLOAT, [8, 45, 4096]) for i in (0, nodes // 4))
-    graph = helper.make_graph(made, "chain", [first], [last], weights)
+    return _model(made, weights, [8, 45, 4096])
+
+
+def region(nodes: int) -> onnx.ModelProto:
+    """Thin 1D convolutions and Tanh in turn. Padding and both folds offer to rewrite all of it, in many ways."""
+    random, made, weights = np.random.default_rng(0), [], []
+    for i in range(nodes // 2):
+        weights.append(numpy_helper.from_array(random.normal(0, 0.1, (12, 12, 3)).astype(np.float32), f"w{i}"))
+        made += [
+            helper.make_node("Conv", [f"x{i}", f"w{i}"], [f"c{i}"], pads=[1, 1]),
+            helper.make_node("Tanh", [f"c{i}"], [f"x{i + 1}"]),
+        ]
+    return _model(made, weights, [1, 12, 8])
+
+
+def _model(nodes: list[NodeProto], weights: list[TensorProto], shape: list[int]) -> onnx.ModelProto:
+    ends = nodes[0].input[0], nodes[-1].output[0]
+    first, last = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in ends)
+    graph = helper.make_graph(nodes, "chain", [first], [last], weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+_MADE = {"chain": chain, "region": region}
 
 
 def _row(name: str, path: Path, idle: Mapping[str, Cost], repeat: int) -> Cost:
@@ -139,7 +159,9 @@ def main() -> None:
     import models
 
     parser = argparse.ArgumentParser(description="What rewriting costs in time and memory.")
-    parser.add_argument("names", metavar="MODEL", nargs="*", help="from models.py, or 'chain' (default: the page's)")
+    parser.add_argument(
+        "names", metavar="MODEL", nargs="*", help="from models.py, 'chain' or 'region' (default: the page's)"
+    )
     parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--peers", action="store_true", help="also measure onnxslim and onnxsim")
     args = parser.parse_args()
@@ -150,19 +172,22 @@ def main() -> None:
         idle = {tool: cost for tool, cost in measure(tools, Path(folder, "tiny.onnx"), args.repeat).items() if cost}
     print("On four nodes:", ", ".join(f"{t} {c.seconds:.2f} s, {c.peak_bytes / 1e6:.0f} MB" for t, c in idle.items()))
     print(f"\n| Model | MB in → out | Our memory | {' | '.join(idle)} |\n|---|--:|--:|{'--:|' * len(idle)}")
-    times = []
+    growth = []
     for name in args.names or _MODELS:
-        if name != "chain":
+        if name not in _MADE:
             _row(name, models.fetch(name), idle, args.repeat)
             continue
+        times = []
         for nodes in _NODES:
             with tempfile.TemporaryDirectory() as folder:
-                onnx.save(chain(nodes), path := Path(folder, "chain.onnx"))
-                cost = _row(f"chain of {nodes:,} nodes", path, idle, args.repeat)
+                onnx.save(_MADE[name](nodes), path := Path(folder, f"{name}.onnx"))
+                cost = _row(f"{name} of {nodes:,} nodes", path, idle, args.repeat)
             times.append((cost.seconds, cost.seconds - cost.import_seconds))
-    if times:
         whole, work = (large / small for small, large in zip(*times, strict=True))
-        print(f"\nTen times the nodes take {whole:.1f} times as long, or {work:.1f} without the imports.")
+        growth.append(
+            f"A {name} of ten times the nodes takes {whole:.1f} times as long, or {work:.1f} without imports."
+        )
+    print("", *growth, sep="\n")
 
 
 if __name__ == "__main__":

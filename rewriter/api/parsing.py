@@ -15,7 +15,9 @@ from rewriter.graph.model import Model
 from rewriter.graph.save import on_disk, to_proto
 from rewriter.measure.network import Objection, ParseSummary, parse_summary, start_parser
 from rewriter.measure.process import installed_engines
+from rewriter.measure.progress import waiting
 from rewriter.report.records import Finding
+from rewriter.text import counted
 
 CODE = "parser"
 _FIRST_IR_WITH_FUNCTIONS = 8
@@ -26,7 +28,8 @@ __all__ = ["CODE", "parser_findings", "require_parsing", "start_parser"]
 def _summary(run: Run, model: Model) -> ParseSummary | None:
     if not installed_engines():
         return None
-    with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
+    label = f"TensorRT is parsing {counted(model.node_count(), 'node')}"
+    with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder, waiting(label, run.settings.progress):
         found = parse_summary([on_disk(model, Path(folder, "model.onnx"))], run.settings.plugins, run.settings.target)
     return found[0] if found else None
 

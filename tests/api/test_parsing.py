@@ -1,5 +1,7 @@
 """A model that TensorRT parses is never turned into one that it refuses, and its errors are told in full."""
 
+import time
+
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +12,7 @@ import rewriter
 from rewriter.api import parsing
 from rewriter.engine import soundness
 from rewriter.errors import MeasureError, PassError
-from rewriter.measure import network
+from rewriter.measure import network, progress
 from rewriter.pass_api import Candidate, Pass
 
 pytestmark = needs_parser
@@ -149,3 +151,25 @@ def test_a_residual_network_from_onnx_runtimes_default_quantizer_parses(tmp_path
     result = rewriter.optimize(tmp_path / "int8.onnx")
     assert result.report.to_dict()["parser"]["parses"] == [False, True]
     assert parser_error(result.model) is None
+
+
+@pytest.mark.parametrize(
+    ("is_asked_for", "patience", "is_shown"), [(True, 0.1, True), (False, 0.1, False), (True, 600, False)]
+)
+def test_a_parse_shows_progress_if_it_is_long_and_that_is_asked_for(
+    monkeypatch, capsys, is_asked_for, patience, is_shown
+):
+    def slowly(*arguments):
+        time.sleep(0.5)
+        return network.parse_summary(*arguments)
+
+    monkeypatch.setattr(parsing, "parse_summary", slowly)
+    monkeypatch.setattr(progress, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", patience)
+    rewriter.optimize(_chain(), passes=[CopyRelus()], force=True, verify=False, progress=is_asked_for)
+    shown = capsys.readouterr().err
+    if is_shown:
+        assert shown.count("TensorRT is parsing 5 nodes [00:0") > 1
+        assert not shown.split("\r")[-2].strip(), "the line is wiped at the end"
+    else:
+        assert not shown
