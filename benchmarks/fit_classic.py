@@ -1,4 +1,4 @@
-"""Fit the rates of rewriter/targets/gpu/classic_kernels.py to profiled layers, and print them.
+"""Fit the rates of classic TensorRT to profiled layers, and print them as rewriter/targets/gpu/rates.toml has them.
 
     python benchmarks/fit_classic.py benchmarks/results/classic-layers.csv
 
@@ -11,13 +11,13 @@ import csv
 import math
 import sys
 from collections import defaultdict
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from pathlib import Path
 
 import numpy as np
 
 from rewriter.graph.geometry import Axis, Convolution
-from rewriter.targets.gpu.classic_kernels import RATES, Rates, combined_us, kernel_class, work_of
+from rewriter.targets.gpu.classic_kernels import LAYER_RATES, Rates, combined_us, kernel_class, work_of
 from rewriter.targets.gpu.costs import Layer
 
 PROFILER_US = 3.0  # what profiling adds to each layer
@@ -50,18 +50,23 @@ def fitted(samples: list[Sample], start: Rates) -> Rates:
     return Rates(*first * factors)
 
 
+def print_table(engine: str, rows: dict[str, dict[str, float]], errors: np.ndarray, source: str) -> None:
+    median, high = (math.exp(value) - 1 for value in np.percentile(np.abs(errors), (50, 90)))
+    print(f"# Fitted to {len(errors)} timings in {source}: median error {median:.0%}, 90th percentile {high:.0%}")
+    print(f"[{engine}.layers]")
+    for name, rates in rows.items():
+        print(f'"{name}" = {{ {", ".join(f"{key} = {rate:.3g}" for key, rate in rates.items())} }}')
+
+
 def main(path: Path) -> None:
+    """A class without samples keeps its rates."""
     by_class: dict[str, list[Sample]] = defaultdict(list)
     for row in csv.DictReader(path.read_text().splitlines()):
         layer = layer_in(row)
         by_class[kernel_class(layer.conv)].append((work_of(layer, "fp16"), float(row["us"]) - PROFILER_US))
-    errors = []
-    for name, samples in by_class.items():
-        rates = fitted(samples, RATES[name])
-        errors += list(errors_of(samples, rates))
-        print(f'"{name}": Rates({", ".join(f"{rate:.2g}" for rate in astuple(rates))}),  # {len(samples)} layers')
-    median, high = (math.exp(value) - 1 for value in np.percentile(np.abs(errors), (50, 90)))
-    print(f"{len(errors)} layers: median error {median:.0%}, 90th percentile {high:.0%}")
+    rates = LAYER_RATES | {name: fitted(samples, LAYER_RATES[name]) for name, samples in by_class.items()}
+    errors = np.concatenate([errors_of(samples, rates[name]) for name, samples in by_class.items()])
+    print_table("tensorrt", {name: asdict(each) for name, each in rates.items()}, errors, path.name)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,20 @@
-"""Fit the rates of rewriter/targets/gpu/rtx_kernels.py to the results of benchmarks/layers.py, and print them.
+"""Fit the rates of TensorRT for RTX, and print them as rewriter/targets/gpu/rates.toml has them.
 
 python benchmarks/fit_rtx.py RESULT.json...
+
+The results are those of benchmarks/layers.py.
 """
 
 from __future__ import annotations
 
 import functools
 import json
-import math
 import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
+from fit_classic import print_table
 from layers import Case, variants
 
 from rewriter.graph import operators
@@ -33,7 +35,7 @@ def sample_of(proto: onnx.ModelProto, measured: float) -> Sample:
         if node.op in operators.WEIGHTED:
             layer = layer_of(graph, node)
             kernel = rules.kernel_for(layer.conv, "fp16")
-            fixed += rules.LAUNCH_US - costs[id_of(node), Work.LAYERS]
+            fixed += rules.FIXED["launch_us"] - costs[id_of(node), Work.LAYERS]
             layers.append((rules.KERNELS.index(kernel), *rules.work_of(layer, "fp16", kernel)))
     return measured, fixed, layers
 
@@ -73,13 +75,14 @@ def fit(samples: list[Sample]) -> tuple[np.ndarray, np.ndarray]:
     return rates, errors(rates)
 
 
-def show(samples: list[Sample]) -> None:
-    rates, errors = fit(samples)
-    for kernel, (per_flop, traffic, step) in zip(rules.KERNELS, rates, strict=True):
-        print(f"{kernel.name:18} tflops {1 / per_flop:.3g}, traffic {traffic:.2g}, step_us {step:.2g}")
-    median, high = (math.exp(value) - 1 for value in np.percentile(abs(errors), (50, 90)))
-    print(f"{len(samples)} timings: median error {median:.0%}, 90th percentile {high:.0%}")
+def main(paths: list[Path]) -> None:
+    rates, errors = fit([sample for path in paths for sample in samples_in(path)])
+    rows = {
+        kernel.name: {"tflops": 1 / per_flop, "traffic": traffic, "step_us": step}
+        for kernel, (per_flop, traffic, step) in zip(rules.KERNELS, rates, strict=True)
+    }
+    print_table("tensorrt-rtx", rows, errors, ", ".join(path.name for path in paths))
 
 
 if __name__ == "__main__":
-    show([sample for name in sys.argv[1:] for sample in samples_in(Path(name))])
+    main([Path(name) for name in sys.argv[1:]])

@@ -1,4 +1,4 @@
-"""Time single layers and their rewrites on the GPU: the measurements behind rewriter/targets/gpu/rtx_kernels.py.
+"""Time single layers and their rewrites on the GPU: the measurements behind rewriter/targets/gpu/rates.toml.
 
     python benchmarks/layers.py OUT.json [SWEEP ...]
 

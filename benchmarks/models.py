@@ -2,7 +2,8 @@
 
     python benchmarks/models.py [NAME | classic | rtx ...]
 
-Models are cached outside the repository, in $TRT_REWRITER_MODELS or ~/.cache/trt-rewriter/models.
+Models are cached outside the repository, in $TRT_REWRITER_MODELS or the user's cache folder
+(on Linux, ~/.cache/trt-rewriter/models).
 Those built from PyTorch need the `benchmarks` extra.
 """
 
@@ -24,8 +25,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from rewriter.files import cache_folder
+
 Shape = tuple[int, ...]
-CACHE = Path(os.environ.get("TRT_REWRITER_MODELS", Path.home() / ".cache/trt-rewriter/models"))
+CACHE = Path(os.environ.get("TRT_REWRITER_MODELS", cache_folder() / "models"))
 
 
 @dataclass(frozen=True)

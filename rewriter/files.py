@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import hashlib
 import itertools
 import json
 import os
@@ -21,9 +22,6 @@ if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
-
-if sys.platform != "win32":
-    import fcntl
 
 PathLike = str | os.PathLike[str]
 
@@ -145,17 +143,28 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+def cache_folder() -> Path:
+    """Where measurements are kept between runs. A folder at the place that Linux has for it is used on any system."""
+    from platformdirs import user_cache_path
+
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trt-rewriter")
+    return (usual if os.path.isdir(usual) else user_cache_path("trt-rewriter", False, opinion=False)).absolute()
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[bool]:
-    """Wait until no other process or thread holds the folder. Gives False where the system cannot lock it."""
+def locked(path: Path) -> Iterator[bool]:
+    """Wait until no other process or thread of this user holds the path. Gives False where there can be no lock.
+
+    Paths share 256 lock files in the cache folder, so none is left beside a model, and a holder must take no second.
+    """
+    from filelock import FileLock
+
+    lock = cache_folder() / "locks" / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:2]
     with ExitStack() as stack:
         held = False
-        if sys.platform != "win32":
-            with suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                held = True
+        with suppress(OSError, NotImplementedError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held = stack.enter_context(FileLock(lock)).is_locked
         yield held
 
 

@@ -1,8 +1,8 @@
 """Writes a model so that at every moment the file on disk is whole and matches its data file.
 
 Two files cannot be replaced in one step. So external data goes to a file named after its content, which no older
-model can be using for other bytes, and replacing the model file is the one step that counts. Saves into one
-folder take turns, or one would delete the data that another has just written as superseded.
+model can be using for other bytes, and replacing the model file is the one step that counts. Saves that write or
+delete data in one folder take turns, or one would delete the data that another has just written as superseded.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import shutil
 from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 
 from onnx import ModelProto, TensorProto
@@ -113,7 +114,8 @@ def save(model: Model, path: PathLike, external: bool = False, keep: Collection[
     target, storage = entry(path), model.storage
     source = None if external else _own_file(model)
     is_data_at_hand = not model.external or (storage.folder == target.parent and not storage.has_linked_data())
-    with locked(target.parent) as alone:
+    has_data = external or model.external or weight_bytes(model) >= limits.MAX_PROTOBUF_BYTES // 2
+    with locked(target.parent) if has_data or data_files.owned_by(target) else nullcontext(False) as alone:
         superseded = set(data_files.owned_by(target)).difference(storage.stamps, keep) if alone else set()
         if source and is_data_at_hand:
             _copy(source, path)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.errors import without_folders
+from rewriter.files import cache_folder
 
 ENGINES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}  # with their modules, in order of preference
 LOG = "worker.log"
@@ -32,12 +33,6 @@ class WorkerTimeoutError(WorkerLostError):
 
 def installed_engines() -> list[str]:
     return [engine for engine, module in ENGINES.items() if importlib.util.find_spec(module)]
-
-
-def cache_folder() -> Path:
-    """Where measurements are kept between runs."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-    return Path(home, "trt-rewriter").absolute()
 
 
 def for_a_worker(libraries: Iterable[str]) -> tuple[str, ...]:

@@ -10,11 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from polygraphy.util import LockFile
-
 from rewriter.errors import InputError
-from rewriter.files import replacing
-from rewriter.measure.process import cache_folder
+from rewriter.files import cache_folder, locked, replacing
 
 
 class CacheFile:
@@ -38,7 +35,7 @@ class CacheFile:
         """Replace the content by what `merged` makes of it, while no other process does."""
         with suppress(OSError, InputError):  # a full or read-only disk
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with LockFile(str(self.path)), replacing(self.path) as stream:
+            with locked(self.path), replacing(self.path) as stream:
                 stream.write(gzip.compress(merged(self.read()), compresslevel=1))
 
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rewriter.errors import InputError
-from rewriter.files import PathLike, is_linked, read_text, write_text
-from rewriter.measure.process import cache_folder
+from rewriter.files import PathLike, cache_folder, is_linked, read_text, write_text
 
 _HEADER = json.dumps({"format": "trt-rewriter-tuning-cache", "version": 1})
 

@@ -58,7 +58,6 @@ def test_a_read_only_file_is_not_replaced(source, capsys):
     assert contents(source.parent) == before
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="no data is deleted there")
 def test_a_save_between_anothers_data_and_model_leaves_one_whole_model(tmp_path, monkeypatch):
     first, second = (rewriter.optimize(write(ragged(i), tmp_path / f"{i}.onnx", True), **FORCED) for i in (0, 1))
     out, replace = tmp_path / "out.onnx", files.Path.replace
@@ -74,6 +73,29 @@ def test_a_save_between_anothers_data_and_model_leaves_one_whole_model(tmp_path,
     first.save(out)
     rival.join()
     assert rewriter.verify(ragged(1), onnx.load(out)) and len(list(tmp_path.glob("*.data"))) == 1
+
+
+@pytest.mark.parametrize(("cache", "left"), [("cache", 1), ("0.onnx/cache", 2)], ids=["a lock", "no room for one"])
+def test_old_data_is_deleted_only_under_a_lock_and_no_lock_is_left_beside_the_model(tmp_path, monkeypatch, cache, left):
+    results = [rewriter.optimize(write(ragged(i), tmp_path / f"{i}.onnx", True), **FORCED) for i in (0, 1)]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
+    (folder := tmp_path / "models").mkdir()
+    for result in results:
+        result.save(folder / "out.onnx")
+    assert sorted(file.suffix for file in folder.iterdir()) == [".data"] * left + [".onnx"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other folders")
+def test_the_cache_folder_is_the_systems_unless_there_is_one_at_the_usual_place(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert files.cache_folder() == tmp_path / "xdg/trt-rewriter"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert files.cache_folder() == tmp_path / ".cache/trt-rewriter"
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: tmp_path / "Library")
+    assert files.cache_folder() == tmp_path / "Library"
+    (tmp_path / ".cache/trt-rewriter").mkdir(parents=True)
+    assert files.cache_folder() == tmp_path / ".cache/trt-rewriter"
 
 
 @pytest.fixture

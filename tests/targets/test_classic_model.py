@@ -3,15 +3,19 @@
 import csv
 import math
 import statistics
+from pathlib import Path
 
+import fit_classic
 import pytest
 from fit_classic import PROFILER_US, layer_in
 from onnx_text import parsed
 from samples import ROOT
 
 import rewriter
+from rewriter.files import parse_toml
 from rewriter.pass_api import Candidate, Pass
 from rewriter.targets.gpu.classic_kernels import layer_us
+from rewriter.targets.gpu.costs import RATES
 
 
 def applied(model, **options):
@@ -96,3 +100,10 @@ def test_of_two_rewrites_that_exclude_each_other_the_better_is_applied_whichever
     )
     for orders in ((1, 2), (2, 1)):
         assert applied(model, passes=[Shortcut("small", orders[0], 2), Shortcut("large", orders[1], 4)]) == ["large"]
+
+
+def test_the_fit_prints_a_table_that_can_stand_in_the_file_of_rates(capsys):
+    fit_classic.main(Path(fit_classic.__file__).parent / "results/classic-layers.csv")
+    printed, stored = parse_toml(capsys.readouterr().out)["tensorrt"]["layers"], RATES["tensorrt"]["layers"]
+    assert {name: [*rates] for name, rates in printed.items()} == {name: [*rates] for name, rates in stored.items()}
+    assert printed["wide"] == pytest.approx(stored["wide"], rel=0.1)

@@ -1,10 +1,16 @@
 """The GPU rules take the rewrites that were measured to win, and leave those that were measured to lose."""
 
+import json
+from dataclasses import asdict
+
+import fit_rtx
 import pytest
-from layers import SWEEPS, Case
+from layers import SWEEPS, Case, variants
 
 import rewriter
+from rewriter.files import parse_toml
 from rewriter.targets.gpu import rtx_kernels
+from rewriter.targets.gpu.costs import RATES
 
 IMAGES = (8, 112, 112)
 STEM = Case(3, 64, (7, 7), (32, 224, 224), (2, 2), first=True)
@@ -71,3 +77,15 @@ def test_the_pass_that_serves_a_layer_best_gets_it(case, name):
 def test_every_rule_names_a_sweep_and_the_last_takes_any_layer():
     assert {kernel.sweep for kernel in rtx_kernels.KERNELS} <= SWEEPS.keys()
     assert not rtx_kernels.KERNELS[-1].bounds
+
+
+def test_the_fit_prints_a_table_that_can_stand_in_the_file_of_rates(tmp_path, capsys):
+    case = Case(64, 64, (3, 3), IMAGES)
+    params, _ = next(iter(variants(case)))
+    (path := tmp_path / "layers.json").write_text(
+        json.dumps({"rows": [{"case": asdict(case), "params": params, "us": 90}]})
+    )
+    fit_rtx.main([path])
+    printed, stored = parse_toml(capsys.readouterr().out)["tensorrt-rtx"]["layers"], RATES["tensorrt-rtx"]["layers"]
+    assert [*printed] == [*stored]
+    assert printed["aligned to 64"] != stored["aligned to 64"] and printed["depthwise"] == stored["depthwise"]

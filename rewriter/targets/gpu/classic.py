@@ -10,11 +10,12 @@ from rewriter.graph.change import Change, Side
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.operators import POINTWISE
 from rewriter.graph.tensors import Shape
-from rewriter.targets.gpu.classic_kernels import SLOWDOWN, layer_us, slow_layer_us
+from rewriter.targets.gpu.classic_kernels import FIXED_US, SLOWDOWN, layer_us, slow_layer_us
 from rewriter.targets.gpu.classic_layout import Layouts
 from rewriter.targets.gpu.costs import (
     BYTES,
     NOTHING_US,
+    RATES,
     TRIFLE_US,
     Costs,
     Work,
@@ -24,15 +25,8 @@ from rewriter.targets.gpu.costs import (
     sampled,
 )
 
-# Microseconds for a million FP16 elements, from the profiles in docs/cost-model.md.
-_REFORMAT, _SHUFFLE, _PAD, _COPY, _STREAM, _NORM = 1.6, 6.0, 4.9, 2.5, 0.55, 3.0
-_LAUNCH_US, _COPY_LAUNCH_US = 2.0, 3.0
-_MASK_US = 15.0  # to spread out the condition of a Where, which TensorRT does at run time
-_UNIT_AXIS = 1.4  # how much slower a shuffle is with a last axis of size 1
-_POSITION_US = 0.05  # a global pool walks the positions of a packed tensor one by one
-_LONGEST_WALK_US = 25.0  # beyond this, a reformat and a linear pool are plainly faster, and TensorRT picks them
+_RATE: dict[str, float] = RATES["tensorrt"]["per_million"]  # microseconds for a million elements
 _COPY_DOUBT = 0.25  # the share by which new copies may take longer than estimated
-_LAYER_DOUBT_US = 3.0  # a small layer that TensorRT runs in FP32 takes this much longer
 _LEAST_GAIN_US = 1.0
 _NEED_OPERANDS = POINTWISE | operators.RESHAPES  # to cost anything
 _READ_IN_PLACE = POINTWISE | operators.WEIGHTED | {"Concat"}
@@ -44,7 +38,7 @@ class Classic:
         """`is_slow` stands for a small GPU in place of the measured one."""
         self._precision = precision
         self._layer_us = slow_layer_us if is_slow else layer_us
-        self._scale = BYTES[precision] / BYTES["fp16"] * (SLOWDOWN if is_slow else 1)
+        self._scale = BYTES[precision] / BYTES["fp16"] * (SLOWDOWN["work"] if is_slow else 1)
 
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
         layouts, scale = Layouts(side), self._scale
@@ -69,7 +63,9 @@ class Classic:
             if names:
                 reformatted.update(names)
                 sizes = (layouts.elements(name, packed=True) * scale for name in names)
-                costs[id_of(node), Work.REFORMATS] = sum(_COPY_LAUNCH_US + size * _REFORMAT for size in sizes)
+                costs[id_of(node), Work.REFORMATS] = sum(
+                    FIXED_US["copy_launch"] + size * _RATE["reformat"] for size in sizes
+                )
         return costs
 
     def affected(self, change: Change) -> list[Node]:
@@ -98,7 +94,7 @@ class Classic:
         if sum(after.values()) < NOTHING_US:
             return False
         further = sum(work is Work.LAYERS for _, work in after) - sum(work is Work.LAYERS for _, work in before)
-        doubt = margin * layers + _COPY_DOUBT * copies + _LAYER_DOUBT_US * max(further, 0)
+        doubt = margin * layers + _COPY_DOUBT * copies + FIXED_US["fp32_layer"] * max(further, 0)
         return gain <= max(doubt, _LEAST_GAIN_US)
 
 
@@ -127,24 +123,25 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
     reads = [layouts.elements(name, packed) * scale for name in layouts.operands(node)]
     if is_fused:
         second_read = min(reads) if len(reads) > 1 else 0
-        return Work.OTHER, TRIFLE_US + second_read * _STREAM
+        return Work.OTHER, TRIFLE_US + second_read * _RATE["stream"]
     written = sum(layouts.elements(name, packed) for name in node.outputs) * scale
     if node.op == "Where":
-        return Work.COPIES, _MASK_US + written * _COPY
+        return Work.COPIES, FIXED_US["mask"] + written * _RATE["copy"]
     if node.op in POINTWISE or node.op in operators.POOLS or node.op in operators.RESIZES:
-        return Work.OTHER, _LAUNCH_US + (sum(reads) + written) * _STREAM
+        return Work.OTHER, FIXED_US["launch"] + (sum(reads) + written) * _RATE["stream"]
     if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
         walked = math.prod((side.sample(node.inputs[0]) or ())[2:]) if packed else 0
-        return Work.OTHER, _LAUNCH_US + max(sum(reads) * 2 * _STREAM, min(walked * _POSITION_US, _LONGEST_WALK_US))
+        walk = min(walked * FIXED_US["position"], FIXED_US["longest_walk"])
+        return Work.OTHER, FIXED_US["launch"] + max(sum(reads) * 2 * _RATE["stream"], walk)
     if node.op == "Concat":
         return Work.COPIES, _concat_us(layouts, node, scale)
     if node.op in ("Slice", "Split"):
         return Work.COPIES, _slice_us(layouts, node, written)
     if node.op == "Pad":
-        return Work.COPIES, _COPY_LAUNCH_US + written * _PAD
+        return Work.COPIES, FIXED_US["copy_launch"] + written * _RATE["pad"]
     if node.op in operators.MOVES:
         return Work.COPIES, _shuffle_us(layouts, node, written)
-    return Work.OTHER, _LAUNCH_US + max([*reads, written]) * _NORM
+    return Work.OTHER, FIXED_US["launch"] + max([*reads, written]) * _RATE["norm"]
 
 
 def _concat_us(layouts: Layouts, node: Node, scale: float) -> float:
@@ -158,7 +155,7 @@ def _concat_us(layouts: Layouts, node: Node, scale: float) -> float:
         is_computed = source is not None and (source.op in operators.WEIGHTED or source.op in POINTWISE)
         in_place = on_channels and is_computed and layouts.is_packed(name) == layouts.runs_packed(node)
         if not in_place:
-            time += _COPY_LAUNCH_US + layouts.elements(name) * scale * _COPY
+            time += FIXED_US["copy_launch"] + layouts.elements(name) * scale * _RATE["copy"]
     return time
 
 
@@ -170,7 +167,7 @@ def _slice_us(layouts: Layouts, node: Node, written: float) -> float:
     if in_place and layouts.is_aligned_on_channels(node) and not any(map(side.is_output, node.outputs)):
         return TRIFLE_US
     is_strided = any(step != 1 for step in arguments.listed(sampled(side), node, "steps") or ())
-    return _COPY_LAUNCH_US * len(node.outputs) + written * (_PAD if is_strided else _COPY)
+    return FIXED_US["copy_launch"] * len(node.outputs) + written * (_RATE["pad"] if is_strided else _RATE["copy"])
 
 
 def _shuffle_us(layouts: Layouts, node: Node, written: float) -> float:
@@ -185,4 +182,4 @@ def _shuffle_us(layouts: Layouts, node: Node, written: float) -> float:
             return TRIFLE_US
     data, result = side.sample(node.inputs[0]) or (), side.sample(node.outputs[0]) or ()
     has_unit_axis = data[-1:] == result[-1:] == (1,)
-    return _COPY_LAUNCH_US + written * _SHUFFLE * (_UNIT_AXIS if has_unit_axis else 1)
+    return FIXED_US["copy_launch"] + written * _RATE["shuffle"] * (_RATE["unit_axis"] if has_unit_axis else 1)

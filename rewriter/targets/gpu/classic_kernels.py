@@ -1,7 +1,4 @@
-"""How long classic TensorRT's convolution kernels take. docs/cost-model.md has the method.
-
-benchmarks/fit_classic.py fits the rates to the profiled layers in benchmarks/results/classic-layers.csv.
-"""
+"""How long classic TensorRT's convolution kernels take. docs/cost-model.md has the method."""
 
 from __future__ import annotations
 
@@ -10,11 +7,10 @@ from dataclasses import dataclass
 
 from rewriter.graph.geometry import Convolution
 from rewriter.pass_api.layers import round_up
-from rewriter.targets.gpu.costs import BYTES, Layer
+from rewriter.targets.gpu.costs import BYTES, RATES, Layer
 
-_LAUNCH_US = 4.5  # what the smallest layer takes
-SLOWDOWN = 20  # of arithmetic and traffic on a small GPU
-_CLOCK_SLOWDOWN = 3  # of waiting for one sum there, which more units would not shorten
+FIXED_US: dict[str, float] = RATES["tensorrt"]["fixed"]
+SLOWDOWN: dict[str, float] = RATES["tensorrt"]["slow_card"]
 _OUTPUT_TILE = 64
 _LONGEST_PACKED_DEPTHWISE = _LONGEST_FIRST_LAYER = 7  # taps along one axis
 
@@ -29,18 +25,7 @@ class Rates:
     step: float
 
 
-RATES = {
-    "depthwise": Rates(0.15, 0, 0.6, 0.1),
-    "planar depthwise": Rates(0.058, 0, 1.1, 0.048),
-    "transposed": Rates(0.11, 0.0017, 2.2, 0.014),
-    "narrow groups": Rates(0.25, 0.005, 1.0, 0.02),  # not measured
-    "wide groups": Rates(0.64, 0.017, 0.44, 0.00027),
-    "one channel": Rates(0.023, 0.0045, 1.3, 0.0086),
-    "first layer": Rates(0.18, 0.0074, 0.77, 0.02),
-    "few channels": Rates(0.32, 0.021, 0.83, 0.022),
-    "thin": Rates(0.18, 0.0055, 0.56, 0.0071),
-    "wide": Rates(0.15, 0.0033, 0.49, 0.0031),
-}
+LAYER_RATES = {name: Rates(**rates) for name, rates in RATES["tensorrt"]["layers"].items()}
 
 
 def kernel_class(conv: Convolution) -> str:
@@ -92,16 +77,16 @@ def combined_us(work: tuple[float, float, float, float], rates: Rates) -> float:
     """Whichever is largest of arithmetic, traffic and waiting sets the time."""
     gathered, products, elements, depth = work
     arithmetic = gathered * rates.gather + products * rates.multiply
-    return _LAUNCH_US + math.hypot(arithmetic, elements * rates.traffic, depth * rates.step)
+    return FIXED_US["layer"] + math.hypot(arithmetic, elements * rates.traffic, depth * rates.step)
 
 
 def layer_us(layer: Layer, precision: str) -> float:
-    return combined_us(work_of(layer, precision), RATES[kernel_class(layer.conv)])
+    return combined_us(work_of(layer, precision), LAYER_RATES[kernel_class(layer.conv)])
 
 
 def slow_layer_us(layer: Layer, precision: str) -> float:
     """On a small GPU, where a launch takes as long as on the measured one, and the busiest unit sets the rest."""
     gathered, products, elements, depth = work_of(layer, precision)
-    rates = RATES[kernel_class(layer.conv)]
+    rates = LAYER_RATES[kernel_class(layer.conv)]
     busy = max(gathered * rates.gather, products * rates.multiply, elements * rates.traffic)
-    return _LAUNCH_US + max(busy * SLOWDOWN, depth * rates.step * _CLOCK_SLOWDOWN)
+    return FIXED_US["layer"] + max(busy * SLOWDOWN["work"], depth * rates.step * SLOWDOWN["clock"])

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 from typing import Protocol
 
+from rewriter.files import parse_toml
 from rewriter.graph import operators
 from rewriter.graph.arguments import Given, permutation
 from rewriter.graph.change import Change, Side
@@ -15,6 +17,7 @@ from rewriter.graph.geometry import Axis, Convolution
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import Shape
 
+RATES = parse_toml(Path(__file__).with_name("rates.toml").read_text("utf-8"))
 BYTES = {"fp16": 2, "tf32": 4, "int8": 1}
 TRIFLE_US = 0.01  # for a node that costs nothing to speak of, so that fewer nodes win a tie
 NOTHING_US = 0.05

@@ -11,18 +11,14 @@ from rewriter.graph.node import Node, id_of
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import FLOATS
 from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Work, is_unknown_layer, layer_of, reorders
-from rewriter.targets.gpu.rtx_kernels import BYTES_PER_US, LAUNCH_US, layer_us
+from rewriter.targets.gpu.rtx_kernels import FIXED, layer_us
 
-_COPY_BYTES_PER_US = 1.6e6  # what a transposing copy achieves
-_PAD_SHARE = 0.5  # of a copy, added to it where it also pads
-_WRAPPER_US = 0.1  # for the reshapes that the parser puts around a 1D convolution
-_BORDER_US = 0.45  # for a Squeeze or an Unsqueeze of ours
 _MOVES = {"Concat", "Gather", "Pad", "Slice", "Split", "Where"}
 
 
 def copy_us(size: float) -> float:
     """Of `size` bytes."""
-    return LAUNCH_US + 2 * size / _COPY_BYTES_PER_US
+    return FIXED["launch_us"] + 2 * size / FIXED["copy_bytes_per_us"]
 
 
 def _moves_data(side: Side, node: Node) -> bool:
@@ -73,17 +69,17 @@ class Rtx:
                     return None
                 costs[identity, Work.LAYERS] = layer_us(layer, self._precision) if layer else 0
                 if node.op in operators.CONVOLUTIONS and side.info(node.inputs[1]).rank == 3:
-                    costs[identity, Work.COPIES] = _WRAPPER_US
+                    costs[identity, Work.COPIES] = FIXED["wrapper_us"]
                 if layer and node.op in operators.CONVOLUTIONS and _source(side, node.inputs[0]) is None:
                     costs[identity, Work.REFORMATS] = copy_us(self._bytes(side, node.inputs[:1]))  # to channels-last
             elif node.op in operators.RESHAPES:
-                costs[identity, Work.COPIES] = TRIFLE_US if node.op == "Reshape" else TRIFLE_US + _BORDER_US
+                costs[identity, Work.COPIES] = TRIFLE_US if node.op == "Reshape" else TRIFLE_US + FIXED["border_us"]
             elif _moves_data(side, node):
                 earlier = _source(side, node.inputs[0])
                 joins_one = earlier is not None and earlier not in members and earlier.op == "Transpose" == node.op
                 time = copy_us(size)
                 if node in feed_a_move or joins_one:
-                    time = (time - LAUNCH_US) * _PAD_SHARE if node.op == "Pad" else 0
+                    time = (time - FIXED["launch_us"]) * FIXED["pad_share"] if node.op == "Pad" else 0
                 costs[identity, Work.COPIES] = TRIFLE_US + time
             else:
                 costs[identity, Work.OTHER] = TRIFLE_US + _other_us(side, node, size, has_constant)
@@ -113,8 +109,8 @@ def _is_parted(side: Side, node: Node) -> bool:
 
 
 def _other_us(side: Side, node: Node, size: int, has_constant: bool) -> float:
-    alone = LAUNCH_US + 2 * size / BYTES_PER_US
+    alone = FIXED["launch_us"] + 2 * size / FIXED["bytes_per_us"]
     if node.op not in operators.POINTWISE:
         return alone
-    second_read = size / BYTES_PER_US if node.op in ("Add", "Sum") and not has_constant else 0
+    second_read = size / FIXED["bytes_per_us"] if node.op in ("Add", "Sum") and not has_constant else 0
     return second_read + (alone if _is_parted(side, node) else 0)

@@ -41,5 +41,5 @@ def doubt_on_a_slow_card(change: Change, context: Sequence[Node], precision: str
     loss = sum(after.values()) - sum(before.values())
     if loss <= 0:
         return None
-    card = f"a GPU that is {SLOWDOWN} times slower, such as a Jetson's"
+    card = f"a GPU that is {SLOWDOWN['work']} times slower, such as a Jetson's"
     return f"it adds {added:,} multiply-adds, and is estimated to lose {loss:.1f} us on {card}"
