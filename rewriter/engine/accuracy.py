@@ -31,24 +31,28 @@ _HARMLESS = 2e-3  # the relative error of a few roundings
 _SIZES = (1000.0, 100.0, 10.0)  # of an offset or of loud noise: the first that the original takes with room to spare
 
 
-def _noise(inputs: Mapping[str, Info], offset: float = 0.0, scale: float = 1.0) -> Feed:
+def _noise(inputs: Mapping[str, Info]) -> Feed:
     random, feed = np.random.default_rng(0), {}
     for name, info in inputs.items():
         if info.dtype in FLOATS:
-            feed[name] = np.asarray(random.standard_normal(info.static, np.float32) * scale + offset, np.float32)
+            feed[name] = np.asarray(random.standard_normal(info.static, np.float32))
         else:
             feed[name] = np.asarray(random.integers(0, 2, info.static), numpy_type(info.dtype))
     return feed
 
 
-def _harm(rehearsal: Rehearsal, inputs: Mapping[str, Info], is_faint: bool) -> Refused | None:
+def _shifted(noise: Feed, offset: float = 0.0, scale: float = 1.0) -> Feed:
+    return {name: np.asarray(v * scale + offset, v.dtype) if v.dtype.kind == "f" else v for name, v in noise.items()}
+
+
+def _harm(rehearsal: Rehearsal, noise: Feed, is_faint: bool) -> Refused | None:
     code = ranges.CODE if is_faint else CODE
     how = "some of its new filters would underflow in FP16" if is_faint else "it would be less accurate in FP16"
-    if found := rehearsal.harm(_noise(inputs), is_faint):
+    if found := rehearsal.harm(noise, is_faint):
         return Refused(code, f"{how}: {found}")
     for is_offset in (False, True):
         for size in _SIZES:
-            feed = _noise(inputs, offset=size) if is_offset else _noise(inputs, scale=size)
+            feed = _shifted(noise, offset=size) if is_offset else _shifted(noise, scale=size)
             found = rehearsal.harm(feed, is_faint and not is_offset)
             if rehearsal.peak > FP16_LIMIT / 4:
                 continue
@@ -62,12 +66,12 @@ def _rehearse(cutout: Cutout, samples: Mapping[str, Info], is_faint: bool) -> No
     for sides in shrunk(cutout, samples):
         with quiet(), ExitStack() as cleanup, suppress(RunError):
             before, after = map(load, sides)
-            inputs = real_inputs(before)
+            noise = _noise(real_inputs(before))
             rehearsal = Rehearsal(before, after, cleanup, _HARMLESS)
-            refusal = _harm(rehearsal, inputs, is_faint)
+            refusal = _harm(rehearsal, noise, is_faint)
             if refusal is None:
                 return
-            if rehearsal.is_same_function(_noise(inputs)):
+            if rehearsal.is_same_function(noise):
                 raise refusal
 
 

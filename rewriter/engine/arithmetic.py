@@ -45,7 +45,10 @@ def _digest(array: Array) -> bytes:
 
 
 def _sizes(array: Array) -> Array:
-    return np.unique(np.abs(array.astype(np.float32)))
+    """The magnitudes other than zero, sorted, and each once."""
+    values = array.astype(np.float32, copy=False).reshape(-1)
+    sizes = np.sort(np.abs(values[values != 0]))
+    return sizes[np.append(True, sizes[1:] != sizes[:-1])] if sizes.size else sizes
 
 
 def _has_new_values(cutout: Cutout) -> bool:
@@ -55,8 +58,8 @@ def _has_new_values(cutout: Cutout) -> bool:
     old = {name for node in cutout.nodes(after=False) for name in reads_of(node)}
     digests = {_digest(each) for each in _stored(cutout, old)}  # weights that are only reshaped need no sorting
     changed = [_sizes(each) for each in _stored(cutout, cutout.computed) if _digest(each) not in digests]
-    values = np.unique(np.concatenate([[0, 1], *changed], dtype=np.float32))
-    is_old = (values == 0) | (values == 1)
+    values = _sizes(np.concatenate([[1], *changed], dtype=np.float32))
+    is_old = values == 1
     for array in _stored(cutout, old):
         if is_old.all():
             break

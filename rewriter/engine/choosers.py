@@ -75,6 +75,7 @@ class _ByCost:
         self._judge = judge
         self._rankings: dict[object, _Ranking] = {}
         self._written: dict[Site, dict[int, Change]] = {}  # the last best candidate that was written in full
+        self._is_fit: dict[tuple[Site, int, int], bool] = {}  # by rival, candidate and revision of the model
 
     def __call__(self, site: Site) -> Decision | None:
         ranked = self._ranked(site)
@@ -93,7 +94,7 @@ class _ByCost:
             if change and site.scope.model.other_samples:  # a sketch was judged at the first shapes alone
                 verdict = self._judge(change)
             if change and verdict.pays:
-                self._written = {}
+                self._written, self._is_fit = {}, {}
                 return _decision(verdict, candidate, change)
             if change:
                 declined = declined or _decision(verdict, candidate)
@@ -142,9 +143,16 @@ class _ByCost:
                     together.append((offer, rival))
             if sum(offer.verdict.gain_us for offer, _ in together) > own.verdict.gain_us:
                 offer, rival = together[0]
-                if rival.draft(rival.candidates[offer.number]):  # it was judged as a sketch
+                if self._can_be_applied(rival, offer.number):
                     return rival.pass_name
         return None
+
+    def _can_be_applied(self, rival: Site, number: int) -> bool:
+        """It was judged as a sketch, which the guards do not see. One rival often stands against many sites."""
+        key = rival, number, rival.scope.model.revision
+        if key not in self._is_fit:
+            self._is_fit[key] = rival.draft(rival.candidates[number]) is not None
+        return self._is_fit[key]
 
 
 def _decision(verdict: Verdict, candidate: Candidate, change: Change | None = None) -> Decision:

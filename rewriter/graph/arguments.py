@@ -52,6 +52,7 @@ class Given:
 
 
 @functools.cache
+@functools.cache
 def place(op: str, opset: int, name: str) -> int | None:
     """Which input holds an argument; None if it is an attribute, or if the opset lacks it."""
     found = schema(op, opset)
@@ -234,7 +235,7 @@ def exponent(view: Source, node: Node) -> float | None:
         return 2 if node.input(0) == node.input(1) else None
     if node.op == "Pow":
         powers = view.info(node.input(1)).known
-        return float(powers.flat[0]) if powers is not None and np.unique(powers).size == 1 else None
+        return float(powers.flat[0]) if powers is not None and len(set(powers.flat)) == 1 else None
     return 0.5 if node.op == "Sqrt" else None
 
 

@@ -13,8 +13,9 @@ from rewriter.graph.cutout import Cutout, Sides
 from rewriter.graph.load import load
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
+from rewriter.graph.operators import BROADCASTING
 from rewriter.graph.serialize import copy_of
-from rewriter.graph.shapes import infer
+from rewriter.graph.shapes import infer, objection
 from rewriter.graph.tensors import Info, Shape, info_of_array, numpy_type
 
 _LENGTHS = {3: 256, 4: 16}  # of each spatial axis, by the tensor's rank; 8 for volumes
@@ -23,7 +24,7 @@ _PERIODS = (1, 4, 16, 48, 960)  # an axis loses a multiple of one of these, and 
 
 
 class _Misfit(Exception):
-    """The sizes that a node has as constants cannot follow the smaller input."""
+    """The sizes that a node has as constants, or its other operands, cannot follow the smaller input."""
 
 
 def _groups(first: Shape, second: Shape) -> Iterator[tuple[slice, slice]]:
@@ -92,6 +93,8 @@ def _at(model: Model, shapes: Mapping[str, Shape]) -> tuple[ModelProto, list[Sha
             array = np.array(sizes, numpy_type(inputs[place].dtype))
             inputs[place], copy.input[place] = info_of_array(array), f"{node.outputs[0]}:small:{place}"
             proto.graph.initializer.append(numpy_helper.from_array(array, copy.input[place]))
+        if node.op in BROADCASTING and objection(node, inputs, graph.opset):
+            raise _Misfit
         infos.update(zip(node.outputs, infer(node, inputs, graph.opset), strict=True))
     return proto, [infos[name].static for name in graph.outputs]
 
@@ -115,13 +118,25 @@ def _smaller(graph: Scope, shape: Shape) -> list[Shape]:
     return [*(_shortened(graph, shape, period) for period in _PERIODS), channels_last, (1, *shape[1:])]
 
 
+def _forms(graph: Scope, real: Sequence[Shape]) -> Iterator[Sequence[Shape]]:
+    """Smaller shapes for all inputs. Where they differ in layout, each then follows the others' shortened lengths."""
+    for form in zip(*(_smaller(graph, shape) for shape in real), strict=True):
+        yield form
+        pairs = (pair for old, new in zip(real, form, strict=True) for pair in zip(old[2:], new[2:], strict=True))
+        shorter = {before: now for before, now in pairs if before != now}
+        yield [
+            (*new[:1], *(shorter.get(size, size) for size in old[1:])) if old[1:] == new[1:] else new
+            for old, new in zip(real, form, strict=True)
+        ]
+
+
 def shrunk(cutout: Cutout, inputs: Mapping[str, Info]) -> Iterator[Sides]:
     """Before and after, smallest first, and last at the given `inputs`. Only the last is sure to be faithful."""
     real = cutout.sides(inputs)
     models = [load(proto) for proto in real]
     graph = models[0].graph
     tried = [{name: graph.info(name).static or () for name in graph.inputs}]
-    for form in zip(*(_smaller(graph, shape) for shape in tried[0].values()), strict=True):
+    for form in _forms(graph, list(tried[0].values())):
         shapes = dict(zip(graph.inputs, form, strict=True))
         if shapes in tried:
             continue

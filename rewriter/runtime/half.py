@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -30,7 +30,16 @@ def _sampled(*magnitudes: Array) -> Array:
     size = magnitudes[0].size
     places = np.random.default_rng(0).integers(size, size=_MOST_SAMPLED) if size > _MOST_SAMPLED else slice(None)
     rows = np.array([each.reshape(-1)[places] for each in magnitudes])
-    return np.compress(rows.any(0), rows, axis=1)
+    counts = rows.any(0)
+    return rows if counts.all() else np.compress(counts, rows, axis=1)
+
+
+def _quantiles(rows: Array, shares: Sequence[float]) -> Array:
+    """A column for each share. This takes a fraction of the time of `np.quantile`, whose selection lacks SIMD."""
+    places, ordered = np.multiply(shares, rows.shape[1] - 1), np.sort(rows)
+    below, above = ordered[:, np.floor(places).astype(int)], ordered[:, np.ceil(places).astype(int)]
+    between: Array = below + (above - below) * (places % 1)
+    return between
 
 
 def _overall(*magnitudes: Array) -> Iterator[Array]:
@@ -41,11 +50,11 @@ def _overall(*magnitudes: Array) -> Iterator[Array]:
     rows = _sampled(*magnitudes)
     if not rows.size:
         return
-    quantiles = np.quantile(rows, _QUANTILES, axis=1).T
+    quantiles = _quantiles(rows, _QUANTILES)
     typical = quantiles[0, -1]
     cancelled = np.compress(rows[0] < _CANCELLED * typical, rows, axis=1)
     if cancelled.shape[1] >= max(_FEW, _MANY * rows.shape[1]):
-        quantiles = np.hstack([quantiles, np.median(cancelled, axis=1, keepdims=True)])
+        quantiles = np.hstack([quantiles, _quantiles(cancelled, (0.5,))])
     quantiles[0] = np.maximum(quantiles[0], 1e-3 * typical)
     yield quantiles
 
@@ -88,10 +97,12 @@ class Rehearsal:
 
     def _harm(self, exact: Array, before: Array, after: Array, by_channel: bool) -> str | None:
         counts = np.isfinite(exact)
-        exact, before, after = (np.where(counts, each, 0) for each in (exact, before, after))
-        self.peak = max(self.peak, float(np.abs(np.nan_to_num(before, nan=np.inf, posinf=np.inf)).max()))
+        if not counts.all():
+            exact, before, after = (np.where(counts, each, 0) for each in (exact, before, after))
         if not np.isfinite(before).all():
+            self.peak = float("inf")
             return None
+        self.peak = max(self.peak, float(np.abs(before).max()))
         if not np.isfinite(after).all():
             return "it overflows where the original does not"
         magnitudes = np.abs(exact), np.abs(before - exact), np.abs(after - exact)

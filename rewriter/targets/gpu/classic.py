@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -30,6 +31,7 @@ _COPY_DOUBT = 0.25  # the share by which new copies may take longer than estimat
 _LEAST_GAIN_US = 1.0
 _NEED_OPERANDS = POINTWISE | operators.RESHAPES  # to cost anything
 _READ_IN_PLACE = POINTWISE | operators.WEIGHTED | {"Concat"}
+_MOST_LAYERS = 1024  # whose times are kept, as a model repeats its layers
 _FARTHEST = 24  # steps after a change, through nodes that take on its layout
 
 
@@ -37,7 +39,7 @@ class Classic:
     def __init__(self, precision: str, is_slow: bool = False) -> None:
         """`is_slow` stands for a small GPU in place of the measured one."""
         self._precision = precision
-        self._layer_us = slow_layer_us if is_slow else layer_us
+        self._layer_us = functools.lru_cache(_MOST_LAYERS)(slow_layer_us if is_slow else layer_us)
         self._scale = BYTES[precision] / BYTES["fp16"] * (SLOWDOWN["work"] if is_slow else 1)
 
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:

@@ -7,6 +7,8 @@ and outputs are linear. Pools, activations and the like take either. Where the t
 from __future__ import annotations
 
 import math
+from itertools import repeat
+from operator import attrgetter
 
 from rewriter.graph import arguments, operators
 from rewriter.graph.change import Side
@@ -23,6 +25,8 @@ _EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZ
 _THROUGH_1D = operators.POOLS | operators.QUANTIZERS | {"Add", "BatchNormalization", "Identity", "Relu"}
 _ON_CHANNELS = {"Concat", "Split", "Slice"}
 _MAY_TAKE_EITHER = _EITHER | _THROUGH_1D | _ON_CHANNELS | operators.RESHAPES | operators.REDUCTIONS
+_FUSIBLE_READERS = POINTWISE | {"Shape"}
+_op = attrgetter("op")
 _DEEPEST = 48  # nodes that a layout is traced back through
 
 
@@ -51,9 +55,13 @@ class Layouts:
         return found
 
     def operands(self, node: Node) -> list[str]:
-        if node not in self._operands:
-            self._operands[node] = list(filter(self.is_data, dict.fromkeys(node.inputs)))
-        return self._operands[node]
+        found = self._operands.get(node)
+        if found is None:
+            found = self._operands[node] = []
+            for name in node.inputs:
+                if self.is_data(name) and name not in found:
+                    found.append(name)
+        return found
 
     def readers(self, name: str) -> list[Node]:
         return [node for node in self.side.consumers(name) if node.op != "Shape"]
@@ -68,11 +76,11 @@ class Layouts:
                 return True
             if node.op in operators.CONVOLUTIONS and (conv := self.side.convolution(node)):
                 self._packed[node] = kernel_class(conv) != "planar depthwise"
-            elif self.is_fused_pad(node):
+            elif node.op == "Pad" and self.is_fused_pad(node):
                 self._packed[node] = self.runs_packed(self.readers(node.outputs[0])[0])
             else:
-                inherits = self.takes_either(node)
-                self._packed[node] = inherits and any(self.is_packed(name, depth - 1) for name in self.operands(node))
+                inherited = map(self.is_packed, self.operands(node), repeat(depth - 1))
+                self._packed[node] = self.takes_either(node) and any(inherited)
         return self._packed[node]
 
     def takes_either(self, node: Node) -> bool:
@@ -83,7 +91,7 @@ class Layouts:
         if not operands or not node.outputs:
             return False
         data, result = self.side.sample(operands[0]) or (), self.side.sample(node.outputs[0]) or ()
-        if min(len(data), len(result)) < 3:
+        if len(data) < 3 or len(result) < 3:
             return False
         if node.op in operators.RESHAPES:  # only axes of size 1 may come or go, after the channels
             return data[:2] == result[:2] and [n for n in data[2:] if n != 1] == [n for n in result[2:] if n != 1]
@@ -127,7 +135,7 @@ class Layouts:
             source = self.side.producer(name)
             if source is None or self.side.is_output(name) or self.runs_packed(source) != self.runs_packed(node):
                 continue
-            if self._has_epilogue(source, node) and all(reader.op in POINTWISE for reader in self.readers(name)):
+            if self._has_epilogue(source, node) and _FUSIBLE_READERS.issuperset(map(_op, self.side.consumers(name))):
                 return True
         return False
 

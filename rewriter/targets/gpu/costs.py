@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rewriter.files import parse_toml
 from rewriter.graph import operators
@@ -47,8 +46,7 @@ class Engine(Protocol):
         """Whether an estimated gain is within the error of the estimate."""
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """A node with weights as a convolution, with its input and output shapes."""
 
     conv: Convolution
