@@ -1,1 +1,1 @@
-"""The built-in passes. They use only `rewriter.pass_api`, as a pass from another package does."""
+"""The built-in passes. They use only `rewriter.pass_api`; phases.toml says when each runs."""

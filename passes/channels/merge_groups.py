@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import (
-    Array,
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Traits,
-    convolutions,
-    emit_convolution,
-)
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, emit_convolution
+from rewriter.pass_api.internal import Array, ConvolutionPass, Offers
 
 from ..common.traits import only_on_rtx
 
@@ -30,26 +17,27 @@ _MAX_WEIGHTS = 2**24
 _MERGED = "merged-groups"
 
 
-class MergeGroups(Pass):
+class MergeGroups(ConvolutionPass):
     summary = "Merge narrow groups into fewer, wider ones with block-diagonal weights"
     traits = only_on_rtx(Traits(repairs=("dla-deconv-groups",), least_gain_us=5, marks=(_MERGED,)))
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, lambda conv: conv.groups > 1)):
-            if _MERGED in node.marks:
-                continue
-            width = min(conv.inputs, conv.outputs) // conv.groups
-            divisors = [n for n in range(2, min(conv.groups, max(_WIDTHS)) + 1) if conv.groups % n == 0]
-            factors = [max((n for n in divisors if n * width <= most), default=0) for most in _WIDTHS]
-            fits_dense = conv.inputs * conv.outputs * conv.taps <= _MAX_WEIGHTS
-            if fits_dense and (conv.transposed or conv.inputs <= 2 * max(_WIDTHS)):
-                factors.append(conv.groups)
-            for factor in filter(None, dict.fromkeys(factors)):
-                groups = conv.groups // factor
-                build = partial(_build, node, conv, factor)
-                yield Candidate([node], build, f"merge the groups of {conv} into {groups}", {"groups": groups})
-            if not any(factors):
-                yield Refusal(node, "already-wide", f"{conv}: its groups are wide already")
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return conv.groups > 1
+
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        if _MERGED in node.marks:
+            return
+        width = min(conv.inputs, conv.outputs) // conv.groups
+        divisors = [n for n in range(2, min(conv.groups, max(_WIDTHS)) + 1) if conv.groups % n == 0]
+        factors = [max((n for n in divisors if n * width <= most), default=0) for most in _WIDTHS]
+        fits_dense = conv.inputs * conv.outputs * conv.taps <= _MAX_WEIGHTS
+        if fits_dense and (conv.transposed or conv.inputs <= 2 * max(_WIDTHS)):
+            factors.append(conv.groups)
+        if not any(factors):
+            raise Refused("already-wide", f"{conv}: its groups are wide already")
+        for factor in filter(None, dict.fromkeys(factors)):
+            groups, build = conv.groups // factor, partial(_build, node, conv, factor)
+            yield Candidate([node], build, f"merge the groups of {conv} into {groups}", {"groups": groups})
 
 
 def regrouped(weights: Array, groups: int, fewer: int) -> Array:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rewriter.pass_api import Array, Edit, Graph, Node, value_of
+from rewriter.pass_api import Edit, Graph, Node, value_of
+from rewriter.pass_api.internal import Array
 
 Affine = tuple[Array | float, Array | float]  # a scale and a shift, for each channel or for all
 

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rewriter.pass_api import Array, Edit, Graph, Node, Size, is_weight, operators
+from rewriter.pass_api import Edit, Graph, Node, is_weight, operators
+from rewriter.pass_api.internal import Array, Size
 
 from .polyphase import Fold
 from .refold import Layout
+from .tensors import has_constants
 
 _POINTWISE = operators.UNARY | operators.QUANTIZERS | operators.BROADCASTING | {"BatchNormalization"}
 
@@ -23,7 +25,7 @@ def operands(graph: Graph, node: Node) -> list[str] | None:
         scalars = all(graph.info(name).size == 1 for name in node.inputs[1:] if name)
         return [node.inputs[0]] if scalars and not is_weight(graph, node.inputs[0]) else None
     if node.op == "BatchNormalization":
-        return [node.inputs[0]] if all(map(graph.is_constant, node.inputs[1:])) else None
+        return [node.inputs[0]] if has_constants(graph, node) else None
     found = []
     for name in node.inputs:
         dims = graph.info(name).shape

@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rewriter.pass_api import Array, Axis, Convolution, Edit, Node, Refused, Size, emit_convolution, round_up
+from rewriter.pass_api import Axis, Convolution, Edit, Node, Refused, emit_convolution
+from rewriter.pass_api.internal import Array, Size, round_up
 
 _MAX_RANK = 8  # of a tensor in TensorRT
 _MAX_WEIGHTS = 2**26
@@ -88,19 +89,25 @@ class Taps:
 
     @staticmethod
     @functools.lru_cache(8)  # neighbouring candidates differ only in their padding
-    def of(axis: Axis, inputs: int, outputs: int, transposed: bool) -> Taps:
-        if axis.kernel * outputs > _MAX_WEIGHTS or axis.span // inputs > _MAX_WEIGHTS // (inputs * outputs):
+    def of(
+        axis: Axis, inputs: int, outputs: int, transposed: bool, last: int | None = None, flip: bool = False
+    ) -> Taps:
+        """Between blocks of so many positions.
+
+        With `last` the new taps are not dilated, and reach at least that far. With `flip` they are a ConvTranspose's.
+        """
+        coarse, fine = (inputs, outputs) if transposed else (outputs, inputs)  # the stride parts the coarse positions
+        unit = min(coarse * axis.stride, fine)
+        if axis.kernel * coarse > _MAX_WEIGHTS or axis.span // unit > _MAX_WEIGHTS // (inputs * outputs):
             raise Refused("too-large", "the folded kernel would be too large")
-        tap = np.arange(axis.kernel)
-        if transposed:
-            back, out = np.divmod(tap * axis.dilation - axis.begin, outputs)
-            offset, position = -back, np.zeros_like(tap)
-        else:
-            out, tap = np.arange(outputs).repeat(axis.kernel), np.tile(tap, outputs)
-            offset, position = np.divmod(out * axis.stride + tap * axis.dilation - axis.begin, inputs)
+        near, tap, turn = np.indices((coarse, axis.kernel, fine // unit)).reshape(3, -1)
+        offset, far = np.divmod(near * axis.stride + tap * axis.dilation - axis.begin, unit)
+        offset, far = (offset - turn) * (1 if transposed == flip else -1), far + turn * unit
         first = min(int(offset.min()), 0)
-        dilation = int(np.gcd.reduce(offset - first)) or 1
-        table = np.full((outputs, inputs, (int(offset.max()) - first) // dilation + 1), -1)
+        dilation = int(np.gcd.reduce(offset - first)) or 1 if last is None else 1
+        end = int(offset.max()) if last is None else max(int(offset.max()), last)
+        table = np.full((outputs, inputs, (end - first) // dilation + 1), -1)
+        out, position = (far, near) if transposed else (near, far)
         table[out, position, (offset - first) // dilation] = tap
         return Taps(table, first, dilation)
 
@@ -133,7 +140,9 @@ class Folded:
 
     @staticmethod
     def of(conv: Convolution, inputs: Sequence[int], outputs: Sequence[int]) -> Folded:
-        taps = tuple(Taps.of(*each, conv.transposed) for each in zip(conv.axes, inputs, outputs, strict=True))
+        taps = tuple(
+            Taps.of(axis, a, b, conv.transposed) for axis, a, b in zip(conv.axes, inputs, outputs, strict=True)
+        )
         size = math.prod(t.table.size for t in taps) * conv.inputs * conv.outputs // conv.groups
         if size > max(_MAX_WEIGHTS, 4 * conv.taps * conv.inputs * conv.outputs // conv.groups):
             raise Refused("too-large", f"the folded weights would have {size} elements")

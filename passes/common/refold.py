@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rewriter.pass_api import Array, Axis, Convolution, Edit, Node, Refused, emit_convolution, value_of
+from rewriter.pass_api import Axis, Convolution, Edit, Node, Refused, emit_convolution, value_of
+from rewriter.pass_api.internal import Array
 
 from .polyphase import Fold, Folded, Taps
+from .tensors import require_small_pads
 
 _MAX_WEIGHTS = 2**24
 
@@ -65,34 +67,19 @@ def _steps(axis: Axis, a: int, b: int, transposed: bool) -> tuple[int, int]:
     return (a * axis.stride, b) if transposed else (a, b * axis.stride)
 
 
-def _refolded_axis(axis: Axis, a: int, b: int, was_transposed: bool, transposed: bool) -> tuple[Axis, Array]:
-    """The new axis, and the old tap for each (output position, input position, new tap), or -1 for a zero."""
+def _refolded_axis(axis: Axis, a: int, b: int, was_transposed: bool, transposed: bool) -> tuple[Axis, Taps]:
     if a == b == 1 and was_transposed == transposed:
-        return axis, np.arange(axis.kernel).reshape(1, 1, -1)
-    step_in, step_out = _steps(axis, a, b, was_transposed)
-    unit = min(step_in, step_out)
-    stride = max(step_in, step_out) // unit
-    out, source, tap = np.indices((b, a, axis.kernel)).reshape(3, -1)
-    reach = tap * axis.dilation - axis.begin
+        return axis, Taps(np.arange(axis.kernel).reshape(1, 1, -1), -axis.begin, axis.dilation)
+    unit, step = sorted(_steps(axis, a, b, was_transposed))
     # With n blocks of input, there are (n * step_in + rest) // step_out + 1 blocks of output.
     if was_transposed:
-        distance = out - source * axis.stride - reach
         rest = axis.span + axis.output_padding - axis.begin - axis.end - axis.stride - 1
     else:
-        distance = out * axis.stride + reach - source
         rest = axis.begin + axis.end - axis.span
-    meets = distance % unit == 0
-    offset = distance[meets] // unit
-    if transposed:
-        offset = -offset
-        unpadded = rest // unit + stride  # the last offset of a kernel that needs no padding at the end
-    else:
-        unpadded = -(rest // unit) - 1
-    begin = max(-int(offset.min()), 0)
-    last = max(int(offset.max()), unpadded)
-    table = np.full((b, a, begin + last + 1), -1)
-    table[out[meets], source[meets], offset + begin] = tap[meets]
-    return Axis(begin + last + 1, stride, 1, begin, last - unpadded), table
+    # The last offset of a kernel that needs no padding at the end:
+    unpadded = rest // unit + step // unit if transposed else -(rest // unit) - 1
+    taps = Taps.of(axis, a, b, was_transposed, unpadded, transposed)
+    return replace(taps.axis(taps.last - unpadded), stride=step // unit), taps
 
 
 def _trimmed(axis: Axis, length: object) -> Axis:
@@ -100,17 +87,14 @@ def _trimmed(axis: Axis, length: object) -> Axis:
     if not isinstance(length, int):
         return axis
     unused = (length + axis.begin + axis.end - axis.span) % axis.stride
-    return Axis(axis.kernel, axis.stride, axis.dilation, axis.begin, max(axis.end - unused, 0))
+    return replace(axis, end=max(axis.end - unused, 0))
 
 
 def _geometry(conv: Convolution, source: Layout, block: Sequence[int]) -> tuple[bool, list[Axis], Folded]:
     """Whether the new layer is transposed, its axes, and its weights as a Conv between standard layouts has them."""
     if conv.groups > 1:
         raise Refused("grouped", f"{conv}: the folded channels would cross its groups")
-    if any(axis.same for axis in conv.axes):
-        raise Refused("unknown-geometry", f"{conv}: its padding depends on a dynamic length")
-    if any(max(axis.begin, axis.end) >= axis.span for axis in conv.axes):
-        raise Refused("pad-exceeds-kernel", f"{conv}: some outputs see only padding")
+    require_small_pads(conv)
     folds = list(zip(conv.axes, source.factors, block, strict=True))
     steps = [_steps(axis, a, b, conv.transposed) for axis, a, b in folds]
     transposed = any(step_in > step_out for step_in, step_out in steps)
@@ -118,11 +102,10 @@ def _geometry(conv: Convolution, source: Layout, block: Sequence[int]) -> tuple[
         raise Refused("uneven-stride", f"{conv}: no whole stride leads from blocks of {source.factors} to {block}")
     if any(axis.span * a * b > _MAX_WEIGHTS for axis, a, b in folds):
         raise Refused("too-large", "the folded kernel would be too large")
-    axes, tables = zip(*(_refolded_axis(*fold, conv.transposed, transposed) for fold in folds), strict=True)
-    size = math.prod(table.size for table in tables) * conv.inputs * conv.outputs
+    axes, taps = zip(*(_refolded_axis(*fold, conv.transposed, transposed) for fold in folds), strict=True)
+    size = math.prod(each.table.size for each in taps) * conv.inputs * conv.outputs
     if size > _MAX_WEIGHTS:
         raise Refused("too-large", f"the folded weights would have {size} elements")
-    taps = tuple(Taps(table, -axis.begin, axis.dilation) for axis, table in zip(axes, tables, strict=True))
     return transposed, list(axes), Folded(conv, Fold(source.factors, 1), Fold(tuple(block), 1), taps)
 
 

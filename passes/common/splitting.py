@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from rewriter.pass_api import Array, Convolution, Edit, Node, emit_convolution
+from rewriter.pass_api import Convolution, Edit, Node, emit_convolution
+from rewriter.pass_api.internal import Array
 
 from .polyphase import with_explicit_pads
 

@@ -1,13 +1,10 @@
-"""The marks and the traits that several built-in passes share."""
+"""The traits that several built-in passes share."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from rewriter.pass_api import Traits
-
-FOLDED = "folded"  # the node works on positions that were moved into another axis
-SCALED = "scaled"  # the node's weights have absorbed a scale and a shift
 
 
 def only_on_rtx(traits: Traits) -> Traits:

@@ -4,30 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 
-from rewriter.pass_api import (
-    DLAS,
-    Axis,
-    Candidate,
-    Context,
-    Dim,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Refused,
-    Traits,
-    counted,
-    integers,
-    window,
-)
+from rewriter.pass_api import DLAS, Axis, Candidate, Context, Edit, Graph, Node, Refused, Traits, arguments, operators
+from rewriter.pass_api.internal import Dim, NodePass, Offers, counted
+
+from ..common.tensors import is_float
 
 _POOLS = {
     "AveragePool": "AveragePool",
@@ -37,37 +23,29 @@ _POOLS = {
     "GlobalMaxPool": "MaxPool",
     "ReduceMax": "MaxPool",
 }
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 Chain = list[Axis]  # the windows of successive pools along one axis
 
 
-class ChainPools(Pass):
+class ChainPools(NodePass):
     summary = "Rewrite global pooling, spatial reductions and large pools as chains of small pools, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-global-pool", "dla-pool"))
+    ops = _POOLS
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        limits = context.target.dla_limits
-        for node in graph.nodes:
-            if node.op not in _POOLS or graph.info(node.input(0)).rank != 4:
-                continue
-            if graph.info(node.input(0)).dtype not in _FLOATS:
-                continue
-            try:
-                chains = _pool(graph, node, limits) if _POOLS[node.op] == node.op else _reduction(graph, node, limits)
-            except Refused as refusal:
-                yield Refusal(node, refusal.code, str(refusal))
-                continue
-            # Xavier's DLA averages only with the padding counted, even where there is none.
-            counts = context.target.name == "xavier-dla" and _POOLS[node.op] == "AveragePool"
-            if chains:
-                summary = f"{node.op} as {counted(max(1, *map(len, chains)), 'pool')}"
-                yield Candidate([node], partial(_build, node, chains, False), summary)
-                if counts:
-                    yield Candidate([node], partial(_build, node, chains, True), summary, {"padding": "counted"})
-            elif counts and not node.attribute("count_include_pad") and _is_unpadded(graph, node):
-                summary = "count the padding of an AveragePool that has none"
-                yield Candidate([node], partial(_count_padding, node), summary, {"padding": "counted"})
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        if graph.info(node.input(0)).rank != 4 or not is_float(graph, node.input(0)):
+            return
+        chains = (_pool if node.op in operators.POOLS else _reduction)(graph, node, context.target.dla_limits)
+        # Xavier's DLA averages only with the padding counted, even where there is none.
+        counts = context.target.name == "xavier-dla" and _POOLS[node.op] == "AveragePool"
+        if chains:
+            summary = f"{node.op} as {counted(max(1, *map(len, chains)), 'pool')}"
+            yield Candidate([node], partial(_build, node, chains, False), summary)
+            if counts:
+                yield Candidate([node], partial(_build, node, chains, True), summary, {"padding": "counted"})
+        elif counts and not node.attribute("count_include_pad") and _is_unpadded(graph, node):
+            summary = "count the padding of an AveragePool that has none"
+            yield Candidate([node], partial(_count_padding, node), summary, {"padding": "counted"})
 
 
 def _has_whole_windows(node: Node, axis: Axis, length: Dim) -> bool:
@@ -80,7 +58,7 @@ def _has_whole_windows(node: Node, axis: Axis, length: Dim) -> bool:
 
 def _is_unpadded(graph: Graph, node: Node) -> bool:
     lengths = (graph.info(node.inputs[0]).shape or ())[2:]
-    axes = window(node, node.attribute("kernel_shape", [1]), lengths)
+    axes = arguments.pool(graph, node)
     if axes is None or any(axis.begin or axis.end or axis.same for axis in axes):
         return False
     return all(_has_whole_windows(node, axis, length) for axis, length in zip(axes, lengths, strict=True))
@@ -112,8 +90,7 @@ def _whole(length: int, limits: Mapping[str, int]) -> Chain:
 
 
 def _reduction(graph: Graph, node: Node, limits: Mapping[str, int]) -> list[Chain]:
-    listed = [2, 3] if node.op.startswith("Global") else integers(graph, node, 1, "axes")
-    axes = {axis % 4 for axis in listed or ()}
+    axes = set(arguments.axes(graph, node) or ())
     if not axes or not axes <= {2, 3}:
         raise Refused("not-spatial", "it does not reduce H or W alone")
     shape, chains = graph.info(node.inputs[0]).shape or (), []
@@ -143,7 +120,7 @@ def _pool(graph: Graph, node: Node, limits: Mapping[str, int]) -> list[Chain]:
     if max(kernel) <= most:
         return []
     lengths = (graph.info(node.inputs[0]).shape or ())[2:]
-    axes = window(node, kernel, lengths)
+    axes = arguments.pool(graph, node)
     if axes is None or any(node.outputs[1:]) or any(a.same or a.dilation > 1 for a in axes):
         raise Refused("unsupported-pool", "it is dilated, gives indices, or pads by a dynamic amount")
     chains, average = [], node.op == "AveragePool"
@@ -186,5 +163,5 @@ def _build(node: Node, chains: Sequence[Chain], counts_padding: bool, edit: Edit
     if scale != 1:
         result = edit.op("Mul", result, edit.literal(np.full((1, 1, 1, 1), scale), result))
     if not node.attribute("keepdims", 1):
-        result = edit.with_axes("Squeeze", result, sorted(a % 4 for a in integers(edit.graph, node, 1, "axes") or ()))
+        result = edit.with_axes("Squeeze", result, sorted(arguments.axes(edit, node) or ()))
     edit.replace(node.outputs[0], result)

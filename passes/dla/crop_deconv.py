@@ -2,41 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import (
-    DLAS,
-    Axis,
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Traits,
-    convolutions,
-    emit_convolution,
-)
+from rewriter.pass_api import DLAS, Axis, Candidate, Context, Convolution, Edit, Graph, Node, Traits, emit_convolution
+from rewriter.pass_api.internal import ConvolutionPass, Offers
 
 from .dilation import spread
 
 
-class CropDeconv(Pass):
+class CropDeconv(ConvolutionPass):
     summary = "Rewrite a padded or dilated ConvTranspose as a plain one and a Slice, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-deconv-pad",))
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, _is_wanted)):
-            yield Candidate([node], partial(_build, node, conv), f"crop {conv} instead of padding it")
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return conv.transposed and any(axis != _plain(axis) for axis in conv.axes)
 
-
-def _is_wanted(conv: Convolution) -> bool:
-    return conv.transposed and any(axis != _plain(axis) for axis in conv.axes)
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        yield Candidate([node], partial(_build, node, conv), f"crop {conv} instead of padding it")
 
 
 def _plain(axis: Axis) -> Axis:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rewriter.pass_api import Array, Axis, Refused
+from rewriter.pass_api import Axis, Refused
+from rewriter.pass_api.internal import Array
 
 _MOST_GROWTH = 9  # of the weights and the arithmetic: a 3x3 kernel with a dilation of 4
 _SMALL = 2**16  # weights

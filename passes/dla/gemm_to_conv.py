@@ -2,47 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 
 from rewriter.pass_api import (
     DLAS,
-    Array,
     Candidate,
     Context,
     Edit,
     Graph,
     Node,
-    Pass,
-    Refusal,
+    Refused,
     Traits,
+    arguments,
     operators,
     value_of,
 )
+from rewriter.pass_api.internal import Array, NodePass, Offers
 
-_PRODUCTS = ("Gemm", "MatMul")
+from ..common.tensors import has_constants, is_float
 
 
-class GemmToConv(Pass):
+class GemmToConv(NodePass):
     summary = "Rewrite Flatten with Gemm or MatMul as a convolution, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-matmul",))
+    ops = operators.PRODUCTS
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        limits = context.target.dla_limits
-        for node in graph.nodes:
-            if node.op in _PRODUCTS:
-                if refusal := _refusal(graph, node):
-                    yield refusal
-                    continue
-                chain = [node]
-                while (reader := graph.sole_consumer(chain[-1].outputs[0])) and _follows(graph, reader, chain[-1]):
-                    chain.append(reader)
-                summary = f"{', '.join(each.op for each in chain)} on NCHW tensors, as convolution"
-                yield Candidate(chain, partial(_build, chain, limits["kernel"]), summary)
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        if refused := _refusal(graph, node):
+            raise refused
+        chain = [node]
+        while (reader := graph.sole_consumer(chain[-1].outputs[0])) and _follows(graph, reader, chain[-1]):
+            chain.append(reader)
+        summary = f"{', '.join(each.op for each in chain)} on NCHW tensors, as convolution"
+        yield Candidate(chain, partial(_build, chain, context.target.dla_limits["kernel"]), summary)
 
 
 def _per_column(graph: Graph, name: str) -> bool:
@@ -50,16 +45,15 @@ def _per_column(graph: Graph, name: str) -> bool:
     return graph.is_constant(name) and shape is not None and shape[:-1] in ((), (1,))
 
 
-def _refusal(graph: Graph, node: Node) -> Refusal | None:
-    data = graph.info(node.input(0))
-    if not all(graph.is_constant(name) for name in node.inputs[1:] if name):
-        return Refusal(node, "weights-not-constant", "its second operand or its bias is quantized or not constant")
-    if data.rank != 2 or graph.info(node.input(1)).rank != 2 or node.attribute("transA"):
-        return Refusal(node, "not-fully-connected", "it does not multiply a batch of vectors by a matrix")
-    if data.dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
-        return Refusal(node, "not-fully-connected", "its type is neither FP32 nor FP16")
+def _refusal(graph: Graph, node: Node) -> Refused | None:
+    if not has_constants(graph, node):
+        return Refused("weights-not-constant", "its second operand or its bias is quantized or not constant")
+    if graph.info(node.input(0)).rank != 2 or graph.info(node.input(1)).rank != 2 or node.attribute("transA"):
+        return Refused("not-fully-connected", "it does not multiply a batch of vectors by a matrix")
+    if not is_float(graph, node.input(0)):
+        return Refused("not-fully-connected", "its type is neither FP32 nor FP16")
     if node.input(2) and not _per_column(graph, node.inputs[2]):
-        return Refusal(node, "not-fully-connected", "its bias differs between the rows")
+        return Refused("not-fully-connected", "its bias differs between the rows")
     return None
 
 
@@ -69,10 +63,10 @@ def _follows(graph: Graph, node: Node, previous: Node) -> bool:
     others = [name for name in node.inputs if name and name != data]
     if len(node.outputs) != 1 or not all(map(graph.is_constant, others)):
         return False
-    if node.op in _PRODUCTS:
+    if node.op in operators.PRODUCTS:
         return node.inputs[0] == data and _refusal(graph, node) is None
     if node.op == "Softmax":
-        return node.attribute("axis", 1) in (1, -1)
+        return arguments.axes(graph, node) == [1]
     if node.op in ("Add", "Sub", "Mul", "Div", "PRelu"):
         return all(_per_column(graph, name) for name in others)
     return node.op in ("BatchNormalization", "Dropout") or (node.op in operators.UNARY and node.op != "Cast")
@@ -111,7 +105,7 @@ def _build(chain: list[Node], kernel: int, edit: Edit) -> None:
     name = first.inputs[0]
     image = _image(edit, name, features, kernel)
     for node in chain:
-        if node.op in _PRODUCTS:
+        if node.op in operators.PRODUCTS:
             image = _convolution(edit, node, image)
         elif node.op == "Softmax":
             image = edit.clone(node, [image], axis=1)[0]

@@ -3,51 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 
 from rewriter.pass_api import (
     DLAS,
-    Array,
     Candidate,
     Context,
     Edit,
     Graph,
     Node,
-    Pass,
-    Refusal,
     Refused,
     Traits,
+    arguments,
+    operators,
     value_of,
 )
+from rewriter.pass_api.internal import Array, NodePass, Offers
+
+from ..common.tensors import is_float
 
 Lowering = Callable[[Edit, Node, str], str]  # writes what a node does to the tensor that it is given
 
 
-class LowerActivations(Pass):
+class LowerActivations(NodePass):
     summary = "Spell hard-swish, hard-sigmoid, Div by a constant and the like with operators that the DLA has"
     targets = DLAS
     traits = Traits(repairs=("dla-clip",))
+    ops = operators.UNARY | {"Div", "Pow"}
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            floating = graph.info(node.input(0)).dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
-            if floating and not graph.is_constant(node.input(0)) and (lowering := lowering_of(graph, node)):
-                yield Candidate([node], partial(_build, node, lowering), f"spell {node.op} with simpler operators")
-
-
-def _bounds(graph: Graph, node: Node) -> list[float] | None:
-    """The constant bounds of a Clip."""
-    bounds = []
-    for index, name, default in ((1, "min", -math.inf), (2, "max", math.inf)):
-        value = graph.constant(node.inputs[index]) if node.input(index) else np.array(node.attribute(name, default))
-        if value is None or value.size != 1:
-            return None
-        bounds.append(float(value.item()))
-    return bounds
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        data = node.input(0)
+        if is_float(graph, data) and not graph.is_constant(data) and (lowering := lowering_of(graph, node)):
+            yield Candidate([node], partial(_build, node, lowering), f"spell {node.op} with simpler operators")
 
 
 def lowering_of(graph: Graph, node: Node) -> Lowering | None:
@@ -59,7 +49,7 @@ def lowering_of(graph: Graph, node: Node) -> Lowering | None:
     if node.op == "Gelu":
         return _gelu if node.attribute("approximate") == "tanh" else None
     if node.op == "Clip":
-        bounds = _bounds(graph, node)
+        bounds = arguments.bounds(graph, node)
         native = bounds is not None and bounds[0] == 0 and (1 <= bounds[1] <= 127 or bounds[1] == math.inf)
         return None if bounds is None or native else partial(_clamp, bounds[0], bounds[1])
     return _SIMPLE.get(node.op)
@@ -74,10 +64,7 @@ def _with(edit: Edit, op: str, data: str, value: float) -> str:
 
 
 def _ramp(edit: Edit, data: str, slope: float, offset: float) -> str:
-    line = _with(edit, "Add", _with(edit, "Mul", data, slope), offset)
-    if edit.opset < 11:
-        return edit.op("Clip", line, min=0.0, max=1.0)
-    return edit.op("Clip", line, edit.literal(0, line), edit.literal(1, line))
+    return edit.clip(_with(edit, "Add", _with(edit, "Mul", data, slope), offset), 0, 1)
 
 
 def _hard_sigmoid(edit: Edit, node: Node, data: str) -> str:

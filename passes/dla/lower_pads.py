@@ -2,48 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 
-from rewriter.pass_api import (
-    DLAS,
-    Axis,
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Target,
-    Traits,
-)
+from rewriter.pass_api import DLAS, Axis, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, arguments
+from rewriter.pass_api.internal import NodePass, Offers
 
-from ..common.pads import Amounts, amounts_of, fills_with_zeros
-from ..common.traits import FOLDED
+from ..common.marks import FOLDED
+from ..common.tensors import has_quantizer, is_float
 
 _PADS = "only-pads"
 _LONGEST_SHUFFLE = 6  # nodes between a Pad and the convolution that it serves
 
 
-class LowerPads(Pass):
+class LowerPads(NodePass):
     summary = "Spell a Pad of zeros as a Concat of zeros or as a convolution that only pads, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-pad-layer",), marks=(_PADS, FOLDED))  # to fold it would add the next Pad
+    ops = ("Pad",)
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            if node.op != "Pad" or graph.is_constant(node.inputs[0]):
-                continue
-            data = graph.info(node.inputs[0])
-            if data.rank != 4 or data.dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
-                continue
-            if not node.made_by or not _serves_a_lowered_pad(graph, node):
-                yield _proposal(graph, node, context.target)
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        data, target = node.inputs[0], context.target
+        if graph.is_constant(data) or graph.info(data).rank != 4 or not is_float(graph, data):
+            return
+        if node.made_by and _serves_a_lowered_pad(graph, node):
+            return
+        padding, shape = arguments.padding(graph, node), graph.info(data).static
+        if not padding.is_zeros:
+            raise Refused("not-zero-padding", "it does not fill with zeros")
+        if padding.amounts is None or shape is None:
+            raise Refused("dynamic-shape", "its input's shape or its amounts are not constant; use --static")
+        if 0 in padding.axes or padding.crops or 0 in shape:
+            raise Refused("not-spatial-padding", "it crops, or pads the batch")
+        for index, total in enumerate(map(sum, padding.amounts[2:])):
+            if total > min(target.dla_limits["pad"], target.dla_limits["kernel"] - 1):
+                raise Refused("pad-exceeds-kernel", "no kernel that the DLA takes can pad that much")
+            if total and not target.buffer_fits(_copying(shape[1], index, total), shape):
+                raise Refused("too-wide", "a convolution that pads that much would exceed the buffer")
+        if has_quantizer([graph.producer(data), *graph.consumers(node.outputs[0])]):
+            raise Refused("quantization-would-change", "it would put a layer with no scales among Q/DQ nodes")
+        yield Candidate([node], partial(_build, node, shape[1], padding.amounts), "spell Pad with simpler operators")
 
 
 def _serves_a_lowered_pad(graph: Graph, node: Node) -> bool:
@@ -55,25 +54,6 @@ def _serves_a_lowered_pad(graph: Graph, node: Node) -> bool:
             return True
         nodes = {each for each in nodes if each.op != "Conv"}
     return False
-
-
-def _proposal(graph: Graph, node: Node, target: Target) -> Candidate | Refusal:
-    if not fills_with_zeros(graph, node):
-        return Refusal(node, "not-zero-padding", "it does not fill with zeros")
-    amounts, shape = amounts_of(graph, node, 4), graph.info(node.inputs[0]).static
-    if amounts is None or shape is None:
-        return Refusal(node, "dynamic-shape", "its input's shape or its amounts are not constant; use --static")
-    if amounts[0] != (0, 0) or min(map(min, amounts)) < 0 or 0 in shape:
-        return Refusal(node, "not-spatial-padding", "it crops, or pads the batch")
-    for index, total in enumerate(map(sum, amounts[2:])):
-        if total > min(target.dla_limits["pad"], target.dla_limits["kernel"] - 1):
-            return Refusal(node, "pad-exceeds-kernel", "no kernel that the DLA takes can pad that much")
-        if total and not target.buffer_fits(_copying(shape[1], index, total), shape):
-            return Refusal(node, "too-wide", "a convolution that pads that much would exceed the buffer")
-    neighbours = [graph.producer(node.inputs[0]), *graph.consumers(node.outputs[0])]
-    if any(each and each.op in ("QuantizeLinear", "DequantizeLinear") for each in neighbours):
-        return Refusal(node, "quantization-would-change", "it would put a layer with no scales among Q/DQ nodes")
-    return Candidate([node], partial(_build, node, shape[1], amounts), "spell Pad with simpler operators")
 
 
 def _copying(channels: int, index: int, total: int) -> Convolution:
@@ -94,7 +74,7 @@ def _zeros(edit: Edit, like: str, channels: int) -> list[str]:
     return [edit.literal(np.zeros((batch, channels, *grid)), like)] if channels else []
 
 
-def _build(node: Node, channels: int, amounts: Amounts, edit: Edit) -> None:
+def _build(node: Node, channels: int, amounts: list[tuple[int, int]], edit: Edit) -> None:
     data = node.inputs[0]
     for index, (before, after) in enumerate(amounts[2:]):
         if before or after:

@@ -2,59 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import (
-    DLAS,
-    Axis,
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Traits,
-    convolutions,
-    emit_convolution,
-)
+from rewriter.pass_api import DLAS, Axis, Candidate, Context, Convolution, Edit, Graph, Node, Traits, emit_convolution
+from rewriter.pass_api.internal import ConvolutionPass, Offers
 
+from ..common.tensors import overpadded, require_fixed_pads
 from .dilation import spread
 
 
-def overpadded(axis: Axis, limit: int) -> bool:
-    return max(axis.begin, axis.end) > min(limit, axis.kernel - 1)
-
-
-class MovePads(Pass):
+class MovePads(ConvolutionPass):
     summary = "Move padding beyond the DLA's limit into a Pad node, or fill a dilated kernel until it covers it"
     targets = DLAS
     traits = Traits(repairs=("dla-pad",))
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        limits = context.target.dla_limits
-        limit = limits["pad"]
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return not conv.transposed and any(overpadded(axis, context.target.dla_limits["pad"]) for axis in conv.axes)
 
-        def is_wanted(conv: Convolution) -> bool:
-            return not conv.transposed and any(overpadded(axis, limit) for axis in conv.axes)
-
-        for node, conv in (yield from convolutions(graph, is_wanted)):
-            if any(axis.same for axis in conv.axes):
-                yield Refusal(node, "unknown-geometry", f"{conv}: its padding depends on a dynamic length")
-                continue
-            yield Candidate([node], partial(_pad, node, conv, limit), f"pad ahead of {conv}", {"form": "pad"})
-            axes = tuple(replace(a, kernel=a.span, dilation=1) if overpadded(a, limit) else a for a in conv.axes)
-            filled, grown = replace(conv, axes=axes), replace(conv, axes=tuple(map(_grown, axes)))
-            if is_wanted(grown) or max(grown.kernel) > limits["kernel"]:
-                continue
-            if is_wanted(filled):
-                summary, form = f"surround the kernel of {conv} with zeros", "grow"
-            else:
-                summary, form = f"fill the dilated kernel of {conv} with zeros", "fill"
-            yield Candidate([node], partial(_fill, node, conv, grown), summary, {"form": form})
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        require_fixed_pads(conv)
+        limit = context.target.dla_limits["pad"]
+        yield Candidate([node], partial(_pad, node, conv, limit), f"pad ahead of {conv}", {"form": "pad"})
+        axes = tuple(replace(a, kernel=a.span, dilation=1) if overpadded(a, limit) else a for a in conv.axes)
+        filled, grown = replace(conv, axes=axes), replace(conv, axes=tuple(map(_grown, axes)))
+        if self.wants(grown, context) or max(grown.kernel) > context.target.dla_limits["kernel"]:
+            return
+        if self.wants(filled, context):
+            summary, form = f"surround the kernel of {conv} with zeros", "grow"
+        else:
+            summary, form = f"fill the dilated kernel of {conv} with zeros", "fill"
+        yield Candidate([node], partial(_fill, node, conv, grown), summary, {"form": form})
 
 
 def _grown(axis: Axis) -> Axis:

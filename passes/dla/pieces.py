@@ -9,21 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import (
-    Array,
-    Candidate,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Refused,
-    emit_convolution,
-    operators,
-    round_up,
-    weights_refusal,
-)
+import numpy as np
 
-PARTIAL_SUM = "partial-sum"  # the mark of the pieces of a split convolution, which must not be merged again
+from rewriter.pass_api import Candidate, Convolution, Edit, Graph, Node, Refused, emit_convolution, operators
+from rewriter.pass_api.internal import Array, has_weights, round_up
+
+from ..common.channelwise import channelwise, joins_channels
+from ..common.tensors import channels_of
+
 _ALIGNMENTS = (32, 16, 1)  # the DLA packs 32 channels in INT8 and 16 in FP16
 _DEEPEST = 12  # nodes between a split convolution and those that produce its input
 
@@ -79,15 +72,10 @@ def output_pieces(edit: Edit, node: Node, conv: Convolution, bounds: Bounds) -> 
 
 def _concat_bounds(graph: Graph, node: Node | None) -> list[int] | None:
     """Where the inputs of a Concat along the channels begin and end."""
-    if (
-        node is None
-        or node.op != "Concat"
-        or node.attribute("axis") not in (1, 1 - (graph.info(node.input(0)).rank or 0))
-    ):
+    if node is None or not joins_channels(graph, node):
         return None
-    shapes = [graph.info(name).shape for name in node.inputs]
-    counts = [shape[1] for shape in shapes if shape and isinstance(shape[1], int) and shape[1]]
-    return [0, *itertools.accumulate(counts)] if len(counts) == len(shapes) else None
+    counts = [channels_of(graph, name) for name in node.inputs]
+    return [0, *itertools.accumulate(counts)] if all(counts) else None
 
 
 class _Producers:
@@ -114,7 +102,7 @@ class _Producers:
     def _of(self, node: Node, bounds: Bounds, depth: int) -> list[str]:
         edit, graph, runs = self.edit, self.graph, list(itertools.pairwise(bounds))
         conv = graph.convolution(node)
-        if conv and conv.groups == 1 and not weights_refusal(graph, node):
+        if conv and conv.groups == 1 and has_weights(graph, node):
             self.whole.add(node.inputs[0])
             return output_pieces(edit, node, conv, bounds)
         if edges := _concat_bounds(graph, node):
@@ -123,18 +111,13 @@ class _Producers:
                 inner = [start, *(bound for bound in bounds if start < bound < stop), stop]
                 by_start.update(zip(inner, self.pieces(name, [bound - start for bound in inner], depth), strict=False))
             return [joined(edit, [part for at, part in by_start.items() if start <= at < stop]) for start, stop in runs]
-        if node.op in operators.UNARY or node.op in operators.POOLS:
-            return [edit.clone(node, [p, *node.inputs[1:]])[0] for p in self.pieces(node.inputs[0], bounds, depth)]
-        if node.op == "BatchNormalization":
-            return [
-                edit.clone(node, [part, *(edit.weight(n, partial(_take, 0, *run)) for n in node.inputs[1:])])[0]
-                for part, run in zip(self.pieces(node.inputs[0], bounds, depth), runs, strict=True)
-            ]
-        shapes = {graph.info(name).shape for name in (*node.inputs, *node.outputs)}
-        if node.op in ("Add", "Mul") and len(shapes) == 1 and None not in shapes:
-            columns = [self.pieces(name, bounds, depth) for name in node.inputs]
-            return [edit.clone(node, row)[0] for row in zip(*columns, strict=True)]
-        raise Refused("producer-not-splittable", f"{node!r} cannot be split along its channels")
+        step = None if conv or node.op in operators.QUANTIZERS else channelwise(graph, node)
+        if step is None:
+            raise Refused("producer-not-splittable", f"{node!r} cannot be split along its channels")
+        self.whole.update(name for name in node.inputs if name not in step.sources)
+        columns = [self.pieces(name, bounds, depth) for name in step.sources]
+        rows = [dict(zip(step.sources, row, strict=True)) for row in zip(*columns, strict=True)]
+        return [step.emit(edit, np.arange(*run), row.__getitem__) for run, row in zip(runs, rows, strict=True)]
 
 
 def _from_producers(edit: Edit, name: str, bounds: Bounds) -> list[str]:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rewriter.pass_api import Array, Edit, Graph, Node, integers, operators
+from rewriter.pass_api import Edit, Graph, Node, arguments, operators
+from rewriter.pass_api.internal import Array
 
 Shape = tuple[int, ...]
 
@@ -151,12 +152,11 @@ def _concatenated(inputs: Sequence[Levels], axis: int) -> Levels:
 
 
 def _sliced(graph: Graph, node: Node, data: Levels) -> Levels:
-    starts, ends, axes, steps = (integers(graph, node, *at) for at in enumerate(("starts", "ends", "axes", "steps"), 1))
-    if not starts or ends is None or axes is None or steps is None or min(steps, default=1) < 1:
+    cuts = arguments.cuts(graph, node)
+    if cuts is None or any(cut.step < 1 for cut in cuts.values()):
         raise Lost
-    axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
-    for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        kept = range(data.shape[axis])[start:end:step]
+    for axis, cut in cuts.items():
+        kept = range(data.shape[axis])[cut]
         if len(kept) != data.shape[axis]:
             data = data.taken(kept, axis)
     return data
@@ -181,11 +181,11 @@ def moved(graph: Graph, node: Node, inputs: Sequence[Levels]) -> list[Levels]:
     if node.op == "Concat":
         return [_concatenated(inputs, axis)]
     if node.op == "Transpose":
-        return [data.transposed(node.attribute("perm", list(reversed(range(rank)))))]
+        return [data.transposed(arguments.permutation(graph, node, rank))]
     if node.op == "Slice":
         return [_sliced(graph, node, data)]
     if node.op == "Gather":
-        return [data.taken(integers(graph, node, 1, "") or [], axis).reshaped(shapes[0])]
+        return [data.taken(arguments.listed(graph, node, "indices") or [], axis).reshaped(shapes[0])]
     if node.op == "Split":
         results, start = [], 0
         for shape in shapes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -10,59 +10,59 @@ import numpy as np
 
 from rewriter.pass_api import (
     DLAS,
-    Array,
     Candidate,
     Context,
     Convolution,
     Edit,
     Graph,
     Node,
-    Pass,
-    Refusal,
+    Refused,
     Traits,
     emit_convolution,
-    weights_refusal,
+    operators,
 )
+from rewriter.pass_api.internal import Array, NodePass, Offers, require_weights
 
-from ..common.readers import is_read
-from .pieces import PARTIAL_SUM
+from ..common.marks import PARTIAL_SUM
+from ..common.tensors import is_read
 from .positions import Level, Levels, Lost, laid_out, moved
 
 
-class SplitBeforeReshape(Pass):
+class SplitBeforeReshape(NodePass):
     summary = "Split a convolution whose output is reshaped and then split, as in attention, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-shuffle",), marks=(PARTIAL_SUM,))  # the mark keeps the pieces from being merged
+    ops = operators.CONVOLUTIONS
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            conv = graph.convolution(node)
-            reshape = graph.sole_consumer(node.outputs[0]) if conv and len(conv.axes) == 2 else None
-            if conv is None or reshape is None or reshape.op != "Reshape" or graph.is_output(reshape.outputs[0]):
-                continue
-            if reshape.made_by:  # it is where another pass wants it
-                continue
-            cuts = [reader for reader in graph.consumers(reshape.outputs[0]) if reader.op != "Shape"]
-            if cuts and all(each.op in ("Slice", "Split") for each in cuts):
-                yield weights_refusal(graph, node) or _proposal(graph, node, conv, reshape, cuts)
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        conv = graph.convolution(node)
+        reshape = graph.sole_consumer(node.outputs[0]) if conv and len(conv.axes) == 2 else None
+        if conv is None or reshape is None or reshape.op != "Reshape" or graph.is_output(reshape.outputs[0]):
+            return
+        if reshape.made_by:  # it is where another pass wants it
+            return
+        cuts = [reader for reader in graph.consumers(reshape.outputs[0]) if reader.op != "Shape"]
+        if cuts and all(each.op in ("Slice", "Split") for each in cuts):
+            require_weights(graph, node)
+            yield _candidate(graph, node, conv, reshape, cuts)
 
 
-def _proposal(graph: Graph, node: Node, conv: Convolution, reshape: Node, cuts: list[Node]) -> Candidate | Refusal:
+def _candidate(graph: Graph, node: Node, conv: Convolution, reshape: Node, cuts: list[Node]) -> Candidate:
     shape = graph.info(node.outputs[0]).static
     if shape is None:
-        return Refusal(node, "dynamic-shape", f"{conv}: its output has a dynamic shape; use --static")
+        raise Refused("dynamic-shape", f"{conv}: its output has a dynamic shape; use --static")
     if conv.groups > 1:
-        return Refusal(node, "grouped", f"{conv}: its pieces would each need a Slice of the input")
+        raise Refused("grouped", f"{conv}: its pieces would each need a Slice of the input")
     pieces: dict[str, Level] = {}
     try:
         reshaped = moved(graph, reshape, [Levels((Level.of_map(shape, np.arange(conv.outputs)),))])
         for cut in cuts:
             pieces.update(zip(cut.outputs, (each.parts[0] for each in moved(graph, cut, reshaped)), strict=True))
     except Lost:
-        return Refusal(node, "not-by-channels", f"{conv}: the cuts do not follow its output channels")
+        raise Refused("not-by-channels", f"{conv}: the cuts do not follow its output channels") from None
     pieces = {name: level for name, level in pieces.items() if is_read(graph, name)}
     if not pieces:
-        return Refusal(node, "not-by-channels", f"{conv}: nothing reads the cuts")
+        raise Refused("not-by-channels", f"{conv}: nothing reads the cuts")
     summary = f"split {conv} into {len(pieces)} by output channels"
     return Candidate([node, reshape, *cuts], partial(_build, node, conv, pieces), summary)
 

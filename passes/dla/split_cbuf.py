@@ -2,48 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import (
-    DLAS,
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Traits,
-    weights_refusal,
-)
+from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, operators
+from rewriter.pass_api.internal import NodePass, Offers, require_weights
 
+from ..common.marks import PARTIAL_SUM
 from ..common.splitting import sum_of_kernel_pieces
-from .pieces import PARTIAL_SUM, input_splits, largest
+from .pieces import input_splits, largest
 
 
-class SplitCbuf(Pass):
+class SplitCbuf(NodePass):
     summary = "Split a convolution that exceeds the DLA's buffer, by input channels, groups or kernel rows"
     targets = DLAS
     traits = Traits(repairs=("dla-cbuf", "dla-cbuf-grouped"), partial_sums=True, marks=(PARTIAL_SUM,))
+    ops = operators.CONVOLUTIONS
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            conv = graph.convolution(node)
-            fits = partial(context.target.buffer_fits, shape=graph.sample(node.input(0)))
-            if conv is None or fits(conv):
-                continue
-            if refusal := weights_refusal(graph, node):
-                yield refusal
-            else:
-                yield from _splits(graph, node, conv, fits, context.target.dla_limits["pad"])
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        conv, fits = graph.convolution(node), partial(context.target.buffer_fits, shape=graph.sample(node.input(0)))
+        if conv and not fits(conv):
+            require_weights(graph, node)
+            yield from _splits(graph, node, conv, fits, context.target.dla_limits["pad"])
 
 
-def _splits(
-    graph: Graph, node: Node, conv: Convolution, fits: Callable[[Convolution], bool], pad: int
-) -> Iterator[Candidate | Refusal]:
+def _splits(graph: Graph, node: Node, conv: Convolution, fits: Callable[[Convolution], bool], pad: int) -> Offers:
     """One step: pieces that are still too large are split again in the next round."""
     height = conv.axes[0]
 
@@ -56,8 +40,8 @@ def _splits(
         return sum(-(-conv.inputs // channels(run)) for run in runs)
 
     if not channels(1):
-        yield Refusal(node, "too-wide", f"{conv}: even one kernel row of one channel exceeds the buffer")
-    elif conv.groups > 1:
+        raise Refused("too-wide", f"{conv}: even one kernel row of one channel exceeds the buffer")
+    if conv.groups > 1:
         yield from input_splits(graph, node, conv, max(channels(height.kernel) * conv.groups // conv.inputs, 1))
     elif most := channels(height.kernel):
         yield from input_splits(graph, node, conv, most)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from types import MappingProxyType
 
 import numpy as np
 
 from rewriter.pass_api import (
-    Array,
     Axis,
     Candidate,
     Context,
@@ -19,41 +18,40 @@ from rewriter.pass_api import (
     Edit,
     Graph,
     Node,
-    Pass,
-    Refusal,
     Refused,
-    Size,
     Traits,
-    convolutions,
     emit_convolution,
 )
+from rewriter.pass_api.internal import Array, ConvolutionPass, Offers, Size
 
 from ..common.marks import SHUFFLED, UNSHUFFLED
 from ..common.pointwise import unfold_after_activation
 from ..common.polyphase import Folded, output_length
+from ..common.tensors import has_constants
 from ..common.traits import only_on_rtx
 
 _THIN = 8  # output channels of a group, below which TensorRT and cuDNN have no good kernel
 _MOST_SHIFTS = 16
 
 
-class DeconvToConv(Pass):
+class DeconvToConv(ConvolutionPass):
     summary = "Rewrite ConvTranspose as Conv and a pixel shuffle: inverse STFTs, vocoder upsamplers, mask heads"
     # In its sweep, no estimated gain proved a loss, hence the small margin.
     traits = Traits(repairs=("dla-deconv-kernel",), margin=0.05, marks=(SHUFFLED,))
     traits_by_kind = MappingProxyType({"wide": only_on_rtx(traits)})
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, lambda conv: conv.transposed)):
-            if UNSHUFFLED in node.marks:
-                continue
-            kind = "thin" if conv.outputs // conv.groups < _THIN and not conv.depthwise else "wide"
-            multiple = context.multiple or context.target.multiples[0]
-            build = partial(_build, node, conv, multiple, False)
-            yield Candidate([node], build, f"{conv} as a Conv and a shuffle", {"form": "shuffle"}, kind)
-            if conv.groups == 1 and any(axis.span > axis.stride > 1 for axis in conv.axes):
-                build = partial(_build, node, conv, multiple, True)
-                yield Candidate([node], build, f"{conv} as a product and an overlap-add", {"form": "overlap-add"}, kind)
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return conv.transposed
+
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        if UNSHUFFLED in node.marks:
+            return
+        kind = "thin" if conv.outputs // conv.groups < _THIN and not conv.depthwise else "wide"
+        build = partial(_build, node, conv, context.multiple or context.target.multiples[0])
+        yield Candidate([node], partial(build, False), f"{conv} as a Conv and a shuffle", {"form": "shuffle"}, kind)
+        if conv.groups == 1 and any(axis.span > axis.stride > 1 for axis in conv.axes):
+            summary = f"{conv} as a product and an overlap-add"
+            yield Candidate([node], partial(build, True), summary, {"form": "overlap-add"}, kind)
 
 
 def _build(node: Node, conv: Convolution, multiple: int, overlap_add: bool, edit: Edit) -> None:
@@ -79,7 +77,7 @@ def _overlap_add(edit: Edit, node: Node, folded: Folded, ends: Sequence[int], bl
     bias = edit.constant(node.inputs[2]) if node.input(2) else None
     if len(shifts) > _MOST_SHIFTS:
         raise Refused("too-large", f"{len(shifts)} frames overlap")
-    if not all(edit.is_constant(name) for name in node.inputs[1:] if name):
+    if not has_constants(edit, node):
         raise Refused("quantization-would-change", "the frames would be summed between the layer and its quantizer")
     channels = conv.outputs * folded.result.count
 

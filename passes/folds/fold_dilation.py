@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -13,48 +12,44 @@ from rewriter.pass_api import (
     Candidate,
     Context,
     Convolution,
-    Dim,
     Edit,
     Graph,
     Node,
-    Pass,
-    Refusal,
+    Refused,
     Traits,
-    convolutions,
     emit_convolution,
 )
+from rewriter.pass_api.internal import ConvolutionPass, Dim, Offers
 
+from ..common.marks import FOLDED
 from ..common.polyphase import output_length, resized
-from ..common.traits import FOLDED, only_on_rtx
+from ..common.tensors import is_dequantized
+from ..common.traits import only_on_rtx
 
 _FAR = 32  # the span of a kernel, up to which no engine minds its dilation
 
 
-def _is_wanted(conv: Convolution) -> bool:
-    first, *others = conv.axes
-    dilated = first.dilation > 1 and first.span > _FAR and first.stride == 1
-    return dilated and not conv.transposed and others in ([], [Axis()])
-
-
-class FoldDilation(Pass):
+class FoldDilation(ConvolutionPass):
     summary = "Reshape a 1D convolution with a wide dilation into a 2D one with a narrow dilation"
     traits = only_on_rtx(Traits(least_gain_us=3))  # on small layers it loses as often as it wins
     traits_by_kind = MappingProxyType({"1d": replace(traits, marks=(FOLDED,))})
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, _is_wanted)):
-            axis, shape = conv.axes[0], graph.info(node.inputs[0]).shape
-            if len(conv.axes) > 1 and (shape is None or shape[3] != 1):
-                continue
-            most = math.gcd(axis.dilation, axis.begin, axis.end)
-            if any((maker := graph.producer(name)) and maker.op == "DequantizeLinear" for name in node.inputs[:2]):
-                yield Refusal(node, "quantization-would-change", f"{conv}: a reshape would part it from its quantizer")
-            elif most == 1:
-                yield Refusal(node, "uneven-padding", f"{conv}: its pads have no factor in common with its dilation")
-            else:
-                for factor in _factors(most, shape[2] if shape else None):
-                    build, summary = partial(_build, node, conv, factor), f"fold the dilation of {conv} by {factor}"
-                    yield Candidate([node], build, summary, {"factor": factor}, f"{len(conv.axes)}d")
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        first, *others = conv.axes
+        dilated = first.dilation > 1 and first.span > _FAR and first.stride == 1
+        return dilated and not conv.transposed and others in ([], [Axis()])
+
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        axis, shape = conv.axes[0], graph.info(node.inputs[0]).shape
+        if len(conv.axes) > 1 and (shape is None or shape[3] != 1):
+            return
+        if is_dequantized(graph, *node.inputs[:2]):
+            raise Refused("quantization-would-change", f"{conv}: a reshape would part it from its quantizer")
+        if (most := math.gcd(axis.dilation, axis.begin, axis.end)) == 1:
+            raise Refused("uneven-padding", f"{conv}: its pads have no factor in common with its dilation")
+        for factor in _factors(most, shape[2] if shape else None):
+            build, summary = partial(_build, node, conv, factor), f"fold the dilation of {conv} by {factor}"
+            yield Candidate([node], build, summary, {"factor": factor}, f"{len(conv.axes)}d")
 
 
 def _factors(most: int, length: Dim | None) -> list[int]:

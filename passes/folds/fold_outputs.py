@@ -17,14 +17,14 @@ from rewriter.pass_api import (
     Pass,
     Refusal,
     Traits,
+    arguments,
     convolutions,
     operators,
-    window,
 )
 
-from ..common.marks import UNSHUFFLED
+from ..common.marks import FOLDED, UNSHUFFLED
 from ..common.refold import Layout
-from ..common.traits import FOLDED
+from ..common.tensors import has_quantizer
 from .stages import THIN, Block, Held, Stage, carry, divides, foldable, label, layer, step, thin_blocks
 
 _NARROW = 32  # output channels, up to which a layer can begin a stack
@@ -107,9 +107,9 @@ def _pooled(graph: Graph, stage: Stage) -> tuple[Node, Block] | None:
         return None
     if max(stage.block) == 1 or _sole_layer(graph, stage) is None:
         return None
-    if not graph.is_constant(stage.nodes[0].inputs[1]) or any(node.op in operators.QUANTIZERS for node in stage.nodes):
+    if not graph.is_constant(stage.nodes[0].inputs[1]) or has_quantizer(stage.nodes):
         return None
-    axes = window(pool, pool.attribute("kernel_shape"), shape[2:])
+    axes = arguments.pool(graph, pool)
     if axes is None or pool.attribute("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
     block = []

@@ -7,48 +7,32 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from types import MappingProxyType
 
-from rewriter.pass_api import (
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Size,
-    Traits,
-    convolutions,
-    round_up,
-)
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits
+from rewriter.pass_api.internal import ConvolutionPass, Offers, Size, round_up
 
-from ..common.marks import UNSHUFFLED
+from ..common.marks import FOLDED, UNSHUFFLED
 from ..common.pointwise import unfold_after_activation
 from ..common.polyphase import Folded, output_length, resized, with_explicit_pads
-from ..common.traits import FOLDED, only_on_rtx
+from ..common.traits import only_on_rtx
 
 _THIN = 32  # input channels of a group, above which a strided convolution already has a fast kernel
 _WIDEST_INPUT, _WIDEST = 128, 256  # input and output channels that folding neighbouring outputs may lead to
 
 
-def _is_strided(conv: Convolution) -> bool:
-    return not conv.transposed and any(axis.stride > 1 for axis in conv.axes)
-
-
-class FoldStride(Pass):
+class FoldStride(ConvolutionPass):
     summary = "Move a stride into the channels: STFTs and filter banks, waveform front ends, stems, patch embeddings"
     traits = Traits(repairs=("dla-stride",), marks=(FOLDED,))
     traits_by_kind = MappingProxyType({"stem": only_on_rtx(traits)})
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, _is_strided)):
-            if UNSHUFFLED in node.marks:
-                continue
-            if any(axis.begin >= axis.span for axis in conv.axes):
-                yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
-                continue
-            multiples = (context.multiple,) if context.multiple else context.target.multiples[:3]
-            yield from _candidates(node, conv, multiples)
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return not conv.transposed and any(axis.stride > 1 for axis in conv.axes)
+
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        if UNSHUFFLED in node.marks:
+            return ()
+        if any(axis.begin >= axis.span for axis in conv.axes):
+            raise Refused("pad-exceeds-kernel", f"{conv}: some outputs see only padding")
+        return _candidates(node, conv, (context.multiple,) if context.multiple else context.target.multiples[:3])
 
 
 def _candidates(node: Node, conv: Convolution, multiples: Sequence[int]) -> Iterator[Candidate]:

@@ -21,27 +21,32 @@ from rewriter.pass_api import (
     Node,
     Pass,
     Refusal,
-    Size,
     Traits,
     convolutions,
     grow_regions,
+    operators,
 )
+from rewriter.pass_api.internal import Size
 
 from ..common import pointwise
+from ..common.marks import FOLDED, SCALED
 from ..common.polyphase import Fold, Folded, output_length, resized
 from ..common.splitting import sum_of_kernel_pieces
-from ..common.traits import FOLDED, SCALED, only_on_rtx
+from ..common.tensors import sees_its_input
+from ..common.traits import only_on_rtx
 
 _THIN = 32  # channels of a group, on either side
 _LONG = 32  # taps
 _WIDEST = 1024  # channels of a group after folding
-# Operators that can turn a finite value into an infinite one, or into NaN.
-_UNBOUNDED = {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Div", "Exp", "Log", "Mod", "Pow", "Reciprocal", "Sinh"}
-_UNBOUNDED |= {"Sqrt", "Tan"}
 
 
 def _is_long(conv: Convolution) -> bool:
     return max(conv.kernel) > _LONG
+
+
+def _keeps_finite(node: Node) -> bool:
+    operator = operators.describe(node.op)
+    return operator.keeps_finite or operator.changes_type or node.op == "Where"
 
 
 def _axis(graph: Graph, node: Node, conv: Convolution) -> int | None:
@@ -66,7 +71,7 @@ class FoldWidth(Pass):
             axis = _axis(graph, node, conv)
             if axis is None or FOLDED in node.marks:
                 continue
-            if any(each.begin >= each.span or each.end >= each.span for each in conv.axes):
+            if not sees_its_input(conv):
                 yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
             elif _is_long(conv) or min(conv.inputs, conv.outputs) // conv.groups <= _THIN:
                 # Stored plans name stacks in which scaled and unscaled layers do not mix.
@@ -117,7 +122,7 @@ class _Stack:
         self.inner = {node.outputs[0] for node in region}
         self.lengths: dict[str, list[Size]] = {}  # unfolded, and never read from a tensor that is being replaced
         self.channels: dict[str, int] = {}
-        self.finite = not any(node.op in _UNBOUNDED for node in region)
+        self.finite = all(map(_keeps_finite, region))
         self.mask = functools.cache(self._mask)
 
     def length(self, name: str) -> list[Size]:

@@ -11,7 +11,6 @@ from functools import partial
 import numpy as np
 
 from rewriter.pass_api import (
-    Array,
     Axis,
     Candidate,
     Context,
@@ -21,15 +20,15 @@ from rewriter.pass_api import (
     Node,
     Pass,
     Refusal,
-    Size,
+    Refused,
     Traits,
     convolutions,
     emit_convolution,
-    round_up,
 )
+from rewriter.pass_api.internal import Array, Size, round_up
 
-from ..common.marks import UNSHUFFLED
-from ..common.traits import FOLDED
+from ..common.marks import FOLDED, UNSHUFFLED
+from ..common.tensors import is_dequantized, require_small_pads
 from .stages import Block, label
 
 _THIN = 4  # input channels
@@ -53,15 +52,13 @@ class GatherTaps(Pass):
         for node, conv in (yield from convolutions(graph, _is_wanted)):
             if FOLDED in node.marks or not _blocks(conv):
                 continue
-            source = graph.definition(node.inputs[0])
-            if not graph.is_constant(node.inputs[1]) or (source and source.op == "DequantizeLinear"):
-                yield Refusal(node, "quantization-would-change", f"{conv}: the gathering layer would have no scales")
-            elif any(axis.same for axis in conv.axes):
-                yield Refusal(node, "unknown-geometry", f"{conv}: its padding depends on a dynamic length")
-            elif any(max(axis.begin, axis.end) >= axis.span for axis in conv.axes):
-                yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
-            else:
+            try:
+                if not graph.is_constant(node.inputs[1]) or is_dequantized(graph, node.inputs[0]):
+                    raise Refused("quantization-would-change", f"{conv}: the gathering layer would have no scales")
+                require_small_pads(conv)
                 families[node.inputs[0], conv.axes][node] = conv
+            except Refused as refused:
+                yield Refusal(node, refused.code, str(refused))
         for convs in families.values():  # siblings, such as the real and imaginary filters of an STFT, gather once
             conv = next(iter(convs.values()))
             what = str(conv) if len(convs) == 1 else f"{len(convs)} siblings of {conv}"

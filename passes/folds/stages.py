@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewriter.pass_api import Array, Convolution, Edit, Graph, Node, Size, operators, weights_refusal
+from rewriter.pass_api import Convolution, Edit, Graph, Node, operators
+from rewriter.pass_api.internal import Array, Size, has_weights
 
 from ..common import pointwise
+from ..common.marks import FOLDED
 from ..common.polyphase import Fold, output_length
 from ..common.refold import Layout, refolded
-from ..common.traits import FOLDED
+from ..common.tensors import has_fixed_pads, sees_its_input
 
 Block = tuple[int, ...]  # the positions that are folded into the channels, along each spatial axis
 
@@ -48,9 +50,9 @@ class Stage:
 def foldable(graph: Graph, node: Node) -> Convolution | None:
     """The geometry of a convolution that can work between folded layouts, and does not yet."""
     conv = graph.convolution(node)
-    if conv is None or conv.groups > 1 or FOLDED in node.marks or weights_refusal(graph, node):
+    if conv is None or conv.groups > 1 or FOLDED in node.marks or not has_weights(graph, node):
         return None
-    return None if any(axis.same or max(axis.begin, axis.end) >= axis.span for axis in conv.axes) else conv
+    return conv if has_fixed_pads(conv) and sees_its_input(conv) else None
 
 
 def _operands(graph: Graph, node: Node, convolutions: bool) -> Sequence[str] | None:

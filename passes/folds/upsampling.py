@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from rewriter.pass_api import Candidate, Convolution, Graph, Node, Refusal, weights_refusal
+from rewriter.pass_api import Candidate, Convolution, Edit, Graph, Node
+from rewriter.pass_api.internal import require_weights
 
+from ..common.marks import FOLDED
 from ..common.refold import Layout
-from ..common.traits import FOLDED
 from .stages import THIN, Block, Held, Stage, activations, carry, divides, foldable, label, layer, thin_blocks
 
 
@@ -36,15 +37,12 @@ def next_layer(graph: Graph, name: str) -> NextLayer | None:
 
 def into_next_layer(
     graph: Graph, upsampling: Sequence[Node], data: str, layout: Layout, found: NextLayer, what: str
-) -> Iterator[Candidate | Refusal]:
+) -> Iterator[Candidate]:
     """The ways for a layer to read `data`, which the nodes `upsampling` unfold from `layout`."""
-    if refusal := weights_refusal(graph, found.node):
-        yield refusal
-        return
 
     def candidate(stages: Sequence[Stage], summary: str, form: str, block: Block) -> Candidate:
         nodes = [*upsampling, *(node for stage in stages for node in stage.nodes)]
-        build = partial(carry, source=found.source, data=Held(data, layout), stages=stages)
+        build = partial(_build, found, Held(data, layout), stages)
         return Candidate(nodes, build, summary, {"form": form, "block": label(block)}, form)
 
     conv, nodes = found.conv, found.between + layer(graph, found.node)
@@ -65,6 +63,11 @@ def into_next_layer(
         for each in _ways_out(graph, reader, last, block):
             stages = [first, Stage(layer(graph, reader), each)]
             yield candidate(stages, f"{summary}, and {last} on {label(each)} outputs at a time", "folded", each)
+
+
+def _build(found: NextLayer, data: Held, stages: Sequence[Stage], edit: Edit) -> None:
+    require_weights(edit.graph, found.node)
+    carry(edit, found.source, data, stages)
 
 
 def _ways_out(graph: Graph, node: Node, conv: Convolution, block: Block) -> list[Block]:

@@ -2,23 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from rewriter.pass_api import (
-    Candidate,
-    Context,
-    Dim,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Refused,
-    operators,
-    product,
-    quotient,
-)
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, arguments, operators
+from rewriter.pass_api.internal import Dim, NodePass, Offers, product, quotient
 
 _RELAYOUTS = operators.RESHAPES | {"Transpose"}
 _LONGEST = 12
@@ -26,13 +14,13 @@ _LONGEST = 12
 _Factor = tuple[Dim, Dim]
 
 
-class CancelRelayouts(Pass):
+class CancelRelayouts(NodePass):
     summary = "Remove transposes that undo each other, such as a pixel shuffle followed by a fold"
+    ops = ("Transpose",)
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for last in graph.nodes:
-            if last.op == "Transpose" and (run := _cancelling_run(graph, last)):
-                yield Candidate(run[::-1], partial(_build, run), f"cancel {len(run)} reshapes and transposes")
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        if run := _cancelling_run(graph, node):
+            yield Candidate(run[::-1], partial(_build, run), f"cancel {len(run)} reshapes and transposes")
 
 
 def _cancelling_run(graph: Graph, last: Node) -> list[Node] | None:
@@ -85,7 +73,7 @@ def _keeps_order(graph: Graph, run: Sequence[Node]) -> bool:
             axes = None if shape is None or 0 in shape else _regrouped(factors, shape)
             if axes is None:
                 return False
-            factors = _joined([factor for i in node.attribute("perm") or range(len(axes))[::-1] for factor in axes[i]])
+            factors = _joined([factor for i in arguments.permutation(graph, node) for factor in axes[i]])
     return len(factors) == 1
 
 

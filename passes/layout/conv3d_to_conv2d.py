@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,14 +12,12 @@ from rewriter.pass_api import (
     Edit,
     Graph,
     Node,
-    Pass,
-    Refusal,
-    Size,
+    Refused,
     Traits,
-    convolutions,
     emit_convolution,
     operators,
 )
+from rewriter.pass_api.internal import ConvolutionPass, Offers, Size
 
 from ..common.pointwise import follower
 from ..common.polyphase import output_length, with_explicit_pads
@@ -28,16 +25,17 @@ from ..common.polyphase import output_length, with_explicit_pads
 _MOST_TAPS = 64
 
 
-class Conv3dToConv2d(Pass):
+class Conv3dToConv2d(ConvolutionPass):
     summary = "Rewrite Conv3d as Conv2d, for the DLA and for old TensorRT releases"
     traits = Traits(repairs=("dla-conv3d",), proven_on=(), doubt="it loses on current GPUs")
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, lambda conv: len(conv.axes) == 3 and not conv.transposed)):
-            if conv.kernel[0] > _MOST_TAPS:
-                yield Refusal(node, "too-large", f"{conv}: the input would be copied once for each depth tap")
-            else:
-                yield Candidate([node], partial(_build, node, conv), f"{conv} as a 2D convolution")
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return len(conv.axes) == 3 and not conv.transposed
+
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        if conv.kernel[0] > _MOST_TAPS:
+            raise Refused("too-large", f"{conv}: the input would be copied once for each depth tap")
+        yield Candidate([node], partial(_build, node, conv), f"{conv} as a 2D convolution")
 
 
 def _build(node: Node, conv: Convolution, edit: Edit) -> None:

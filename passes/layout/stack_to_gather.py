@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, integers, is_weight
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, arguments, is_weight
+from rewriter.pass_api.internal import Array, NodePass, Offers
 
-from ..common.cuts import cuts_of
-from ..common.pads import fills_with_zeros
+from ..common.tensors import is_dequantized
 
 _FEWEST_COPIES = 4  # Slices and Pads; the result may need a Pad and a Gather itself
 _MOST_INDICES = 2**19
@@ -27,35 +26,23 @@ class _Stack:
     axes: range  # from the first to the last axis that they change
 
 
-class StackToGather(Pass):
+class StackToGather(NodePass):
     summary = "Write a Concat of shifted copies of one tensor as one Gather, as in harmonic and frame stacking"
+    ops = ("Concat",)
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            stack = _stack_at(graph, node) if node.op == "Concat" else None
-            if stack is None:
-                continue
-            if refusal := _refusal(graph, node, stack):
-                yield refusal
-                continue
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        if stack := _stack_at(graph, node):
+            _require_fit(graph, stack)
             summary = f"one Gather for a Concat and {len(stack.nodes) - 1} Slices and Pads"
             yield Candidate(list(dict.fromkeys([node, *stack.nodes])), partial(_build, stack), summary, late=True)
 
 
-def _widths(graph: Graph, pad: Node) -> list[tuple[int, int]] | None:
-    """What a Pad adds before and after on each axis; None unless that is zeros, by constant amounts."""
-    pads = integers(graph, pad, 1, "pads")
-    if not pads or min(pads) < 0 or pad.input(3) or not fills_with_zeros(graph, pad):
-        return None
-    return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
-
-
 def _changed_axes(graph: Graph, node: Node) -> list[int] | None:
     """None for a node that is not a Slice or Pad by constants."""
-    if node.op == "Slice" and (cuts := cuts_of(graph, node)) is not None:
-        return list(cuts)
-    if node.op == "Pad" and (widths := _widths(graph, node)) is not None:
-        return [axis for axis, width in enumerate(widths) if any(width)]
+    if node.op == "Slice" and (cuts := arguments.cuts(graph, node)) is not None:
+        return list(cuts) if all(cut.step > 0 for cut in cuts.values()) else None
+    if node.op == "Pad" and (padding := arguments.padding(graph, node)).amounts:
+        return padding.axes if padding.is_zeros and not padding.crops else None
     return None
 
 
@@ -96,16 +83,14 @@ def _count(graph: Graph, name: str, axes: range) -> int | None:
     return math.prod(sizes) if len(sizes) == len(axes) else None
 
 
-def _refusal(graph: Graph, concat: Node, stack: _Stack) -> Refusal | None:
+def _require_fit(graph: Graph, stack: _Stack) -> None:
     counts = [_count(graph, name, stack.axes) for name in (stack.source, *(node.outputs[0] for node in stack.nodes))]
     if not all(counts):
-        return Refusal(concat, "unknown-shape", "the axes that are cut and stacked, and those between, must be static")
+        raise Refused("unknown-shape", "the axes that are cut and stacked, and those between, must be static")
     if max(filter(None, counts)) > _MOST_INDICES:
-        return Refusal(concat, "too-large", f"the Gather would need more than {_MOST_INDICES} indices")
-    maker = graph.definition(stack.source)
-    if maker is not None and maker.op == "DequantizeLinear":
-        return Refusal(concat, "quantization-would-change", "TensorRT would no longer carry its DQ to the next layer")
-    return None
+        raise Refused("too-large", f"the Gather would need more than {_MOST_INDICES} indices")
+    if is_dequantized(graph, stack.source):
+        raise Refused("quantization-would-change", "TensorRT would no longer carry its DQ to the next layer")
 
 
 def _indices(graph: Graph, stack: _Stack, shape: list[int]) -> Array:
@@ -116,9 +101,9 @@ def _indices(graph: Graph, stack: _Stack, shape: list[int]) -> Array:
         if node.op == "Concat":
             data = np.concatenate([values[name] for name in node.inputs], node.attribute("axis"))
         elif node.op == "Pad":
-            data = np.pad(data, _widths(graph, node) or 0, constant_values=_ZERO)
+            data = np.pad(data, arguments.padding(graph, node).amounts or 0, constant_values=_ZERO)
         else:
-            cuts = cuts_of(graph, node) or {}
+            cuts = arguments.cuts(graph, node) or {}
             data = data[tuple(cuts.get(axis, slice(None)) for axis in range(data.ndim))]
         values[node.outputs[0]] = data
     return data.reshape([data.shape[axis] for axis in stack.axes])

@@ -2,45 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
-
 from onnx import numpy_helper
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits, operators
+from rewriter.pass_api import Context, Edit, Graph, Match, OneOf, Op, Rule, Traits, operators
+
+_LAYER = Op(operators.CONVOLUTIONS, name="data", shared=True)
+_PART = Op(("Slice", "Split"), Op(operators.CONVOLUTIONS, shared=True), name="data", shared=True)
 
 
-class DropZeros(Pass):
+class DropZeros(Rule):
     summary = "Remove an Add of zeros after a convolution, as exporters write for an unused conditioning input"
     traits = Traits(composes=True)
+    pattern = Op("Add", OneOf(_LAYER, _PART), "zeros")
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            if node.op != "Add":
-                continue
-            for data, other in (node.inputs, node.inputs[::-1]):
-                layer, shape = _layer_behind(graph, data), graph.info(data).shape
-                if layer and shape and shape == graph.info(other).shape and _is_zeros(graph, other):
-                    yield Candidate([node, layer], partial(_build, node, data), "drop an Add of zeros")
-                    break
+    def applies(self, graph: Graph, match: Match, context: Context) -> bool:
+        shape, source = graph.info(match["data"]).shape, graph.producer(match["zeros"])
+        if not shape or shape != graph.info(match["zeros"]).shape:
+            return False
+        if source is not None and source.op == "ConstantOfShape":
+            fill = source.attribute("value")
+            return fill is None or not numpy_helper.to_array(fill).any()
+        value = graph.constant(match["zeros"])
+        return value is not None and not value.any()
 
+    def describe(self, match: Match) -> str:
+        return "drop an Add of zeros"
 
-def _layer_behind(graph: Graph, name: str) -> Node | None:
-    """The convolution that makes a tensor, or of whose result it is a part."""
-    node = graph.producer(name)
-    if node is not None and node.op in ("Slice", "Split"):
-        node = graph.producer(node.inputs[0])
-    return node if node is not None and node.op in operators.CONVOLUTIONS else None
-
-
-def _is_zeros(graph: Graph, name: str) -> bool:
-    node = graph.producer(name)
-    if node is not None and node.op == "ConstantOfShape":
-        fill = node.attribute("value")
-        return fill is None or not numpy_helper.to_array(fill).any()
-    value = graph.constant(name)
-    return value is not None and not value.any()
-
-
-def _build(node: Node, data: str, edit: Edit) -> None:
-    edit.replace(node.outputs[0], data)
+    def rewrite(self, edit: Edit, match: Match) -> str:
+        return match["data"]

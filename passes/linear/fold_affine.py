@@ -2,53 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import (
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Refused,
-    Traits,
-    value_of,
-    weights_refusal,
-)
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, operators, value_of
+from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.affine import affine_of, is_affine
-from ..common.traits import SCALED
+from ..common.marks import SCALED
+from ..common.tensors import require_constants
 
 
-class FoldAffine(Pass):
+class FoldAffine(NodePass):
     summary = "Fold constant Mul, Div, Add, Sub and BatchNormalization into the convolution before them"
     traits = Traits(
         repairs=("dla-deconv-bias",), proven_on=(), doubt="TensorRT usually fuses these nodes itself", marks=(SCALED,)
     )
+    ops = operators.CONVOLUTIONS
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            if (conv := graph.convolution(node)) is None:
-                continue
-            chain, name, rank = [], node.outputs[0], len(conv.axes) + 2
-            while (reader := graph.sole_consumer(name)) and is_affine(graph, reader, name, conv.outputs, rank):
-                chain.append(reader)
-                name = reader.outputs[0]
-            if not chain:
-                continue
-            if refusal := weights_refusal(graph, node):
-                yield refusal
-            elif not all(graph.is_constant(name) for name in node.inputs[1:] if name):
-                yield Refusal(node, "quantization-would-change", f"{conv}: its weights are quantized")
-            else:
-                summary = f"fold {', '.join(each.op for each in chain)} into {conv}"
-                yield Candidate([node, *chain], partial(_build, node, conv, chain), summary)
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        if (conv := graph.convolution(node)) is None:
+            return
+        chain, name, rank = [], node.outputs[0], len(conv.axes) + 2
+        while (reader := graph.sole_consumer(name)) and is_affine(graph, reader, name, conv.outputs, rank):
+            chain.append(reader)
+            name = reader.outputs[0]
+        if chain:
+            require_constants(graph, node)
+            summary = f"fold {', '.join(each.op for each in chain)} into {conv}"
+            yield Candidate([node, *chain], partial(_build, node, conv, chain), summary)
 
 
 def _build(node: Node, conv: Convolution, chain: Sequence[Node], edit: Edit) -> None:

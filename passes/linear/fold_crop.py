@@ -2,42 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Axis, Candidate, Context, Convolution, Dim, Edit, Graph, Node, Pass, Refusal, Traits
+from rewriter.pass_api import Axis, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, arguments
+from rewriter.pass_api.internal import Dim, NodePass, Offers
 
-from ..common.cuts import FAR, cuts_of
+from ..common.tensors import require_fixed_pads
 
 
-class FoldCrop(Pass):
+class FoldCrop(NodePass):
     summary = "Fold a Slice that trims a convolution's result into its padding, as in causal convolutions"
     traits = Traits(margin=0.0)  # the layer stays the same, and only computes less
+    ops = ("Conv",)
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            crop = graph.sole_consumer(node.outputs[0]) if node.op == "Conv" else None
-            if crop is None or crop.op != "Slice":
-                continue
-            conv, cuts = graph.convolution(node), cuts_of(graph, crop)
-            if conv and cuts and min(cuts) >= 2 and all(cut.step == 1 for cut in cuts.values()):
-                yield _proposal(graph, node, conv, crop, cuts)
-
-
-def _proposal(graph: Graph, node: Node, conv: Convolution, crop: Node, cuts: dict[int, slice]) -> Candidate | Refusal:
-    if any(axis.same for axis in conv.axes):
-        return Refusal(node, "unknown-geometry", "its padding depends on a dynamic length")
-    axes, shape = list(conv.axes), graph.info(node.inputs[0]).shape
-    for index, cut in cuts.items():
-        trimmed = _trimmed(axes[index - 2], shape[index] if shape else None, cut)
-        if trimmed is None:
-            return Refusal(node, "crop-exceeds-padding", f"{crop!r} may cut more than the padding adds")
-        if _can_be_empty(axes[index - 2], trimmed, shape[index] if shape else None):
-            return Refusal(node, "can-be-empty", f"{crop!r} leaves nothing of a short input, which a Conv cannot do")
-        axes[index - 2] = trimmed
-    build = partial(_build, node, replace(conv, axes=tuple(axes)), crop)
-    return Candidate([node, crop], build, f"fold {crop!r} into {conv}")
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        crop = graph.sole_consumer(node.outputs[0])
+        if crop is None or crop.op != "Slice":
+            return
+        conv, cuts = graph.convolution(node), arguments.cuts(graph, crop)
+        if not conv or not cuts or min(cuts) < 2 or any(cut.step != 1 for cut in cuts.values()):
+            return
+        require_fixed_pads(conv)
+        axes, shape = list(conv.axes), graph.info(node.inputs[0]).shape
+        for index, cut in cuts.items():
+            length = shape[index] if shape else None
+            trimmed = _trimmed(axes[index - 2], length, cut)
+            if trimmed is None:
+                raise Refused("crop-exceeds-padding", f"{crop!r} may cut more than the padding adds")
+            if _can_be_empty(axes[index - 2], trimmed, length):
+                raise Refused("can-be-empty", f"{crop!r} leaves nothing of a short input, which a Conv cannot do")
+            axes[index - 2] = trimmed
+        build = partial(_build, node, replace(conv, axes=tuple(axes)), crop)
+        yield Candidate([node, crop], build, f"fold {crop!r} into {conv}")
 
 
 def _trimmed(axis: Axis, length: Dim | None, cut: slice) -> Axis | None:
@@ -49,7 +46,7 @@ def _trimmed(axis: Axis, length: Dim | None, cut: slice) -> Axis | None:
         end = max(axis.end - (outputs - kept.stop) * axis.stride, 0)
         result = replace(axis, begin=axis.begin - kept.start * axis.stride, end=end)
         return result if kept and result.begin >= 0 and result.output(length) == len(kept) else None
-    if cut.start < 0 or 0 <= cut.stop < FAR:
+    if cut.start < 0 or 0 <= cut.stop < arguments.FAR:
         return None
     result = replace(axis, begin=axis.begin - cut.start * axis.stride, end=axis.end + min(cut.stop, 0) * axis.stride)
     return result if min(result.begin, result.end) >= 0 else None

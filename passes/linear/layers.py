@@ -8,24 +8,12 @@ from functools import cache, partial
 
 import numpy as np
 
-from rewriter.pass_api import (
-    Axis,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Refusal,
-    Refused,
-    integers,
-    value_of,
-    weights_refusal,
-    window,
-)
+from rewriter.pass_api import Axis, Convolution, Edit, Graph, Node, Refused, arguments, value_of
 
 from ..common.affine import affine_of, is_affine
-from ..common.pads import fills_with_zeros
+from ..common.marks import KEPT_APART
+from ..common.tensors import channels_of, has_fixed_pads
 from .maps import Map, Values, averaging, per_channel, weight_shape
-from .merge_siblings import KEPT_APART
 
 MERGED = "merged-linear"
 _LINEAR = {"Conv", "AveragePool", "Pad", "BatchNormalization", "Add", "Sub", "Mul", "Div"}
@@ -59,35 +47,33 @@ def _scaling(node: Node, source: str, conv: Convolution, edit: Edit) -> Values:
 
 def _pool_axes(graph: Graph, node: Node) -> Sequence[Axis] | None:
     """Only of a pool that always divides by the size of its whole window."""
-    axes = window(node, node.attribute("kernel_shape"), (graph.info(node.inputs[0]).shape or ())[2:])
+    axes = arguments.pool(graph, node)
     if axes is None or (node.attribute("ceil_mode") and any(axis.stride > 1 for axis in axes)):
         return None
     pads = any(axis.begin or axis.end for axis in axes)
     return None if pads and not node.attribute("count_include_pad") else axes
 
 
-def _pad_axes(graph: Graph, node: Node, rank: int) -> Sequence[Axis] | None:
-    pads = integers(graph, node, 1, "pads") or []
-    if not fills_with_zeros(graph, node) or node.input(3):
+def _pad_axes(graph: Graph, node: Node) -> Sequence[Axis] | None:
+    padding = arguments.padding(graph, node)
+    if not padding.is_zeros or not padding.amounts or padding.crops or min(padding.axes, default=2) < 2:
         return None
-    if len(pads) != 2 * rank or min(pads) < 0 or any(pads[:2] + pads[rank : rank + 2]):
-        return None
-    return [Axis(begin=pads[axis], end=pads[axis + rank]) for axis in range(2, rank)]
+    return [Axis(begin=begin, end=end) for begin, end in padding.amounts[2:]]
 
 
 def _map_of(graph: Graph, node: Node, source: str) -> Map | None:
     if node.op == "Conv":
         conv = graph.convolution(node)
         return None if conv is None else Map(conv, bool(node.input(2)), partial(_convolution, node, conv))
-    shape = graph.info(source).shape or ()
-    if len(shape) < 3 or not isinstance(channels := shape[1], int) or not channels:
+    channels, rank = channels_of(graph, source), graph.info(source).rank or 0
+    if not channels:
         return None
     if node.op in ("AveragePool", "Pad"):
-        axes = _pool_axes(graph, node) if node.op == "AveragePool" else _pad_axes(graph, node, len(shape))
+        axes = _pool_axes(graph, node) if node.op == "AveragePool" else _pad_axes(graph, node)
         return None if axes is None else averaging(channels, axes)
-    if not is_affine(graph, node, source, channels, len(shape)):
+    if not is_affine(graph, node, source, channels, rank):
         return None
-    conv = per_channel(channels, [Axis()] * (len(shape) - 2))
+    conv = per_channel(channels, [Axis()] * (rank - 2))
     return Map(conv, node.op not in ("Mul", "Div"), partial(_scaling, node, source, conv))
 
 
@@ -98,19 +84,9 @@ def layer_of(graph: Graph, node: Node | None) -> Layer | None:
     is_swapped = node.op in ("Add", "Sub", "Mul") and graph.is_constant(node.input(0))
     source = node.input(1 if is_swapped else 0)
     found = _map_of(graph, node, source)
-    if found is None or any(axis.same for axis in found.conv.axes):
+    if found is None or not has_fixed_pads(found.conv):
         return None
     return Layer(node, source, found)
-
-
-def unmergeable(graph: Graph, layers: Sequence[Layer]) -> Refusal | None:
-    """Why the weights of some layers cannot be added or multiplied; None if they can."""
-    for node in (layer.node for layer in layers if layer.node.op == "Conv"):
-        if refusal := weights_refusal(graph, node):
-            return refusal
-        if not all(graph.is_constant(name) for name in node.inputs[1:] if name):
-            return Refusal(node, "quantization-would-change", "its weights are quantized")
-    return None
 
 
 def emit(edit: Edit, like: Node, source: str, merged: Map) -> str:

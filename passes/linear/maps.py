@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Axis, Convolution, Edit, Refused
+from rewriter.pass_api import Axis, Convolution, Edit, Refused
+from rewriter.pass_api.internal import Array
 
 from ..channels.merge_groups import regrouped
 

@@ -10,7 +10,8 @@ from functools import partial
 
 from rewriter.pass_api import Axis, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, Traits
 
-from .layers import MERGED, Layer, emit, is_open, layer_of, unmergeable
+from ..common.tensors import channels_of, require_constants
+from .layers import MERGED, Layer, emit, is_open, layer_of
 from .maps import Map, averaging, chained, negated, summed
 
 _MOST_NODES = 12  # of one branch
@@ -56,8 +57,7 @@ class MergeBranches(Pass):
 def _is_sum(graph: Graph, node: Node) -> bool:
     if node.op not in ("Add", "Sub", "Sum") or not is_open(node) or any(map(graph.is_constant, node.inputs)):
         return False
-    shape = graph.info(node.outputs[0]).shape or ()
-    return len(shape) >= 3 and isinstance(shape[1], int) and len(set(node.inputs)) == len(node.inputs)
+    return channels_of(graph, node.outputs[0]) > 0 and len(set(node.inputs)) == len(node.inputs)
 
 
 def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
@@ -86,8 +86,8 @@ def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
 
 
 def _map_of(graph: Graph, term: _Term) -> Map:
-    if refusal := unmergeable(graph, term.layers):
-        raise Refused(refusal.code, refusal.message)
+    for node in _convolutions([term]):
+        require_constants(graph, node)
     _, channels, *lengths = graph.info(term.name).shape or ()
     assert isinstance(channels, int)
     maps = [layer.map for layer in term.layers] or [averaging(channels, [Axis()] * len(lengths))]

@@ -2,25 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, Traits
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, Traits
+from rewriter.pass_api.internal import NodePass, Offers
 
-from .layers import MERGED, Layer, emit, layer_of, unmergeable
+from ..common.tensors import require_constants
+from .layers import MERGED, Layer, emit, layer_of
 from .maps import Map, chained
 
 _MOST_NODES = 12  # of one candidate; a longer chain takes several rounds
 
 
-class MergeChains(Pass):
+class MergeChains(NodePass):
     summary = "Merge convolutions and average pools with no activation between them into one convolution"
     traits = Traits(marks=(MERGED,))
+    ops = ("Conv", "AveragePool")
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            if node.op in ("Conv", "AveragePool"):
-                yield from _offers(graph, _chain_from(graph, node))
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        """A candidate for each legal beginning of the chain, longest first."""
+        chain, candidates = _chain_from(graph, node), list[Candidate]()
+        if len(chain) < 2 or not any(layer.node.op == "Conv" for layer in chain):
+            return []
+        merged = chain[0].map
+        for count in range(2, len(chain) + 1):
+            layers = chain[:count]
+            convs = [layer.node for layer in layers if layer.node.op == "Conv"]
+            try:
+                for conv in convs:
+                    require_constants(graph, conv)
+                merged = chained(merged, layers[-1].map)
+            except Refused:
+                if candidates:
+                    break
+                raise
+            if layers[-1].has_window and convs:
+                windows = sum(layer.has_window for layer in layers)
+                summary = f"merge a chain of {windows} layers into {merged.conv}"
+                build = partial(_build, layers, convs[0], merged)
+                candidates.append(Candidate([layer.node for layer in layers], build, summary, {"layers": windows}))
+        return reversed(candidates)
 
 
 def _chain_from(graph: Graph, node: Node) -> list[Layer]:
@@ -38,30 +60,5 @@ def _chain_from(graph: Graph, node: Node) -> list[Layer]:
     return chain
 
 
-def _offers(graph: Graph, chain: Sequence[Layer]) -> Iterator[Candidate | Refusal]:
-    """A candidate for each legal beginning of the chain, longest first."""
-    if len(chain) < 2 or not any(layer.node.op == "Conv" for layer in chain):
-        return
-    candidates, merged, refusal = [], chain[0].map, None
-    for count in range(2, len(chain) + 1):
-        layers = chain[:count]
-        if refusal := unmergeable(graph, layers):
-            break
-        try:
-            merged = chained(merged, layers[-1].map)
-        except Refused as refused:
-            refusal = Refusal(chain[0].node, refused.code, str(refused))
-            break
-        if layers[-1].has_window and any(layer.node.op == "Conv" for layer in layers):
-            windows = sum(layer.has_window for layer in layers)
-            summary = f"merge a chain of {windows} layers into {merged.conv}"
-            nodes = [layer.node for layer in layers]
-            candidates.append(Candidate(nodes, partial(_build, layers, merged), summary, {"layers": windows}))
-    yield from reversed(candidates)
-    if refusal and not candidates:
-        yield refusal
-
-
-def _build(layers: Sequence[Layer], merged: Map, edit: Edit) -> None:
-    like = next(layer.node for layer in layers if layer.node.op == "Conv")
+def _build(layers: Sequence[Layer], like: Node, merged: Map, edit: Edit) -> None:
     edit.replace(layers[-1].node.outputs[0], emit(edit, like, layers[0].source, merged))

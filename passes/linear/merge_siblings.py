@@ -12,9 +12,9 @@ import numpy as np
 
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, value_of
 
+from ..common.marks import KEPT_APART
+from ..common.tensors import has_constants
 from ..common.traits import only_on_rtx
-
-KEPT_APART = "kept-apart"  # merging the node with its siblings would bring back the Slices that a pass removed
 
 
 class MergeSiblings(Pass):
@@ -25,7 +25,7 @@ class MergeSiblings(Pass):
         families: dict[tuple[str, Convolution], dict[Node, int]] = defaultdict(dict)
         for node in graph.nodes:
             conv = graph.convolution(node) if node.op == "Conv" and KEPT_APART not in node.marks else None
-            if conv is not None and conv.groups == 1 and all(map(graph.is_constant, filter(None, node.inputs[1:]))):
+            if conv is not None and conv.groups == 1 and has_constants(graph, node):
                 families[node.inputs[0], replace(conv, outputs=0)][node] = conv.outputs
         for (_, conv), widths in families.items():
             if len(widths) > 1:

@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Target
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Target
+from rewriter.pass_api.internal import NodePass, Offers
 
-from ..common.readers import is_read
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
+from ..common.tensors import is_read
 
 _BRANCHES = ("then_branch", "else_branch")
 _SHAPES_MAY_DIFFER = (10, 11)
 
 
-class InlineIf(Pass):
+class InlineIf(NodePass):
     summary = "Replace an If whose condition is constant by the branch that it takes"
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
+    ops = ("If",)
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
-        for node in graph.nodes:
-            if node.op != "If" or not all(node.attribute(name) for name in _BRANCHES):
-                continue
-            condition = graph.constant(node.input(0))
-            if condition is None or condition.size != 1 or not any(is_read(graph, name) for name in node.outputs):
-                continue
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        condition = graph.constant(node.input(0)) if all(node.attribute(name) for name in _BRANCHES) else None
+        if condition is not None and condition.size == 1 and any(is_read(graph, name) for name in node.outputs):
             branch = "then_branch" if condition.item() else "else_branch"
             kind = "" if _is_refused(graph, node, context.target) else PARSED
             summary = f"the condition of the If is constant: keep only its {branch}"

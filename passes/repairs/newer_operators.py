@@ -10,8 +10,8 @@ from onnx import TensorProto
 
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refused
 
-from ..common.readers import is_read
 from ..common.releases import REQUIRED, is_older
+from ..common.tensors import is_read
 
 _GELU_CUBIC = 0.044715
 

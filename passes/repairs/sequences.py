@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, split_lengths
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused
+from rewriter.pass_api.internal import NodePass, Offers, split_lengths
 
 from ..common.releases import REQUIRED
 
 
-class UnpackSequences(Pass):
+class UnpackSequences(NodePass):
     summary = "Replace a sequence that is read at constant positions, or only joined, by Slice and Concat"
     traits = REQUIRED
+    ops = ("SplitToSequence", "SequenceConstruct")
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            if node.op not in ("SplitToSequence", "SequenceConstruct"):
-                continue
-            readers = graph.consumers(node.outputs[0])
-            if readers and not graph.is_output(node.outputs[0]) and all(_is_plain(graph, each) for each in readers):
-                yield Candidate([node, *readers], partial(_build, node, readers), f"unpack the sequence of {node.op}")
-            else:
-                yield Refusal(node, "dynamic-sequence", "the sequence is changed, or read at positions that vary")
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        readers = graph.consumers(node.outputs[0])
+        if not readers or graph.is_output(node.outputs[0]) or not all(_is_plain(graph, each) for each in readers):
+            raise Refused("dynamic-sequence", "the sequence is changed, or read at positions that vary")
+        yield Candidate([node, *readers], partial(_build, node, readers), f"unpack the sequence of {node.op}")
 
 
 def _is_plain(graph: Graph, reader: Node) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, value_of
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, value_of
+from rewriter.pass_api.internal import Array, NodePass, Offers
 
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
 
@@ -17,25 +17,17 @@ _ROUNDING = 1e-12  # what is left of the sine of pi, and less than any other val
 _LONGEST_FRAME = 8192  # samples; the weights grow with the square of this
 
 
-class StftToConv(Pass):
+class StftToConv(NodePass):
     summary = "Rewrite the STFT operator as a Conv, which every release takes and other passes can fold"
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
+    ops = ("STFT",)
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            if node.op != "STFT":
-                continue
-            try:
-                hop, frame, parts = _geometry(graph, node)
-            except Refused as refusal:
-                yield Refusal(node, refusal.code, str(refusal))
-                continue
-            is_refused = parts == 2 or is_older(context.target, _REAL_SIGNALS_PARSE) or not _is_readable(graph, node)
-            summary = f"STFT of {frame} samples every {hop} as a Conv"
-            yield Candidate(
-                [node], partial(_build, node, hop, frame, parts), summary, kind="" if is_refused else PARSED
-            )
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        hop, frame, parts = _geometry(graph, node)
+        is_refused = parts == 2 or is_older(context.target, _REAL_SIGNALS_PARSE) or not _is_readable(graph, node)
+        summary = f"STFT of {frame} samples every {hop} as a Conv"
+        yield Candidate([node], partial(_build, node, hop, frame, parts), summary, kind="" if is_refused else PARSED)
 
 
 def _is_readable(graph: Graph, node: Node) -> bool:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, operators
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, operators
+from rewriter.pass_api.internal import NodePass, Offers
 
-from ..common.readers import is_read
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
+from ..common.tensors import is_read
 
 _TOO_LARGE = {1: 100_000, 2: 100_000, 3: 31_622_777}  # elements of a window, by its rank
 _SKIPS_EMPTY_OUTPUTS = (10, 0)  # older parsers were not tried
@@ -18,25 +19,23 @@ _ALONG_AXES = ("kernel_shape", "strides", "dilations")
 _Window = dict[str, Any]  # the attributes of one pool
 
 
-class RepairPools(Pass):
+class RepairPools(NodePass):
     summary = "Split a pool whose window is too large for TensorRT, and drop a MaxPool's unused indices"
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
+    ops = operators.POOLS
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            if node.op not in operators.POOLS:
-                continue
-            indices = "".join(node.outputs[1:])
-            if indices and is_read(graph, indices):
-                continue
-            kernel = node.attribute("kernel_shape", ())
-            if len(node.outputs) > 1:
-                kind = "" if indices or is_older(context.target, _SKIPS_EMPTY_OUTPUTS) else PARSED
-                build = partial(_build, node, [_window(node)])
-                yield Candidate([node], build, "drop the MaxPool's unused indices", kind=kind)
-            elif len(kernel) in _TOO_LARGE and math.prod(kernel) >= _TOO_LARGE[len(kernel)]:
-                yield _smaller(graph, node, kernel)
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        indices, kernel = "".join(node.outputs[1:]), node.attribute("kernel_shape", ())
+        if indices and is_read(graph, indices):
+            return
+        if len(node.outputs) > 1:
+            kind = "" if indices or is_older(context.target, _SKIPS_EMPTY_OUTPUTS) else PARSED
+            yield Candidate(
+                [node], partial(_build, node, [_window(node)]), "drop the MaxPool's unused indices", kind=kind
+            )
+        elif len(kernel) in _TOO_LARGE and math.prod(kernel) >= _TOO_LARGE[len(kernel)]:
+            yield _smaller(graph, node, kernel)
 
 
 def _window(node: Node) -> _Window:
@@ -50,7 +49,7 @@ def _is_plain(window: _Window) -> bool:
     return not is_padded and max(window["dilations"] or [1]) == 1
 
 
-def _smaller(graph: Graph, node: Node, kernel: Sequence[int]) -> Candidate | Refusal:
+def _smaller(graph: Graph, node: Node, kernel: Sequence[int]) -> Candidate:
     window, size = _window(node), "x".join(map(str, kernel))
     if _is_plain(window) and (graph.info(node.input(0)).shape or ())[2:] == tuple(kernel):
         return Candidate([node], partial(_build_global, node), f"{node.op} over all {size} positions as a global pool")
@@ -59,7 +58,7 @@ def _smaller(graph: Graph, node: Node, kernel: Sequence[int]) -> Candidate | Ref
         along = _along(window, axis)
         steps = [along] if length < _TOO_LARGE[len(kernel)] else _in_two_steps(along, axis)
         if steps is None:
-            return Refusal(node, "unsupported-pool", f"no chain of smaller pools has a window of {size} at this stride")
+            raise Refused("unsupported-pool", f"no chain of smaller pools has a window of {size} at this stride")
         chain += steps
     chain = [step for step in chain if math.prod(step["kernel_shape"]) > 1 or max(step["strides"] or [1]) > 1]
     return Candidate([node], partial(_build, node, chain), f"{node.op} of {size} as {len(chain)} smaller pools")
@@ -105,17 +104,15 @@ def _build_global(node: Node, edit: Edit) -> None:
     edit.replace(node.outputs[0], edit.op(f"Global{node.op}", node.inputs[0], p=node.attribute("p")))
 
 
-class StateDeconvPads(Pass):
+class StateDeconvPads(NodePass):
     summary = "Give a 1D ConvTranspose its pads in place of an output_shape, which TensorRT's parser misreads"
     traits = REQUIRED
+    ops = ("ConvTranspose",)
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
-        for node in graph.nodes:
-            if node.op != "ConvTranspose" or not node.attribute("output_shape"):
-                continue
-            conv = graph.convolution(node)
-            if conv and len(conv.axes) == 1 and node.attribute("auto_pad", "NOTSET") == "NOTSET":
-                yield Candidate([node], partial(_build_pads, node, conv), f"state the pads of {conv}")
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        conv = graph.convolution(node) if node.attribute("output_shape") else None
+        if conv and len(conv.axes) == 1 and node.attribute("auto_pad", "NOTSET") == "NOTSET":
+            yield Candidate([node], partial(_build_pads, node, conv), f"state the pads of {conv}")
 
 
 def _build_pads(node: Node, conv: Convolution, edit: Edit) -> None:

@@ -44,13 +44,24 @@ def round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
-def weights_refusal(graph: Graph, node: Node) -> Refusal | None:
-    """Why the weights or the bias of a layer cannot be rewritten; None if they can."""
+def has_weights(graph: Graph, node: Node) -> bool:
+    """Whether a layer's weights and bias can be rewritten."""
+    return all(is_weight(graph, name) for name in node.inputs[1:] if name)
+
+
+def require_weights(graph: Graph, node: Node) -> None:
     for name in filter(None, node.inputs[1:]):
         if not is_weight(graph, name):
             why = f"'{name}' is computed at run time, or is an input that can be overridden"
-            return Refusal(node, "weights-not-constant", why)
-    return None
+            raise Refused("weights-not-constant", why)
+
+
+def geometry_of(graph: Graph, node: Node) -> Convolution:
+    if conv := graph.convolution(node):
+        return conv
+    if reason := dispute(node, graph.info(node.input(0)), graph.info(node.input(1))):
+        raise Refused("runtimes-disagree", reason)
+    raise Refused("unknown-geometry", "its kernel or its padding cannot be worked out from the model")
 
 
 def convolutions(
@@ -64,17 +75,12 @@ def convolutions(
     for node in graph.nodes:
         if node.op not in operators.CONVOLUTIONS:
             continue
-        conv = graph.convolution(node)
-        if conv is None and (reason := dispute(node, graph.info(node.input(0)), graph.info(node.input(1)))):
-            yield Refusal(node, "runtimes-disagree", reason)
-        elif conv is None:
-            yield Refusal(node, "unknown-geometry", "its kernel or its padding cannot be worked out from the model")
-        elif not wanted(conv):
-            continue
-        elif refusal := weights_refusal(graph, node):
-            yield refusal
-        else:
-            found.append((node, conv))
+        try:
+            if wanted(conv := geometry_of(graph, node)):
+                require_weights(graph, node)
+                found.append((node, conv))
+        except Refused as refused:
+            yield Refusal(node, refused.code, str(refused))
     return found
 
 

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from rewriter.graph.draft import Refused
 from rewriter.graph.node import Node
-from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
+from rewriter.pass_api.contract import Candidate, Context
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph
+from rewriter.pass_api.scans import NodePass, Offers
 
 _COMMUTATIVE = ("Add", "And", "Equal", "Max", "Min", "Mul", "Or")
 
@@ -116,10 +116,14 @@ def matches_at(graph: Graph, pattern: Pattern, name: str) -> Iterator[Match]:
             yield replace(match, nodes=tuple(dict.fromkeys(match.nodes)))
 
 
-class Rule(Pass):
+class Rule(NodePass):
     """A pass that replaces the result of each `pattern` for which `applies` holds by what `rewrite` gives."""
 
     pattern: Pattern
+
+    @property
+    def ops(self) -> Collection[str]:
+        return _outermost(self.pattern)
 
     def applies(self, graph: Graph, match: Match, context: Context) -> bool:
         """False passes over a match in silence. To say why a match that looks fit is left, raise `Refused`."""
@@ -133,17 +137,10 @@ class Rule(Pass):
         """The words for one rewrite in a report."""
         return self.summary[:1].lower() + self.summary[1:]
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        ops = _outermost(self.pattern)
-        for node in graph.nodes:
-            if node.op not in ops:
-                continue
-            try:
-                matches = matches_at(graph, self.pattern, node.outputs[0])
-                if match := next((each for each in matches if self.applies(graph, each, context)), None):
-                    yield Candidate(match.nodes, partial(self._build, match), self.describe(match))
-            except Refused as refused:
-                yield Refusal(node, refused.code, str(refused))
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        matches = matches_at(graph, self.pattern, node.outputs[0])
+        if match := next((each for each in matches if self.applies(graph, each, context)), None):
+            yield Candidate(match.nodes, partial(self._build, match), self.describe(match))
 
     def _build(self, match: Match, edit: Edit) -> None:
         edit.replace(match.nodes[0].outputs[0], self.rewrite(edit, match))

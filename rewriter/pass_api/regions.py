@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from rewriter.graph.draft import Refused
 from rewriter.graph.node import Node
+from rewriter.pass_api.cut import SINK, SOURCE, Network
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph
 
@@ -38,80 +39,37 @@ def connected(ports: Mapping[Node, Iterable[K]]) -> list[list[Node]]:
     return list(members.values())
 
 
-def _reach(edges: Mapping[Hashable, Mapping[Hashable, int]], goal: Hashable) -> set[Hashable]:
-    """The vertices from which `goal` can be reached along edges with capacity left."""
-    found, pending = {goal}, [goal]
-    while pending:
-        vertex = pending.pop()
-        new = [other for other in edges[vertex] if other not in found and edges[other][vertex] > 0]
-        found.update(new)
-        pending += new
-    return found
-
-
-def _saturate(edges: dict[Hashable, dict[Hashable, int]], source: Hashable, sink: Hashable) -> None:
-    """Push a maximum flow, many disjoint unit paths to a sweep."""
-    while True:
-        seen: set[Hashable] = {source}
-        path, stack, pushed = [source], [iter(edges[source].items())], False
-        while stack:
-            for step, capacity in stack[-1]:
-                if capacity > 0 and step not in seen:
-                    break
-            else:
-                path.pop()
-                stack.pop()
-                continue
-            if step == sink:
-                for a, b in zip(path, [*path[1:], sink], strict=True):
-                    edges[a][b] -= 1
-                    edges[b][a] += 1
-                path, stack, pushed = path[:1], stack[:1], True
-            else:
-                seen.add(step)
-                path.append(step)
-                stack.append(iter(edges[step].items()))
-        if not pushed:
-            return
-
-
-def _link(edges: dict[Hashable, dict[Hashable, int]], name: str, ends: Sequence[Hashable], unlimited: int) -> None:
+def _link(network: Network, name: str, ends: Sequence[Hashable]) -> None:
     """Make it cost 1 to part the vertices that share a tensor."""
-    if len(ends) == 1 or set(ends) == {"seeds", "border"}:  # no choice changes its cost
+    if len(ends) == 1 or set(ends) == {SOURCE, SINK}:  # no choice changes its cost
         return
     if len(ends) == 2:
-        arcs = [(ends[0], ends[1], 1), (ends[1], ends[0], 1)]
-    else:
-        arcs = [((name, 0), (name, 1), 1)]
-        for end in ends:
-            arcs += [(end, (name, 0), unlimited), ((name, 1), end, unlimited)]
-    for start, end, capacity in arcs:
-        edges[start][end] = edges[start].get(end, 0) + capacity
-        edges[end].setdefault(start, 0)
+        network.link(ends[0], ends[1], 1)
+        network.link(ends[1], ends[0], 1)
+        return
+    network.link((name, 0), (name, 1), 1)
+    for end in ends:
+        network.link(end, (name, 0))
+        network.link((name, 1), end)
 
 
-def grow_regions(graph: Graph, ports: Mapping[Node, Sequence[str]], seeds: Collection[Node]) -> list[list[Node]]:
+def grow_regions(graph: Graph, ports: Mapping[Node, Collection[str]], seeds: Collection[Node]) -> list[list[Node]]:
     """The regions around `seeds` that have the fewest border tensors, and among those the most nodes.
 
     `ports` is in topological order, and so is each region. The choice is a minimum cut between seeds and borders.
     """
-    chosen: dict[Node, Sequence[str]] = {}
-    for group in connected(ports):
-        if not any(node in seeds for node in group):
-            continue
-        edges: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
-        unlimited = 4 * len(group) + 4
-        for name in dict.fromkeys(name for node in group for name in ports[node]):
-            touching: dict[Hashable, None] = {"border": None} if graph.is_output(name) else {}
-            for node in (graph.producer(name), *graph.consumers(name)):
-                if node is None or name not in ports.get(node, ()):
-                    touching["border"] = None
-                else:
-                    touching["seeds" if node in seeds else node] = None
-            _link(edges, name, list(touching), unlimited)
-        _saturate(edges, "seeds", "border")
-        outside = _reach(edges, "border")
-        chosen.update((node, ports[node]) for node in group if node not in outside)
+    network = Network()
+    near = [node for group in connected(ports) if any(node in seeds for node in group) for node in group]
+    for name in dict.fromkeys(name for node in near for name in ports[node]):
+        touching: dict[Hashable, None] = {SINK: None} if graph.is_output(name) else {}
+        for node in (graph.producer(name), *graph.consumers(name)):
+            if node is None or name not in ports.get(node, ()):
+                touching[SINK] = None
+            else:
+                touching[SOURCE if node in seeds else node] = None
+        _link(network, name, list(touching))
+    _, outside = network.sides()
+    chosen = {node: ports[node] for node in near if node not in outside}
     return [region for region in connected(chosen) if any(node in seeds for node in region)]
 
 
@@ -145,6 +103,12 @@ class Carrier:
     def made(self, name: str, twin: str, carried: bool = True) -> None:
         """Record what stands for an output of a region's node, and whether it is in the new layout."""
         (self._twins if carried else self._plain)[name] = twin
+
+    def step(self, node: Node, ports: Collection[str], write: Callable[[Edit, list[str]], Sequence[str]]) -> None:
+        """Rewrite a node. `write` gets its inputs, with twins in place of the `ports`, and returns its new outputs."""
+        inputs = [self.carried(name) if name in ports else self.plain(name) for name in node.inputs]
+        for name, twin in zip(node.outputs, write(self.edit, inputs), strict=True):
+            self.made(name, twin, carried=name in ports)
 
     def close(self) -> None:
         """Give all readers outside the region their original tensors, and remove the old nodes."""

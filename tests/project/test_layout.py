@@ -7,7 +7,9 @@ import re
 from samples import ROOT
 
 import rewriter
-from rewriter.engine import discovery
+from rewriter import pass_api
+from rewriter.engine import discovery, phases
+from rewriter.pass_api import internal
 
 
 def sources(folder):
@@ -30,7 +32,14 @@ def imports(text):
 
 def test_built_in_passes_use_only_the_pass_api():
     used = {name for text in sources("passes").values() for name in imports(text) if name.startswith("rewriter")}
-    assert used <= {f"rewriter.pass_api:{name}" for name in rewriter.pass_api.__all__}
+    assert used <= {f"{module.__name__}:{name}" for module in (pass_api, internal) for name in module.__all__}
+
+
+def test_the_passes_are_grouped_and_none_holds_an_order():
+    assert len([path for path in (ROOT / "passes").iterdir() if path.name != "__pycache__"]) <= 10
+    for name, rewrite in discovery.select().items():
+        if type(rewrite).__module__.startswith("rewriter."):
+            assert phases.phase_of(name, rewrite) and rewrite.order == pass_api.Pass.order
 
 
 def test_no_module_imports_what_is_private_to_another():

@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
-from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, counted, operators, round_up
+from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, operators
+from rewriter.pass_api.internal import counted, round_up
 
+from ...common.marks import KEPT_APART
 from ...common.traits import only_on_classic
-from ...linear.merge_siblings import KEPT_APART
 from . import lanes
 from .families import Analysis, Family
 from .rewrite import Form, build

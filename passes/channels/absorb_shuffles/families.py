@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rewriter.pass_api import Array, Convolution, Graph, Node, connected, is_weight, weights_refusal
+from rewriter.pass_api import Convolution, Graph, Node, is_weight
+from rewriter.pass_api.internal import Array, connected, has_weights
 
-from .channelwise import Channelwise, channelwise
-from .selections import Selection, channels_of, is_channel_axis
+from ...common.channelwise import Channelwise, channelwise, joins_channels
+from ...common.tensors import channels_of
+from .selections import Selection
 
 _MAX_WEIGHTS = 2**24  # of a grouped convolution once it is dense
 _MAX_SIZE_NODES = 256  # that compute the sizes of selections from one Shape
@@ -73,10 +75,10 @@ class Analysis:
                 self.picks[name] = Pick(start.root, start.channels[picked]) if start else Pick(selection.source, picked)
         elif found := channelwise(graph, node):
             self.channelwise[node] = found
-        elif node.op == "Concat" and is_channel_axis(graph, node.outputs[0], node.attribute("axis", 0)):
+        elif joins_channels(graph, node):
             if all(channels_of(graph, name) and not is_weight(graph, name) for name in node.inputs):
                 self.concats[node] = None
-        elif (conv := graph.convolution(node)) and not conv.depthwise and not weights_refusal(graph, node):
+        elif (conv := graph.convolution(node)) and not conv.depthwise and has_weights(graph, node):
             is_known = channels_of(graph, node.inputs[0]) == conv.inputs and channels_of(graph, node.outputs[0])
             if is_known and (conv.groups == 1 or conv.inputs * conv.outputs * conv.taps <= _MAX_WEIGHTS):
                 self.mixers[node] = conv
@@ -84,7 +86,7 @@ class Analysis:
     def sources(self, node: Node) -> Sequence[str]:
         """The inputs whose channels a node follows."""
         if node in self.channelwise:
-            return [node.inputs[place] for place in self.channelwise[node].data]
+            return self.channelwise[node].sources
         return node.inputs if node in self.concats else node.inputs[:1]
 
     def results(self, node: Node) -> Sequence[str]:

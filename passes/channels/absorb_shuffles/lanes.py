@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rewriter.pass_api import Array, Convolution, Edit, Graph, Node, operators, value_of
+from rewriter.pass_api import Convolution, Edit, Graph, Node, operators, value_of
+from rewriter.pass_api.internal import Array
 
+from ...common.tensors import has_constants
 from .families import Analysis
 from .views import View, padded, scattered
 
-_NEVER_NEGATIVE = {"Relu", "Sigmoid", "HardSigmoid", "Softplus", "Abs"}
 _KEEP_SIGN = operators.POOLS | {"Concat", "Add", "Identity"}
 
 
@@ -29,7 +30,7 @@ def never_negative(analysis: Analysis) -> set[str]:
     for node in analysis.graph.nodes:
         if node in analysis.selections and node.inputs[0] in found:
             found.update(analysis.results(node))
-        elif node.op in _NEVER_NEGATIVE or (node.op in _KEEP_SIGN and found.issuperset(node.inputs)):
+        elif operators.describe(node.op).never_negative or (node.op in _KEEP_SIGN and found.issuperset(node.inputs)):
             found.add(node.outputs[0])
     return found
 
@@ -37,7 +38,7 @@ def never_negative(analysis: Analysis) -> set[str]:
 def _can_carry(graph: Graph, node: Node) -> bool:
     """Whether a node is a convolution with a tap that leaves every position where it is."""
     conv = graph.convolution(node)
-    if conv is None or conv.transposed or not all(map(graph.is_constant, filter(None, node.inputs[1:]))):
+    if conv is None or conv.transposed or not has_constants(graph, node):
         return False
     if conv.groups > 1 and not conv.groups == conv.inputs == conv.outputs:
         return False

@@ -8,8 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from rewriter.pass_api import Array, Edit, Node, Refused, operators
+from rewriter.pass_api import Edit, Node, Refused
+from rewriter.pass_api.internal import Array
 
+from ...common.tensors import has_quantizer
 from .families import Analysis, Family
 from .lanes import Bypass, carried
 from .views import View, concatenated, convolved, copied, padded
@@ -130,7 +132,7 @@ class _Writer:
         for node in self.form.nodes:
             makers = [graph.definition(name) for name in node.inputs if name]
             readers = [reader for name in self.analysis.results(node) for reader in graph.consumers(name)]
-            if any(each and each.op in operators.QUANTIZERS for each in (*makers, *readers)):
+            if has_quantizer([*makers, *readers]):
                 return True
         return False
 

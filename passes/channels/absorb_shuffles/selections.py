@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewriter.pass_api import Array, Graph, Node, integers, product
+from rewriter.pass_api import Graph, Node, arguments
+from rewriter.pass_api.internal import Array, product
 
-from ...common.readers import is_read
+from ...common.tensors import channels_of, is_read
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,19 +23,9 @@ class Selection:
     picks: dict[str, Array]
 
 
-def channels_of(graph: Graph, name: str) -> int:
-    """The fixed size of the second axis of a tensor that a convolution could read; 0 for any other."""
-    shape = graph.info(name).shape or ()
-    return shape[1] if 3 <= len(shape) <= 5 and isinstance(shape[1], int) else 0
-
-
-def is_channel_axis(graph: Graph, name: str, axis: int) -> bool:
-    return axis in (1, 1 - (graph.info(name).rank or 0))
-
-
 def _split(graph: Graph, node: Node, channels: int) -> Selection | None:
     sizes = [channels_of(graph, name) for name in node.outputs]
-    if not is_channel_axis(graph, node.inputs[0], node.attribute("axis", 0)) or sum(sizes) != channels:
+    if arguments.axes(graph, node) != [1] or sum(sizes) != channels:
         return None
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     picks = {name: np.arange(start, end) for name, (start, end) in zip(node.outputs, bounds, strict=True)}
@@ -42,25 +33,14 @@ def _split(graph: Graph, node: Node, channels: int) -> Selection | None:
 
 
 def _slice(graph: Graph, node: Node, channels: int) -> Selection | None:
-    source, result = node.inputs[0], node.outputs[0]
-    starts, ends = integers(graph, node, 1, "starts"), integers(graph, node, 2, "ends")
-    axes, steps = integers(graph, node, 3, "axes"), integers(graph, node, 4, "steps")
-    before, after = graph.info(source).shape, graph.info(result).shape
-    if starts is None or ends is None or axes is None or steps is None or before is None or after is None:
+    cuts = arguments.cuts(graph, node)
+    if cuts is None or cuts.keys() - {1} or 1 not in (arguments.axes(graph, node) or ()):
         return None
-    if before[:1] + before[2:] != after[:1] + after[2:]:
-        return None
-    picked = None
-    for axis, start, end, step in zip(axes or range(len(starts)), starts, ends, steps or [1] * len(ends), strict=False):
-        if step and is_channel_axis(graph, source, axis):
-            picked = np.array(range(channels)[start:end:step], np.int64)
-        elif step != 1:
-            return None
-    return None if picked is None else Selection((node,), source, {result: picked})
+    return Selection((node,), node.inputs[0], {node.outputs[0]: np.arange(channels)[cuts.get(1, slice(None))]})
 
 
 def _gather(graph: Graph, node: Node, channels: int) -> Selection | None:
-    if not is_channel_axis(graph, node.inputs[0], node.attribute("axis", 0)):
+    if arguments.axes(graph, node) != [1]:
         return None
     indices = graph.constant(node.input(1))
     if indices is None or indices.ndim != 1 or np.any(indices < -channels) or np.any(indices >= channels):

@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Convolution, Edit, Node, round_up, value_of
+from rewriter.pass_api import Convolution, Edit, Node, value_of
+from rewriter.pass_api.internal import Array, round_up
 
 
 @dataclass(frozen=True, eq=False)

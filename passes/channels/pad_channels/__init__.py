@@ -18,10 +18,10 @@ from rewriter.pass_api import (
     Pass,
     Refusal,
     Traits,
-    connected,
     convolutions,
     operators,
 )
+from rewriter.pass_api.internal import connected
 
 from ...common.traits import only_on_rtx
 from . import handlers, layers
@@ -59,7 +59,7 @@ class PadChannels(Pass):
 
 
 def _step_of(analysis: Analysis, node: Node) -> Step | None:
-    if node.op in ("MatMul", "Gemm"):
+    if node.op in operators.PRODUCTS:
         return layers.matrix_product(analysis, node)
     return handlers.step_of(analysis, node)
 
@@ -126,6 +126,5 @@ def _build(analysis: Analysis, nodes: Sequence[Node], layouts: Layouts, edit: Ed
     carrier = Carrier(edit, nodes, enter, leave)
     for node in nodes:
         step = analysis.steps[node]
-        for name, twin in zip(node.outputs, step.rewrite(carrier, layouts), strict=True):
-            carrier.made(name, twin, carried=name in step.outputs)
+        carrier.step(node, step.inputs | step.outputs, partial(step.rewrite, layouts))
     carrier.close()

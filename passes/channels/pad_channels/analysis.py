@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from rewriter.pass_api import Carrier, Graph, Node
+from rewriter.pass_api import Edit, Graph, Node
 
 from .spaces import Layouts, Space
 
@@ -24,7 +24,7 @@ class Port:
     filler: float | None = 0.0
 
 
-Rewrite = Callable[[Carrier, Layouts], Sequence[str]]
+Rewrite = Callable[[Layouts, Edit, list[str]], Sequence[str]]  # see `Carrier.step`
 
 
 @dataclass(frozen=True)

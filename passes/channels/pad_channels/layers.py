@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from rewriter.pass_api import Array, Carrier, Context, Convolution, Node, Refused, emit_convolution, is_weight
+from rewriter.pass_api import Context, Convolution, Edit, Node, Refused, emit_convolution, is_weight
+from rewriter.pass_api.internal import Array, has_weights
 
 from .analysis import Analysis, Port, Step
 from .spaces import Layouts, Space, unify
@@ -17,10 +18,6 @@ def _input(analysis: Analysis, node: Node, axis: int, size: int, groups: int = 1
     return {node.inputs[0]: port}, port.space
 
 
-def _data(carrier: Carrier, node: Node, inputs: dict[str, Port]) -> str:
-    return carrier.carried(node.inputs[0]) if inputs else carrier.plain(node.inputs[0])
-
-
 def convolution(analysis: Analysis, node: Node, conv: Convolution, context: Context) -> Step:
     axis = -1 - len(conv.axes)
     inputs, source = _input(analysis, node, axis, conv.inputs, 1 if conv.depthwise else conv.groups)
@@ -29,12 +26,12 @@ def convolution(analysis: Analysis, node: Node, conv: Convolution, context: Cont
         multiplier = conv.outputs // conv.inputs
         result = source if multiplier == 1 else Space(conv.outputs, parts=(source,), repeat=multiplier)
 
-    def rewrite(carrier: Carrier, layouts: Layouts) -> list[str]:
+    def rewrite(layouts: Layouts, edit: Edit, operands: list[str]) -> list[str]:
         before, after = layouts(source), layouts(result)
         grown = replace(
             conv, inputs=before.size, outputs=after.size, groups=before.size if conv.depthwise else conv.groups
         )
-        shape = carrier.edit.sample(node.inputs[0])
+        shape = edit.sample(node.inputs[0])
         if context.target.buffer_fits(conv, shape) and not context.target.buffer_fits(grown, shape):
             raise Refused("exceeds-cbuf", f"padded to {grown}, '{node.name}' would no longer fit the DLA's buffer")
         whole, grouped = (before, after) if conv.transposed else (after, before)
@@ -42,8 +39,7 @@ def convolution(analysis: Analysis, node: Node, conv: Convolution, context: Cont
         def weights(array: Array) -> Array:
             return whole.spread(array if conv.depthwise else grouped.of_one_group(conv.groups).spread(array, 1), 0)
 
-        data = _data(carrier, node, inputs)
-        return [emit_convolution(carrier.edit, node, grown, data, weights, lambda bias: after.spread(bias, 0))]
+        return [emit_convolution(edit, node, grown, operands[0], weights, lambda bias: after.spread(bias, 0))]
 
     return Step(inputs, {node.outputs[0]: Port(result, axis)}, rewrite)
 
@@ -53,7 +49,7 @@ def matrix_product(analysis: Analysis, node: Node) -> Step | None:
     shape, bias = graph.info(node.input(1)).static, graph.info(node.input(2)).static if node.input(2) else ()
     if shape is None or len(shape) != 2 or 0 in shape or bias is None or node.attribute("transA"):
         return None
-    if is_weight(graph, node.inputs[0]) or not all(is_weight(graph, name) for name in node.inputs[1:] if name):
+    if is_weight(graph, node.inputs[0]) or not has_weights(graph, node):
         return None
     if not graph.info(node.inputs[0]).rank:
         return None
@@ -62,11 +58,11 @@ def matrix_product(analysis: Analysis, node: Node) -> Step | None:
     result = Space(shape[1 - inner])
     per_channel = bias[-1:] == (result.size,)
 
-    def rewrite(carrier: Carrier, layouts: Layouts) -> list[str]:
-        edit, before, after = carrier.edit, layouts(source), layouts(result)
+    def rewrite(layouts: Layouts, edit: Edit, operands: list[str]) -> list[str]:
+        before, after = layouts(source), layouts(result)
         weights = edit.weight(node.inputs[1], lambda array: after.spread(before.spread(array, inner), 1 - inner))
         rest = [edit.weight(node.inputs[2], lambda array: after.spread(array, -1))] if per_channel else node.inputs[2:]
-        return edit.clone(node, [_data(carrier, node, inputs), weights, *rest])
+        return edit.clone(node, [operands[0], weights, *rest])
 
     filler = 0.0 if per_channel or not node.input(2) else None
     return Step(inputs, {node.outputs[0]: Port(result, -1, filler)}, rewrite)

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Carrier, Graph, Node, is_expanded, is_weight
+from rewriter.pass_api import Edit, Graph, Node, is_weight
+from rewriter.pass_api.internal import is_expanded
 
 from .analysis import Analysis, Port, Step
 from .fillers import filler_after, is_finite
@@ -86,11 +87,10 @@ def operands_step(analysis: Analysis, node: Node) -> Step | None:
     else:
         return None
 
-    def rewrite(carrier: Carrier, layouts: Layouts) -> list[str]:
-        inputs = [carrier.carried(name) if name in ports else carrier.plain(name) for name in node.inputs]
+    def rewrite(layouts: Layouts, edit: Edit, inputs: list[str]) -> list[str]:
         for place, port in constants.items():
             spread = partial(layouts(port.space).spread, axis=port.axis, fill=port.filler or 0)
-            inputs[place] = carrier.edit.weight(inputs[place], spread)
-        return carrier.edit.clone(node, inputs)
+            inputs[place] = edit.weight(inputs[place], spread)
+        return edit.clone(node, inputs)
 
     return Step(ports, {node.outputs[0]: Port(space, lead.axis, filler)}, rewrite)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewriter.pass_api import Array, round_up
+from rewriter.pass_api.internal import Array, round_up
 
 
 @dataclass(eq=False)

@@ -10,24 +10,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 
-from rewriter.pass_api import (
-    DLAS,
-    Array,
-    Candidate,
-    Context,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Traits,
-    connected,
-    counted,
-    operators,
-)
+from rewriter.pass_api import DLAS, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits, operators
+from rewriter.pass_api.internal import Array, connected, counted
 
+from ...common.channelwise import joins_channels
+from ...common.tensors import is_float
 from ..positions import MOVES, Level, Levels, Lost, laid_out, moved
 from .maps import Map, Maps, Writer, runs_of
 from .work import MOST_RUNS, computed
@@ -62,8 +50,7 @@ def _joins_dynamic_levels(graph: Graph, node: Node) -> bool:
 
 def _is_map(graph: Graph, name: str) -> bool:
     info = graph.info(name)
-    floating = info.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
-    return floating and info.rank == 4 and bool(info.size) and not graph.is_constant(name)
+    return is_float(graph, name) and info.rank == 4 and bool(info.size) and not graph.is_constant(name)
 
 
 def _is_entry(graph: Graph, node: Node) -> bool:
@@ -111,7 +98,7 @@ class _Trace:
     def _planes_of(self, name: str) -> Array:
         """Those of a Concat along the channels are its inputs', so that no Slice has to undo it."""
         source = self.graph.producer(name)
-        parts = source.inputs if source and source.op == "Concat" and source.attribute("axis") in (1, -3) else (name,)
+        parts = source.inputs if source and joins_channels(self.graph, source) else (name,)
         if any(part in self.known or not _is_map(self.graph, part) for part in parts):
             parts = (name,)
         for part in parts:

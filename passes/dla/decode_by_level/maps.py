@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewriter.pass_api import Array, Edit
+from rewriter.pass_api import Edit
+from rewriter.pass_api.internal import Array
 
 from ..pieces import joined
 

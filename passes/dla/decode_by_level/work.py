@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Axis, Edit, Graph, Node, integers, value_of
+from rewriter.pass_api import Axis, Edit, Graph, Node, arguments, value_of
+from rewriter.pass_api.internal import Array
 
 from ..lower_activations import lowering_of, reciprocal
 from ..positions import Level, Levels, Lost, shapes_of
@@ -102,19 +103,18 @@ def _activation(node: Node, edit: Edit, operands: Mapping[str, str], arrange: Ar
 
 def _across_planes(graph: Graph, node: Node, data: Levels) -> tuple[int, int, Layer]:
     """The axis along which a node combines planes, the number of planes that it makes of them, and its NCHW form."""
-    if node.op == "Softmax":
-        axis = data.free_axis(node.attribute("axis", 1 if graph.opset < 13 else -1))
-        if graph.opset < 13 and math.prod(data.shape[axis + 1 :]) > 1:
+    axes = arguments.axes(graph, node, len(data.shape)) or []
+    if node.op == "Softmax" and axes:
+        if math.prod(data.shape[axis] for axis in axes[1:]) > 1:
             raise Lost
-        return axis, data.shape[axis], partial(_softmax, node)
+        return axes[0], data.shape[axes[0]], partial(_softmax, node)
     conv = graph.convolution(node)
     if conv and not conv.transposed and conv.groups == 1 and all(axis == Axis() for axis in conv.axes):
         return 1, conv.outputs, partial(_convolution, node, conv.outputs)
     matrix = graph.info(node.input(1)).static
     if node.op == "MatMul" and matrix and len(matrix) <= 2:
         return -1, math.prod(matrix[1:]), partial(_product, node)
-    axes: Sequence[int] = (integers(graph, node, 1, "axes") or []) if node.op == "ReduceSum" else []
-    if len(axes) == 1:
+    if node.op == "ReduceSum" and len(axes) == 1:
         return axes[0], 1, partial(_sum, data.shape[axes[0]])
     raise Lost
 

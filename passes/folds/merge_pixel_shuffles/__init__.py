@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from onnx import TensorProto
-
-from rewriter.pass_api import Candidate, Context, Convolution, Graph, Node, Pass, Refusal, Traits, weights_refusal
+from rewriter.pass_api import Candidate, Context, Convolution, Graph, Node, Refused, Traits
+from rewriter.pass_api.internal import NodePass, Offers
 
 from ...common import pointwise
-from ...common.marks import SHUFFLED, UNSHUFFLED
-from ...common.traits import FOLDED
+from ...common.marks import FOLDED, SHUFFLED, UNSHUFFLED
+from ...common.tensors import is_float
 from ..stages import foldable, layer
 from ..upsampling import into_next_layer, next_layer
 from . import forms
-from .patterns import Shuffle, ending_at
+from .patterns import FINDERS, Shuffle
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _MOST_ACTIVATIONS = 16  # nodes between a layer and its shuffle
 
 
-class MergePixelShuffles(Pass):
+class MergePixelShuffles(NodePass):
     summary = "Merge DepthToSpace, SpaceToDepth and Focus slices into a convolution, or rewrite them as one"
     traits = Traits(repairs=("dla-shuffle", "dla-slice"), marks=(FOLDED, UNSHUFFLED))
+    ops = FINDERS
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            shuffle = ending_at(graph, node)
-            if shuffle is None:
-                if node.op in ("DepthToSpace", "SpaceToDepth") and node.attribute("blocksize", 0) > 1:
-                    yield Refusal(node, "unknown-shape", "its channels are not known")
-            elif not any(mark in (FOLDED, SHUFFLED) for each in shuffle.nodes for mark in each.marks):
-                yield from _unfolding(graph, shuffle) if shuffle.unfolds else _folding(graph, shuffle)
-                yield _on_its_own(graph, shuffle)
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        shuffle = FINDERS[node.op](graph, node)
+        if shuffle is None and node.attribute("blocksize", 0) > 1:
+            raise Refused("unknown-shape", "its channels are not known")
+        if shuffle is None or max(shuffle.layout.factors) == 1:
+            return
+        if any(mark in (FOLDED, SHUFFLED) for each in shuffle.nodes for mark in each.marks):
+            return
+        yield from _unfolding(graph, shuffle) if shuffle.unfolds else _folding(graph, shuffle)
+        if not is_float(graph, shuffle.source):
+            raise Refused("not-float", "a convolution cannot move values of its type")
+        summary = f"{shuffle} as a {'ConvTranspose' if shuffle.unfolds else 'Conv'}"
+        yield Candidate(shuffle.nodes, partial(forms.on_its_own, shuffle), summary, {"form": "alone"}, "alone")
 
 
 def _previous_layer(graph: Graph, shuffle: Shuffle) -> tuple[tuple[Node, ...], Convolution] | None:
@@ -69,20 +72,19 @@ def _is_dense(conv: Convolution) -> bool:
     return conv.groups == 1 and not conv.transposed and all(a.dilation == 1 and not a.same for a in conv.axes)
 
 
-def _folding(graph: Graph, shuffle: Shuffle) -> Iterator[Candidate | Refusal]:
+def _folding(graph: Graph, shuffle: Shuffle) -> Offers:
     found = next_layer(graph, shuffle.output)
     if found and _is_dense(found.conv) and _ignore_channels(graph, found.between):
         nodes = [*shuffle.nodes, *found.between, found.node]
         build = partial(forms.fold_into_next, shuffle, found)
-        candidate = Candidate(nodes, build, f"merge {shuffle} into {found.conv}", {"form": "next"})
-        yield weights_refusal(graph, found.node) or candidate
+        yield Candidate(nodes, build, f"merge {shuffle} into {found.conv}", {"form": "next"})
     if previous := _previous_layer(graph, shuffle):
         build = partial(forms.fold_into_previous, shuffle, *previous)
         summary = f"merge {shuffle} into {previous[1]}"
         yield Candidate([*shuffle.nodes, *previous[0]], build, summary, {"form": "previous"})
 
 
-def _unfolding(graph: Graph, shuffle: Shuffle) -> Iterator[Candidate | Refusal]:
+def _unfolding(graph: Graph, shuffle: Shuffle) -> Offers:
     if previous := _previous_layer(graph, shuffle):
         nodes, conv = previous
         # A ConvTranspose has one bias for all the positions of a block, where the Conv has one for each.
@@ -92,10 +94,3 @@ def _unfolding(graph: Graph, shuffle: Shuffle) -> Iterator[Candidate | Refusal]:
             yield Candidate([*shuffle.nodes, *nodes], build, f"merge {shuffle} into {conv}", {"form": "previous"})
     if found := next_layer(graph, shuffle.output):
         yield from into_next_layer(graph, shuffle.nodes, shuffle.source, shuffle.layout, found, str(shuffle))
-
-
-def _on_its_own(graph: Graph, shuffle: Shuffle) -> Candidate | Refusal:
-    if graph.info(shuffle.source).dtype not in _FLOATS:
-        return Refusal(shuffle.nodes[0], "not-float", "a convolution cannot move values of its type")
-    summary = f"{shuffle} as a {'ConvTranspose' if shuffle.unfolds else 'Conv'}"
-    return Candidate(shuffle.nodes, partial(forms.on_its_own, shuffle), summary, {"form": "alone"}, "alone")

@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from rewriter.pass_api import Array, Axis, Convolution, Edit, Node, Refused, emit_convolution
+from rewriter.pass_api import Axis, Convolution, Edit, Node, Refused, emit_convolution
+from rewriter.pass_api.internal import Array, require_weights
 
 from ...common import pointwise
 from ...common.refold import Layout, refolded
+from ...common.tensors import has_quantizer
 from ..upsampling import NextLayer
 from .patterns import Shuffle
 
@@ -38,6 +40,7 @@ def _applied(edit: Edit, nodes: Sequence[Node], source: str, twin: str, layout: 
 
 def fold_into_next(shuffle: Shuffle, found: NextLayer, edit: Edit) -> None:
     """A space-to-depth and a Conv, as a Conv whose kernel, stride and pads are so many times larger."""
+    require_weights(edit.graph, found.node)
     layout, conv = shuffle.layout, found.conv
     axes = tuple(
         Axis(axis.kernel * n, axis.stride * n, 1, axis.begin * n, axis.end * n)
@@ -78,7 +81,7 @@ def on_its_own(shuffle: Shuffle, edit: Edit) -> None:
     """An unpadded layer with weights of 0 and 1, whose kernel is its stride."""
     layout, graph = shuffle.layout, edit.graph
     neighbours = [graph.definition(shuffle.source), *graph.consumers(shuffle.output)]
-    if any(node and node.op in ("DequantizeLinear", "QuantizeLinear") for node in neighbours):
+    if has_quantizer(neighbours):
         raise Refused("quantization-would-change", f"a layer with no scales would stand for {shuffle}")
     if layout.width > _MOST_CHANNELS:
         raise Refused("too-large", f"a layer that moves {layout.width} channels would have too many weights")

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rewriter.pass_api import Dim, Graph, Node, integers, quotient
+from rewriter.pass_api import Graph, Node, Op, arguments
+from rewriter.pass_api.internal import Dim, matches_at, quotient
 
+from ...common.channelwise import joins_channels
 from ...common.refold import Layout
+from ...common.tensors import channels_of
 
-_OPEN_END = 2**31 - 1  # a Slice's end from which exporters mean "to the end"
+_SHUFFLE = Op("Reshape", Op("Transpose", Op("Reshape", shared=True), shared=True))
 
 
 @dataclass(frozen=True)
@@ -33,21 +36,9 @@ class Shuffle:
         return f"the {'depth-to-space' if self.unfolds else 'space-to-depth'} '{self.nodes[0].name}'"
 
 
-def ending_at(graph: Graph, node: Node) -> Shuffle | None:
-    finder = _FINDERS.get(node.op)
-    shuffle = finder(graph, node) if finder else None
-    return shuffle if shuffle and max(shuffle.layout.factors) > 1 else None
-
-
-def _channels(graph: Graph, name: str) -> int:
-    """0 if they are not known."""
-    shape = graph.info(name).shape
-    return shape[1] if shape and len(shape) > 2 and isinstance(shape[1], int) else 0
-
-
 def _operator(graph: Graph, node: Node) -> Shuffle | None:
     size, unfolds = node.attribute("blocksize", 0), node.op == "DepthToSpace"
-    channels = _channels(graph, node.outputs[0] if unfolds else node.inputs[0])
+    channels = channels_of(graph, node.outputs[0] if unfolds else node.inputs[0])
     if not channels or size < 1:
         return None
     layout = Layout.of((size, size), channels)
@@ -96,16 +87,15 @@ def _layout(folded: list[list[int]], plain: list[list[int]], sizes: Sequence[Dim
 
 def _reshapes(graph: Graph, last: Node) -> Shuffle | None:
     """Reshape, Transpose, Reshape."""
-    middle = graph.producer(last.inputs[0])
-    first = graph.producer(middle.inputs[0]) if middle and middle.op == "Transpose" else None
-    if middle is None or first is None or first.op != "Reshape":
+    if not (match := next(matches_at(graph, _SHUFFLE, last.outputs[0]), None)):
         return None
+    _, middle, first = match.nodes
     before, sizes, after = (graph.info(name).shape for name in (first.inputs[0], first.outputs[0], last.outputs[0]))
     if before is None or sizes is None or after is None or 0 in sizes or not 3 <= len(before) == len(after) <= 5:
         return None
     pieces = range(len(sizes))
     source = _grouped(pieces, sizes, before)
-    result = _grouped(middle.attribute("perm") or pieces[::-1], sizes, after)
+    result = _grouped(arguments.permutation(graph, middle), sizes, after)
     if source is None or result is None:
         return None
     for unfolds, layout in ((True, _layout(source, result, sizes)), (False, _layout(result, source, sizes))):
@@ -116,29 +106,20 @@ def _reshapes(graph: Graph, last: Node) -> Shuffle | None:
 
 def _strided_cuts(graph: Graph, node: Node) -> dict[int, tuple[int, int]] | None:
     """The start and the step on each axis of a Slice that takes every so many positions, right to the end."""
-    shape = graph.info(node.inputs[0]).shape
-    starts, ends, axes, steps = (
-        integers(graph, node, index, name) for index, name in enumerate(("starts", "ends", "axes", "steps"), 1)
-    )
-    if shape is None or starts is None or ends is None or axes is None or steps is None:
-        return None
-    cuts = {}
-    for axis, start, end, step in zip(
-        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
-    ):
+    shape, cuts = graph.info(node.inputs[0]).shape or (), arguments.cuts(graph, node) or {}
+    for axis, cut in cuts.items():
         length = shape[axis]
-        reaches = end > length - step + start if isinstance(length, int) else end >= _OPEN_END
-        if not reaches or not 0 <= start < step or (isinstance(length, int) and length % step):
+        if not 0 <= cut.start < cut.step or (isinstance(length, int) and length % cut.step):
             return None
-        if step > 1:
-            cuts[axis % len(shape)] = (start, step)
-    return cuts
+        if cut.stop <= (length - cut.step + cut.start if isinstance(length, int) else arguments.FAR - 1):
+            return None
+    return {axis: (cut.start, cut.step) for axis, cut in cuts.items()}
 
 
 def _focus(graph: Graph, concat: Node) -> Shuffle | None:
     """A Concat of strided Slices of one tensor, one for each position in a block, as in YOLOv5's Focus layer."""
     rank = graph.info(concat.outputs[0]).rank
-    if rank is None or not 3 <= rank <= 5 or concat.attribute("axis") % rank != 1:
+    if rank is None or not joins_channels(graph, concat):
         return None
     nodes, origins, positions = [concat], set(), []
     for name in concat.inputs:
@@ -156,7 +137,7 @@ def _focus(graph: Graph, concat: Node) -> Shuffle | None:
         origins.add((name, steps))
         positions.append(position)
     source, factors = origins.pop()
-    channels = _channels(graph, source)
+    channels = channels_of(graph, source)
     if origins or not channels or len(positions) != math.prod(factors):
         return None
     if sorted(positions) != list(itertools.product(*map(range, factors))):
@@ -167,4 +148,4 @@ def _focus(graph: Graph, concat: Node) -> Shuffle | None:
     return Shuffle(tuple(dict.fromkeys(nodes)), source, Layout(places), False)
 
 
-_FINDERS = {"DepthToSpace": _operator, "SpaceToDepth": _operator, "Reshape": _reshapes, "Concat": _focus}
+FINDERS = {"DepthToSpace": _operator, "SpaceToDepth": _operator, "Reshape": _reshapes, "Concat": _focus}

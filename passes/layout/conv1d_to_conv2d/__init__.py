@@ -16,13 +16,15 @@ from rewriter.pass_api import (
     Pass,
     Refusal,
     Traits,
-    counted,
+    arguments,
     grow_regions,
     operators,
 )
+from rewriter.pass_api.internal import counted
 
 from ...common.releases import is_older
-from .handlers import Step, steps_of
+from ..moves import Move
+from .handlers import moves_of
 
 _OVERRIDABLE = "overridable"  # the kind of a region with weights that are also inputs
 
@@ -44,17 +46,15 @@ class Conv1dToConv2d(Pass):
                 yield Refusal(node, "weights-not-constant", f"'{node.inputs[1]}' is an input that can be overridden")
             else:
                 convs.append(node)
-        if not convs:
-            return
-        seeds = set(convs)
-        steps = steps_of(graph, seeds)
+        steps = moves_of(graph, set(convs)) if convs else {}
+        seeds = steps.keys() & convs
         for region in grow_regions(graph, {node: step.ports for node, step in steps.items()}, seeds):
             yield _candidate(graph, region, seeds, steps)
             yield from _shorter(graph, region, seeds, steps)
 
 
 def _candidate(
-    graph: Graph, region: Sequence[Node], seeds: Set[Node], steps: Mapping[Node, Step], without: str = ""
+    graph: Graph, region: Sequence[Node], seeds: Set[Node], steps: Mapping[Node, Move], without: str = ""
 ) -> Candidate:
     layers = [node for node in region if node in seeds]
     others = [node for node in region if node not in seeds]
@@ -66,7 +66,7 @@ def _candidate(
     return Candidate(layers + others, build, f"{summary} without its {without}", {"without": without}, kind)
 
 
-def _shorter(graph: Graph, region: list[Node], seeds: Set[Node], steps: Mapping[Node, Step]) -> Iterator[Candidate]:
+def _shorter(graph: Graph, region: list[Node], seeds: Set[Node], steps: Mapping[Node, Move]) -> Iterator[Candidate]:
     """The same convolutions, lifted without the operators that TensorRT may run slower in 4D."""
     reductions = {node for node in region if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS}
     transposes = {node for node in region if node.op == "Transpose" and _moves_data(graph, node)}
@@ -85,7 +85,7 @@ def _shorter(graph: Graph, region: list[Node], seeds: Set[Node], steps: Mapping[
 
 def _moves_data(graph: Graph, transpose: Node) -> bool:
     shape = graph.info(transpose.inputs[0]).shape
-    order = [axis for axis in transpose.attribute("perm", (2, 1, 0)) if shape is None or shape[axis] != 1]
+    order = [axis for axis in arguments.permutation(graph, transpose, 3) if shape is None or shape[axis] != 1]
     return order != sorted(order)
 
 
@@ -94,7 +94,7 @@ def _is_1d(graph: Graph, node: Node) -> bool:
     return 3 in ranks or len(node.attribute("kernel_shape", ())) == 1
 
 
-def _build(region: Sequence[Node], steps: Mapping[Node, Step], edit: Edit) -> None:
+def _build(region: Sequence[Node], steps: Mapping[Node, Move], edit: Edit) -> None:
     def enter(name: str, data: str) -> str:
         lifted = edit.with_axes("Unsqueeze", data, [3])
         edit.declare(lifted, [*edit.sizes(data, 3), 1])
@@ -102,7 +102,5 @@ def _build(region: Sequence[Node], steps: Mapping[Node, Step], edit: Edit) -> No
 
     carrier = Carrier(edit, region, enter, lambda _, twin: edit.with_axes("Squeeze", twin, [3]))
     for node in region:
-        step = steps[node]
-        for name, twin in zip(node.outputs, step.rewrite(carrier), strict=True):
-            carrier.made(name, twin, carried=name in step.ports)
+        carrier.step(node, steps[node].ports, steps[node].write)
     carrier.close()

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from rewriter.pass_api import Graph, Node, integers, is_weight, operators
+from rewriter.pass_api import Graph, Node, arguments, is_weight, operators
+
+from ..moves import Layout
 
 # For each axis of a tensor, the axis of its family's root that it is; None for an axis of size 1.
 View = tuple[int | None, ...]
-# For each axis of a tensor's twin, the axis of the tensor that it is; None for a further axis of size 1.
-Layout = tuple[int | None, ...]
 
 _REMEMBERED = 1024  # results of each function of views; a model has few distinct ones
 _DYNAMIC = 32  # stands for a dynamic dimension in sizes, so that the candidates are the same for any --shape
@@ -58,7 +58,7 @@ def layout_between(view: View, wanted: View) -> Layout:
 
 def _squeezed(graph: Graph, node: Node, view: View) -> View | None:
     """Read from the node's axes, for a result whose dynamic sizes go by other names than its input's."""
-    dropped = {axis % len(view) for axis in integers(graph, node, 1, "axes") or ()}
+    dropped = arguments.axes(graph, node)
     if not dropped or any(view[axis] is not None for axis in dropped):
         return None
     return tuple(source for axis, source in enumerate(view) if axis not in dropped)
@@ -114,7 +114,7 @@ class Families:
         view, root = family.views[source], graph.info(family.root).shape or ()
         axes = [axis for axis in view if axis is not None]
         if node.op == "Transpose":
-            made = arranged(view, tuple(node.attribute("perm") or range(len(view))[::-1]))
+            made = arranged(view, tuple(arguments.permutation(graph, node)))
         elif axes and [root[axis] for axis in axes] == [dim for dim in after if dim != 1]:
             made = tuple(None if dim == 1 else axes.pop(0) for dim in after)
         elif axes and node.op == "Squeeze" and (squeezed := _squeezed(graph, node, view)):

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, counted, weights_refusal
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api.internal import counted, has_weights
 
-from .families import Layout, arranged, order_of
-from .handlers import HANDLERS, Move
+from ...common.tensors import is_dequantized
+from ..moves import HANDLERS, Layout, Move
+from .families import arranged, order_of
 from .search import Region, Search
 from .writer import layout_name, write
 
@@ -63,10 +65,9 @@ def _is_pointwise(graph: Graph, node: Node) -> bool:
 
 
 def _refusal(graph: Graph, node: Node) -> Refusal | None:
-    if refusal := weights_refusal(graph, node):
-        return refusal
-    sources = [graph.definition(name) for name in node.inputs if name]
-    if any(source is not None and source.op == "DequantizeLinear" for source in sources):
+    if not has_weights(graph, node):
+        return Refusal(node, "weights-not-constant", "its weights are computed at run time, or can be overridden")
+    if is_dequantized(graph, *node.inputs):
         return Refusal(node, "quantization-would-change", "TensorRT fuses its Q/DQ nodes and its bias as a convolution")
     return None
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 from types import MappingProxyType
 
-from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, counted, operators
+from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, operators
+from rewriter.pass_api.internal import counted
 
-from .handlers import HANDLERS
+from ..moves import HANDLERS
 from .search import Region, Search
 from .writer import layout_name, write
 

@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from rewriter.pass_api import Graph, Node, connected, is_weight, operators
+from rewriter.pass_api import Graph, Node, is_weight, operators
+from rewriter.pass_api.internal import SINK, SOURCE, Network, connected
 
-from .cut import SINK, SOURCE, Network
-from .families import Families, Family, Layout, View, arranged, layout_between, order_of
-from .handlers import Handler, Move, rank_of
+from ..moves import Handler, Layout, Move, rank_of
+from .families import Families, Family, View, arranged, layout_between, order_of
 
 # Costs, in which one reshape counts 1.
 _ELEMENT = 1024  # for each element that a Transpose moves

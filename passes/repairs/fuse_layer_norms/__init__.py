@@ -10,7 +10,8 @@ from types import MappingProxyType
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Array, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits
+from rewriter.pass_api.internal import Array
 
 from ...common.releases import is_older
 from .polynomials import as_norm, has_squares

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rewriter.pass_api import Array
+from rewriter.pass_api.internal import Array
 
 _ROUNDING = 1e-6  # a mean may be a sum times 1/n, which was rounded to FP32
 

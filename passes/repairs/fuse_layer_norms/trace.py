@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Dim, Graph, Node, integers, operators
+from rewriter.pass_api import Graph, Node, integers, operators
+from rewriter.pass_api.internal import Dim
 
 from . import polynomials
 from .polynomials import ONE, Polynomial, Term

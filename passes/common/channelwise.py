@@ -1,19 +1,38 @@
-"""Operators that work on each channel apart, and so can take their channels in any order."""
+"""Operators that work on each channel apart, and so can take their channels in any order and number."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Edit, Graph, Node, integers, is_expanded, is_weight, operators
+from rewriter.pass_api import Edit, Graph, Node, arguments, is_weight, operators
+from rewriter.pass_api.internal import Array, is_expanded
 
-from .selections import channels_of
+from .tensors import channels_of
 
-_ARITHMETIC = operators.BROADCASTING - operators.COMPARISONS - {"Where"}
-_UNARY = operators.UNARY - {"Cast", "IsInf", "IsNaN", "Not"}
+_ALONG_AXES = operators.POOLS | operators.GLOBAL_POOLS | operators.REDUCTIONS | operators.SOFTMAXES | {"Slice"}
+
+
+def mixed_axes(graph: Graph, node: Node) -> Collection[int] | None:
+    """The axes along which a node combines, moves or counts the elements of its first input; None if not known."""
+    if node.op in operators.UNARY:
+        return ()
+    if node.op == "Pad":
+        padding = arguments.padding(graph, node)
+        return None if padding.amounts is None else padding.axes
+    if node.op in operators.RESIZES:
+        resizing = arguments.resizing(graph, node)
+        if resizing.scales and resizing.is_plain:
+            return [axis for axis, scale in enumerate(resizing.scales) if scale != 1]
+        return arguments.axes(graph, node)
+    return arguments.axes(graph, node) if node.op in _ALONG_AXES else None
+
+
+def joins_channels(graph: Graph, node: Node | None) -> bool:
+    return node is not None and node.op == "Concat" and arguments.axes(graph, node) == [1]
 
 
 @dataclass(frozen=True)
@@ -24,7 +43,11 @@ class Channelwise:
     data: tuple[int, ...] = (0,)
     constants: dict[int, int] = field(default_factory=dict)
 
-    def emit(self, edit: Edit, order: Array, carried: Callable[[str], str], plain: Callable[[str], str]) -> str:
+    @property
+    def sources(self) -> list[str]:
+        return [self.node.inputs[place] for place in self.data]
+
+    def emit(self, edit: Edit, order: Array, carried: Callable[[str], str], plain: Callable[[str], str] = str) -> str:
         """The node on tensors that hold the channels `order`."""
         inputs = []
         for place, name in enumerate(self.node.inputs):
@@ -57,38 +80,23 @@ def _arithmetic(graph: Graph, node: Node, rank: int, channels: int) -> Channelwi
     return Channelwise(node, tuple(data), constants) if data else None
 
 
-def _is_spatial(graph: Graph, node: Node, rank: int) -> bool:
-    """Whether an operator with axes of its own leaves the channels alone, whatever their number."""
-    if node.op in operators.REDUCTIONS:
-        axes = integers(graph, node, 1, "axes")
-        return bool(axes) and all(axis % rank > 1 for axis in axes or ()) and bool(node.attribute("keepdims", 1))
-    if node.op == "Pad":
-        pads = integers(graph, node, 1, "pads") or []
-        return not node.input(3) and len(pads) == 2 * rank and pads[1] == pads[1 + rank] == 0
-    if node.op in ("Resize", "Upsample"):
-        scales = graph.constant(node.inputs[min(2, len(node.inputs) - 1)]) if len(node.inputs) > 1 else None
-        crops = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
-        is_listed = scales is not None and scales.shape == (rank,) and not node.attribute("axes")
-        return is_listed and not crops and scales is not None and bool(scales[1] == 1)
-    return node.op in operators.POOLS or node.op in operators.GLOBAL_POOLS
-
-
 def channelwise(graph: Graph, node: Node) -> Channelwise | None:
+    """Only of a node whose result a convolution could read, after a DequantizeLinear if need be."""
     channels = channels_of(graph, node.outputs[0]) if len(node.outputs) == 1 else 0
     if not channels or is_weight(graph, node.outputs[0]):
         return None
-    rank = graph.info(node.outputs[0]).rank or 0
-    if node.op in _ARITHMETIC:
-        return _arithmetic(graph, node, rank, channels)
-    if channels_of(graph, node.input(0)) != channels:
-        return None
-    parameters = [name for name in node.inputs[1:] if name]
-    if node.op in _UNARY or _is_spatial(graph, node, rank):
-        return Channelwise(node)
+    rank, parameters = graph.info(node.outputs[0]).rank or 0, [name for name in node.inputs[1:] if name]
     if node.op in operators.QUANTIZERS:
         return Channelwise(node) if all(graph.info(name).size == 1 for name in parameters) else None
+    if operators.describe(node.op).changes_type or node.op == "Where":
+        return None
+    if node.op in operators.BROADCASTING:
+        return _arithmetic(graph, node, rank, channels)
+    if channels_of(graph, node.input(0)) != channels or graph.info(node.input(0)).rank != rank:
+        return None
     conv = graph.convolution(node)
-    if (conv and conv.depthwise) or node.op in ("BatchNormalization", "InstanceNormalization"):
+    if (conv and conv.depthwise) or node.op in operators.CHANNEL_NORMS:
         constants = dict.fromkeys(range(1, len(node.inputs)), 0)
         return Channelwise(node, constants=constants) if all(is_weight(graph, name) for name in parameters) else None
-    return None
+    axes = mixed_axes(graph, node)
+    return Channelwise(node) if axes is not None and 1 not in axes and node.op != "Slice" else None
