@@ -37,7 +37,7 @@ def _is_wanted(conv: Convolution) -> bool:
 
 class FoldOutputs(Pass):
     summary = "Compute a block of outputs at a time by a strided Conv: thin output layers, and stacks of thin layers"
-    traits = Traits(least_gain_us=3, marks=(FOLDED, UNSHUFFLED))
+    traits = Traits(least_gain_us=3, marks=(FOLDED, UNSHUFFLED), resizes_layers=True)
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         stacked: set[Node] = set()

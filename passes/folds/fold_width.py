@@ -60,7 +60,8 @@ def _axis(graph: Graph, node: Node, conv: Convolution) -> int | None:
 
 class FoldWidth(Pass):
     summary = "Move neighbouring positions into the channels of thin convolutions and long kernels, a stack at a time"
-    traits = Traits(least_gain_us=3, marks=(FOLDED,))  # on small layers it loses as often as it wins
+    # On small layers it loses as often as it wins.
+    traits = Traits(least_gain_us=3, marks=(FOLDED,), resizes_layers=True)
     traits_by_kind = MappingProxyType(
         {"grouped": only_on_rtx(traits), "split-kernel": only_on_rtx(replace(traits, partial_sums=True))}
     )

@@ -10,7 +10,7 @@ from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
-from rewriter.pass_api.contract import Candidate
+from rewriter.pass_api.contract import Candidate, traits_of
 from rewriter.targets.base import Judge, Verdict
 
 _REGION = 8  # nodes; the only candidate for a region this large usually pays, so it is written in full at once
@@ -109,7 +109,13 @@ class _ByCost:
         ranked: list[_Judged] = []
         whole: dict[int, Change] = {}
         touched = dict.fromkeys(node for candidate in site.candidates for node in candidate.nodes)
+        foreseen = [
+            self._judge.rules_out(scope, each.nodes, traits_of(site.proposer, each)) for each in site.candidates
+        ]
         for number, candidate in enumerate(site.candidates):
+            if hopeless := foreseen[number]:
+                ranked.append(_Judged(number, hopeless, frozenset(), frozenset()))
+                continue
             change = site.outline(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION)
             if change is None:
                 continue
@@ -119,7 +125,7 @@ class _ByCost:
             ranked.sort(key=lambda each: each.merit, reverse=True)
             if ranked[0].number == number:  # changes are large, so only one is kept
                 whole = {} if change.is_sketch else {number: change}
-        if self._judge.is_local and ranked:
+        if self._judge.is_local and ranked and not any(foreseen):  # those verdicts rest on the whole scope
             self._rankings[key] = _Ranking(ranked, touched, _surroundings(scope, touched), scope.model.revision)
         if whole:
             self._written = {site: whole}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from rewriter.graph.change import Change
-from rewriter.graph.model import Model
+from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
@@ -67,6 +67,10 @@ class Judge(ABC):
     def slowest(self, model: Model) -> list[tuple[str, float]]:
         """For a GPU: what the estimated time goes to, each with its share, largest first."""
         return []
+
+    def rules_out(self, scope: Scope, nodes: Collection[Node], traits: Traits) -> Verdict | None:
+        """The verdict on a rewrite of these nodes, if it is plain without writing it that it cannot pay."""
+        return None
 
     def placement(self, model: Model) -> dict[str, Any] | None:
         """For a DLA: the predicted `flops_share`, and the numbers of `subgraphs` and `fallbacks`."""

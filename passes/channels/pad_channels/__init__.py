@@ -36,7 +36,7 @@ _THIN_INPUT = 4  # channels; engines have kernels of their own for such inputs
 
 class PadChannels(Pass):
     summary = "Pad channels to the multiples that Tensor Cores need, growing the weights of whole regions"
-    traits = Traits()
+    traits = Traits(resizes_layers=True)
     traits_by_kind = MappingProxyType({"thin-input": only_on_rtx(traits)})
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:

@@ -36,6 +36,8 @@ _FARTHEST = 24  # steps after a change, through nodes that take on its layout
 
 
 class Classic:
+    launch_us = FIXED_US["layer"]
+
     def __init__(self, precision: str, is_slow: bool = False) -> None:
         """`is_slow` stands for a small GPU in place of the measured one."""
         self._precision = precision

@@ -36,6 +36,8 @@ Costs = dict[tuple[str, Work], float]
 class Engine(Protocol):
     """The cost model of one engine, in one precision."""
 
+    launch_us: float  # no layer takes less
+
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
         """None if the size of a layer is not known."""
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from rewriter.graph.change import Change
@@ -10,6 +12,7 @@ from rewriter.graph.model import Infos, Model, Scope
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.operators import WEIGHTED
 from rewriter.graph.sampling import at_other_shapes
+from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.gpu.classic import Classic
@@ -19,6 +22,7 @@ from rewriter.targets.gpu.slow_card import doubt_on_a_slow_card
 
 _MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
 _WORTH_TUNING_US = 2.0  # an estimated gain that is too unsure to take is named if it is at least this large
+_LONG = 256  # nodes; a shorter region is quickly written, and then its remark has figures
 _DOMINANT = 0.2  # the share of a model's time from which a single layer is named
 _UNKNOWN = Verdict(False, (0,), "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
 
@@ -95,6 +99,21 @@ class GpuJudge(Judge):
         if self.target.name in (change.traits.proven_on or ()):
             return Verdict(True, (0,), "pays", "its pass declares that it is faster on this engine")
         return _worth_tuning(_UNKNOWN, change.traits.doubt or "the time of a custom operator cannot be estimated")
+
+    def rules_out(self, scope: Scope, nodes: Collection[Node], traits: Traits) -> Verdict | None:
+        """At the very best, its layers come down to their launches, and all other work of the scope goes."""
+        is_unjudged = traits.required or traits.neutral or traits.prevents_overflow
+        if is_unjudged or not traits.resizes_layers or len(nodes) < max(_LONG, len(scope.members) // 2):
+            return None
+        costs, listed = self._costs_now(scope, scope.nodes) or {}, set(map(id_of, nodes))
+        layers = [time for (identity, work), time in costs.items() if work is Work.LAYERS and identity in listed]
+        others = sum(time for (_, work), time in costs.items() if work is not Work.LAYERS)
+        most = others + sum(max(time - self._engine.launch_us, 0) for time in layers)
+        changed = sum(layers) - max(layers, default=0)  # one may be listed only as the site's first node
+        if most >= changed * (_MARGIN if traits.margin is None else traits.margin):
+            return None
+        message = f"its layers are so small that it could save at most {most:.1f} us of their {sum(layers):.1f} us"
+        return Verdict(False, (-math.inf,), "not-profitable", message)
 
     def _costs(self, model: Model) -> Costs | None:
         """Of the main graph; None if much of the time may lie elsewhere, or a layer's size is not known."""

@@ -50,6 +50,8 @@ def _activations(side: Side, nodes: Sequence[Node]) -> dict[Node, bool]:
 
 
 class Rtx:
+    launch_us = FIXED["launch_us"]
+
     def __init__(self, precision: str) -> None:
         self._precision = precision
 
