@@ -19,13 +19,19 @@ class Network:
 
     def sides(self) -> tuple[set[Hashable], set[Hashable]]:
         """The vertices that every minimum cut leaves with the source, and those that every one leaves with the sink."""
-        if not self._capacities:
-            return set(), set()
-        import networkx
+        capacities, ends = self._capacities, {SOURCE, SINK}
+        tied = {vertex for arc in capacities if ends.isdisjoint(arc) for vertex in arc}
+        lone = {vertex for arc in capacities for vertex in arc} - tied - ends  # these follow their stronger link
+        first = {vertex for vertex in lone if capacities[SOURCE, vertex] > capacities[vertex, SINK]}
+        last = {vertex for vertex in lone if capacities[SOURCE, vertex] < capacities[vertex, SINK]}
+        if not tied:
+            return first, last
+        import networkx  # this takes longer than all of a small model's rewriting
 
         graph = networkx.DiGraph()
         graph.add_nodes_from((SOURCE, SINK))
-        graph.add_weighted_edges_from(((*arc, limit) for arc, limit in self._capacities.items()), "capacity")
+        arcs = ((*arc, limit) for arc, limit in capacities.items() if lone.isdisjoint(arc))
+        graph.add_weighted_edges_from(arcs, "capacity")
         flow = networkx.flow.boykov_kolmogorov(graph, SOURCE, SINK)
         flow.remove_edges_from([(a, b) for a, b, arc in flow.edges(data=True) if arc["flow"] == arc["capacity"]])
-        return networkx.descendants(flow, SOURCE), networkx.ancestors(flow, SINK)
+        return first | networkx.descendants(flow, SOURCE), last | networkx.ancestors(flow, SINK)
