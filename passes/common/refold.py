@@ -127,6 +127,8 @@ def refolded(
         return np.ascontiguousarray(array.swapaxes(0, 1)) if transposed else array
 
     def weights(array: Array) -> Array:
+        if not array.itemsize:  # a sketch asks only for the shape
+            return oriented(np.empty((result.outputs, result.inputs, *result.kernel), array.dtype))
         return oriented(folded.weights(array).take(kept, 0).take(source.contents, 1))
 
     def bias(array: Array) -> Array:

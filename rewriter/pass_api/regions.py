@@ -112,9 +112,9 @@ class Carrier:
 
     def close(self) -> None:
         """Give all readers outside the region their original tensors, and remove the old nodes."""
-        graph = self.edit.graph
+        graph, members = self.edit.graph, set(self._nodes)
         results = [name for node in self._nodes for name in node.outputs if name]
-        seen = [n for n in results if graph.is_output(n) or any(r not in self._nodes for r in graph.consumers(n))]
+        seen = [n for n in results if graph.is_output(n) or not members.issuperset(graph.consumers(n))]
         if not seen:
             raise Refused("unused", "nothing reads what these nodes compute")
         for name in seen:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from rewriter.pass_api import Context, Convolution, Edit, Node, Refused, emit_convolution, is_weight
 from rewriter.pass_api.internal import Array, has_weights
 
@@ -28,9 +26,8 @@ def convolution(analysis: Analysis, node: Node, conv: Convolution, context: Cont
 
     def rewrite(layouts: Layouts, edit: Edit, operands: list[str]) -> list[str]:
         before, after = layouts(source), layouts(result)
-        grown = replace(
-            conv, inputs=before.size, outputs=after.size, groups=before.size if conv.depthwise else conv.groups
-        )
+        groups = before.size if conv.depthwise else conv.groups
+        grown = Convolution(before.size, after.size, groups, conv.axes, conv.transposed)
         shape = edit.sample(node.inputs[0])
         if context.target.buffer_fits(conv, shape) and not context.target.buffer_fits(grown, shape):
             raise Refused("exceeds-cbuf", f"padded to {grown}, '{node.name}' would no longer fit the DLA's buffer")

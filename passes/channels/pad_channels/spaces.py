@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ class Layout:
         return bool(self.positions[-1] == len(self.positions) - 1)
 
     def of_one_group(self, groups: int) -> Layout:
-        return Layout(self.positions[: len(self.positions) // groups], self.size // groups)
+        return self if groups == 1 else Layout(self.positions[: len(self.positions) // groups], self.size // groups)
 
     def spread(self, array: Array, axis: int, fill: float = 0) -> Array:
         if not self.padded:
@@ -104,7 +105,9 @@ class Layouts:
         self._known: dict[Space, Layout] = {}
 
     def __call__(self, space: Space) -> Layout:
-        root = space.root
+        root = space if space.merged is None else space.root
+        if root not in self._known and not root.parts:
+            self._known[root] = self._lay_out(root)
         if root in self._known:
             return self._known[root]
         pending = [root]
@@ -125,6 +128,9 @@ class Layouts:
             return Layout(repeated.reshape(-1), int(offsets[-1]) * space.repeat)
         width = space.size // space.groups
         padded = width if space.fixed or space in self._fixed else round_up(width, self._multiple)
-        if space.groups == 1:
-            return Layout(np.arange(width), padded)
-        return Layout((np.arange(space.groups)[:, None] * padded + np.arange(width)).reshape(-1), padded * space.groups)
+        return _in_groups(space.groups, width, padded)
+
+
+@functools.lru_cache(256)
+def _in_groups(groups: int, width: int, padded: int) -> Layout:
+    return Layout((np.arange(groups)[:, None] * padded + np.arange(width)).reshape(-1), padded * groups)

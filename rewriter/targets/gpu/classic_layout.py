@@ -44,6 +44,7 @@ class Layouts:
     def __init__(self, side: Side) -> None:
         self.side = side
         self._packed: dict[Node, bool] = {}
+        self._fused_pads: dict[Node, bool] = {}
         self._data: dict[str, bool] = {}
         self._operands: dict[Node, list[str]] = {}
 
@@ -122,6 +123,11 @@ class Layouts:
         """TensorRT folds a Pad of zeros into the 2D convolution that alone reads it."""
         if node.op != "Pad":
             return False
+        if node not in self._fused_pads:
+            self._fused_pads[node] = self._is_fused_pad(node)
+        return self._fused_pads[node]
+
+    def _is_fused_pad(self, node: Node) -> bool:
         side, readers = self.side, self.readers(node.outputs[0])
         data, result = side.sample(node.inputs[0]) or (), side.sample(node.outputs[0]) or ()
         if len(data) != 4 or data[:2] != result[:2] or len(readers) != 1 or readers[0].op != "Conv":
