@@ -1,9 +1,19 @@
-"""Small pieces of sentences."""
+"""Small pieces of sentences, and new names."""
+
+from collections.abc import Sequence
+
+_FEW = 3
 
 
 def counted(number: int, noun: str) -> str:
     """As in "1 node" and "2 nodes"."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def first_few(names: Sequence[str]) -> str:
+    """As in "a, b, c and 2 more"."""
+    rest = f" and {len(names) - _FEW} more" if len(names) > _FEW else ""
+    return ", ".join(names[:_FEW]) + rest
 
 
 def fresh(name: str, taken: set[str]) -> str:

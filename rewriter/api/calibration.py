@@ -25,14 +25,13 @@ from rewriter.pass_api.target import Target
 from rewriter.report.records import Finding
 from rewriter.report.report import Facts
 from rewriter.targets.strong_types import has_strong_types
-from rewriter.text import counted
+from rewriter.text import counted, first_few
 
 FLAG = "--calibration-cache"
 CONVERTED, MISSING, LOSSY = CODES = ("calibration-cache", "missing-scales", "int8-error")
 
 _USUAL_RELEASE = (10, 3)  # for a GPU, where none is given
 _LARGE_ERROR = 0.1  # relative L2
-_NAMED = 3  # tensors in a message
 
 
 @dataclass(frozen=True)
@@ -125,9 +124,7 @@ class Calibration:
         names = self._scales.missing()
         if not names:
             return []
-        listed = ", ".join(f"'{name}'" for name in names[:_NAMED])
-        if len(names) > _NAMED:
-            listed += f" and {len(names) - _NAMED} more"
+        listed = first_few([f"'{name}'" for name in names])
         message = f"no INT8 scale for {counted(len(names), 'tensor')}, whose layers may run in FP16: {listed}"
         fix = "give --inputs on which they are finite and not all zero" if has_data else "give real data with --inputs"
         return [Finding(MISSING, "note", "", message, fix)]

@@ -9,22 +9,18 @@ from rewriter.api.run import Run, request_of
 from rewriter.config.choices import is_dla
 from rewriter.errors import NotEquivalentError, UnverifiedError
 from rewriter.graph.sampling import assume
-from rewriter.text import counted
+from rewriter.text import counted, first_few
 
 if TYPE_CHECKING:
     from rewriter.convert.full_precision import Kept
     from rewriter.verify.models import Comparison
-
-_NAMED = 3  # nodes in a note
 
 
 def _kept_notes(kept: Kept) -> list[str]:
     notes = []
     for reason in dict.fromkeys(kept.values()):
         nodes = list(dict.fromkeys(step.node for step in kept if kept[step] is reason))
-        names = ", ".join(f"'{node.name}'" for node in nodes[:_NAMED])
-        if len(nodes) > _NAMED:
-            names += f" and {len(nodes) - _NAMED} more"
+        names = first_few([f"'{node.name}'" for node in nodes])
         notes.append(f"--to-fp16 kept {counted(len(nodes), 'node')} in FP32, as {reason.value}: {names}")
     return notes
 

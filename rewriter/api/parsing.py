@@ -12,13 +12,13 @@ from rewriter.engine.plan import Replay
 from rewriter.errors import MeasureError, PassError
 from rewriter.graph.load import as_read, load, reload
 from rewriter.graph.model import Model
+from rewriter.graph.opsets import FIRST_IR_WITH_FUNCTIONS
 from rewriter.graph.save import on_disk, to_proto
 from rewriter.measure.network import Objection, ParseSummary, parse_summary, start_parser
 from rewriter.measure.process import installed_engines
 from rewriter.report.records import Finding
 
 CODE = "parser"
-_FIRST_IR_WITH_FUNCTIONS = 8
 
 __all__ = ["CODE", "parser_findings", "require_parsing", "start_parser"]
 
@@ -53,7 +53,7 @@ def _with_stand_ins(model: Model, source: Model) -> Model:
     """With the functions that say what the passes' custom operators compute, in place of their plugins."""
     proto = to_proto(model)
     proto.functions.extend(source.references.values())
-    proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+    proto.ir_version = max(proto.ir_version, FIRST_IR_WITH_FUNCTIONS)
     return load(proto)
 
 

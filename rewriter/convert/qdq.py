@@ -13,7 +13,7 @@ from rewriter.convert import bounds
 from rewriter.convert.bounds import Bounds
 from rewriter.convert.quantizers import DEQUANTIZE, QUANTIZE, Grid, Quantizer, refusal, require_qdq_format
 from rewriter.graph import arguments
-from rewriter.graph.inference import infer_declared
+from rewriter.graph.inference import derived
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of, proto_of, reads_of
 from rewriter.graph.operators import MOVES
@@ -226,10 +226,7 @@ def _assembled(model: Model, stripped: _Stripper) -> Model:
         proto.graph.ClearField(field)
         getattr(proto.graph, field).extend(items)
     proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS)
-    result = Model(proto, model.storage, model.path)
-    result.external, result.stamp, result.graph.changed = model.external, None, True  # no file holds it
-    infer_declared(result)
-    return result
+    return derived(model, proto)
 
 
 def without_quantizers(model: Model) -> Plain:

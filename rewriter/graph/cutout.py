@@ -12,6 +12,7 @@ from rewriter.graph.inference import concrete
 from rewriter.graph.model import Scope, as_proto
 from rewriter.graph.neighbours import leads_to
 from rewriter.graph.node import Node, in_order, place_of, proto_of, reads_of
+from rewriter.graph.opsets import FIRST_IR_WITH_FUNCTIONS
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import FLOATS, Info, Stored
@@ -138,7 +139,7 @@ class Cutout:
         used = {(node.domain, node.op_type) for node in model.graph.node}
         model.functions.extend(function for key, function in self._references.items() if key in used)
         if model.functions:
-            model.ir_version = max(model.ir_version, 8)
+            model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
         return model
 
     def _whole(self, node: Node) -> NodeProto:

@@ -17,7 +17,7 @@ from onnx import TensorProto
 
 from rewriter.errors import InputError, brief, unknown
 from rewriter.files import PathLike, read_json
-from rewriter.graph.inputs import real_inputs, show
+from rewriter.graph.inputs import fits, real_inputs, show
 from rewriter.graph.limits import MAX_VERIFIED_ELEMENTS
 from rewriter.graph.model import Model
 from rewriter.graph.tensors import FLOATS, Array, Info, numpy_type
@@ -57,10 +57,7 @@ def read_inputs(path: PathLike) -> list[Feed]:
 
 def _fitted(name: str, value: Any, info: Info) -> Array:
     array = np.asarray(value)
-    if info.shape is not None and (
-        array.ndim != info.rank
-        or any(isinstance(d, int) and d != n for d, n in zip(info.shape, array.shape, strict=True))
-    ):
+    if info.shape is not None and not fits(array.shape, info.shape):
         raise InputError(f"the data for '{name}' has the shape {show(array.shape)}; the model takes {show(info.shape)}")
     if info.dtype in (0, TensorProto.STRING) or array.dtype == numpy_type(info.dtype):
         return array

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
 
-from onnx import GraphProto
+from onnx import GraphProto, ModelProto
 
 from rewriter.errors import InputError
 from rewriter.graph import limits
@@ -177,3 +177,11 @@ def infer_samples(
     """Each scope's tensors at the given input shapes."""
     inputs = _with_shapes(model, shapes) | {name: info_of_array(value) for name, value in (values or {}).items()}
     return _Inference(model, sampling=True).run(inputs)
+
+
+def derived(model: Model, proto: ModelProto) -> Model:
+    """An edited copy of a model's protobuf as a model of its own, which reads its weights where that one does."""
+    result = Model(proto, model.storage, model.path)
+    result.external, result.stamp, result.graph.changed = model.external, None, True  # no file holds it
+    infer_declared(result)
+    return result

@@ -54,6 +54,11 @@ def _assumed(info: Info, axis: int) -> int:
     return 16 if axis <= 2 else 112
 
 
+def fits(shape: Shape, declared: Sequence[Dim]) -> bool:
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(size == given for size, given in pairs if isinstance(size, int))
+
+
 def _checked(name: str, shape: Sequence[int], inputs: Mapping[str, Info]) -> Shape:
     if name not in inputs:
         listed = (f"{each}:{show(info.shape)}" for each, info in inputs.items() if info.shape is not None)
@@ -63,9 +68,7 @@ def _checked(name: str, shape: Sequence[int], inputs: Mapping[str, Info]) -> Sha
     given, declared = tuple(map(int, shape)), inputs[name].shape
     if math.prod(given) > MAX_ELEMENTS:
         raise InputError(f"the shape {show(given)} of '{name}' exceeds the limit of {MAX_ELEMENTS} elements")
-    if declared is not None and (
-        len(declared) != len(given) or any(isinstance(d, int) and d != g for d, g in zip(declared, given, strict=True))
-    ):
+    if declared is not None and not fits(given, declared):
         advice = "only a dynamic size (?) can be chosen; for another, export the model again"
         raise InputError(f"the shape {show(given)} does not fit input '{name}', declared as {show(declared)}: {advice}")
     return given

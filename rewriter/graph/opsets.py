@@ -16,6 +16,7 @@ from rewriter.graph.serialize import copy_of
 from rewriter.text import fresh
 
 OLDEST_READ, OLDEST_WRITTEN = 7, 9
+FIRST_IR_WITH_FUNCTIONS = 8
 _ADVICE = f"export the model with opset {OLDEST_WRITTEN} or later"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from onnx import ValueInfoProto, helper
 
 from rewriter.errors import InputError
-from rewriter.graph.inference import infer_declared
+from rewriter.graph.inference import derived
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import proto_of, reads_of
 from rewriter.graph.serialize import copy_of
@@ -69,8 +69,6 @@ def cut_at(model: Model, outputs: Sequence[str]) -> Model:
     _keep(graph.value_info, [value.name in needed and value.name not in names for value in graph.value_info])
     del graph.output[:]
     graph.output.extend(declarations)
-    part = Model(proto, model.storage, model.path)
-    part.external, part.stamp, part.graph.changed = model.external, None, True  # no file holds it
+    part = derived(model, proto)
     part.unconverted = model.unconverted
-    infer_declared(part)
     return part

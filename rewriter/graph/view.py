@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Protocol
 
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
-from rewriter.graph.operators import CONVOLUTIONS
+from rewriter.graph.operators import CONVOLUTIONS, PRODUCTS, WEIGHTED
 from rewriter.graph.tensors import Array, Info, Shape
 
 
@@ -75,3 +76,15 @@ class Overlay:
         if node.op not in CONVOLUTIONS:
             return None
         return Convolution.of(node, self.info(node.input(0)), self.info(node.input(1)))
+
+
+def flops(view: View, node: Node) -> int:
+    """Multiplications and additions of a convolution or a matrix product at the sample shapes; 0 for anything else."""
+    if node.op not in WEIGHTED:
+        return 0
+    data, result = view.sample(node.input(0)) or (), view.sample(node.outputs[0]) or ()
+    if conv := view.convolution(node):
+        return conv.flops(data, result)
+    if node.op in PRODUCTS and data and result:
+        return 2 * math.prod(result) * data[0 if node.attribute("transA") else -1]
+    return 0

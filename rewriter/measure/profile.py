@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto, helper
 
+from rewriter.graph import view
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, place_of, proto_of
 from rewriter.measure import kernels
@@ -64,18 +65,6 @@ class _Nodes:
         return list(dict.fromkeys(self._named[part] for part in parts if part in self._named))
 
 
-def _flops(graph: Scope, node: Node) -> int:
-    """The operations of a convolution or matrix product; 0 for other nodes and unknown shapes."""
-    data, result = graph.sample(node.input(0)), graph.sample(node.outputs[0]) if node.outputs else None
-    if not data or result is None:
-        return 0
-    if (convolution := graph.convolution(node)) is not None:
-        return convolution.flops(data, result)
-    if node.op in ("MatMul", "Gemm"):
-        return 2 * math.prod(result) * data[0 if node.attribute("transA") else -1]
-    return 0
-
-
 def _traffic(graph: Scope, nodes: Sequence[Node], precision: str) -> float | None:
     """The bytes that cross the border of a group of nodes, for a layer whose record gives no sizes."""
     read, made = ({name for node in nodes for name in getattr(node, side) if name} for side in ("inputs", "outputs"))
@@ -129,7 +118,8 @@ def explain(layers: Sequence[LayerTime], model: Model | None, card: Card | None,
         copy, plugin = kernels.is_copy(layer), kernels.is_plugin(layer)
         flops, moved = 0, kernels.traffic(layer)
         if model is not None and not copy:
-            flops = sum(_flops(model.graph, node) for node in nodes if node not in counted)
+            sized = (node for node in nodes if all(map(model.graph.sample, (node.input(0), *node.outputs[:1]))))
+            flops = sum(view.flops(model.graph, node) for node in sized if node not in counted)
             counted.update(nodes)
             moved = moved or _traffic(model.graph, nodes, precision)
             plugin |= len(nodes) == 1 and "::" in nodes[0].op and model.callee(nodes[0]) is None

@@ -17,6 +17,7 @@ from rewriter.errors import brief
 from rewriter.graph.feeds import Feed
 from rewriter.graph.limits import MAX_PROTOBUF_BYTES
 from rewriter.graph.model import Model
+from rewriter.graph.opsets import FIRST_IR_WITH_FUNCTIONS
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.serialize import weight_bytes
 from rewriter.graph.tensors import Array, numpy_type
@@ -26,7 +27,6 @@ from rewriter.runtime.steps import Replacement
 
 _NEWEST_IR = 10  # every ONNX Runtime that we support reads this; later versions only add element types
 _SAFE_OPSET = 21  # and this
-_FIRST_IR_WITH_FUNCTIONS = 8
 _PROVIDERS = ["CPUExecutionProvider"]
 # Operators that nearly every opset redefines, and whose kernels therefore come last.
 _PROBE = "probe (float x) => (float y) { q = QuantizeLinear(x, x) d = DequantizeLinear(q, x) y = Cast<to = 1>(d) }"
@@ -101,7 +101,7 @@ class Runner:
             proto = onnx.load(path, load_external_data=False)
         variants.substitute(proto, model, replace, self.wide, rounding)
         if model.references:
-            proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+            proto.ir_version = max(proto.ir_version, FIRST_IR_WITH_FUNCTIONS)
         for owner in (proto, *proto.functions):
             for entry in owner.opset_import:
                 if entry.domain in ("", "ai.onnx"):

@@ -17,7 +17,7 @@ from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.tensors import FLOATS, Array, Shape
 
 Switches = dict[str, Array]  # values for some inputs
-_MOVES = operators.RESHAPES | {"Cast", "Expand", "Gather", "Identity", "Slice", "Split", "Tile", "Transpose"}
+_MOVES = operators.MOVES | {"Cast"}
 _LOOKUPS = ("Gather", "GatherElements")
 _MOST_SWITCH_ELEMENTS = 8
 _MOST_COMBINATIONS = 32

@@ -6,6 +6,7 @@ import pytest
 from building import needs_parser, parser_error
 from onnx_text import parsed
 
+from rewriter.graph import operators
 from rewriter.graph.load import load
 from rewriter.graph.sampling import assume
 from rewriter.targets import blockers, build_rules
@@ -72,7 +73,7 @@ def test_a_blocker_names_its_node_and_the_parser_refuses_it(model, code, words):
 
 @needs_parser
 def test_the_parser_knows_none_of_the_operators_that_are_called_missing():
-    for op in sorted(build_rules._NEVER | build_rules._INTEGER_OPERATORS):
+    for op in sorted(operators.where(lambda operator: not operator.in_tensorrt) | build_rules._INTEGER_OPERATORS):
         model = _model("y = Relu(x)", opset=21)
         model.graph.node[0].op_type = op
         assert "the operator is not supported" in parser_error(model), op

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rewriter.graph.change import Side, scope_behind
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
-from rewriter.graph.operators import PRODUCTS, QUANTIZERS, RESHAPES
+from rewriter.graph.operators import QUANTIZERS, RESHAPES
 from rewriter.graph.tensors import Array, Info, Shape
 from rewriter.targets.dla.hardware import Hardware
 
@@ -88,12 +88,3 @@ class Layer:
     @property
     def readers(self) -> list[Node]:
         return [reader for name in self.node.outputs for reader in self.view.consumers(name)]
-
-    @property
-    def flops(self) -> int:
-        """Multiplications and additions of a convolution or a matrix product; 0 for anything else."""
-        if conv := self.view.convolution(self.node):
-            return conv.flops(self.data, self.result)
-        if self.node.op in PRODUCTS and self.data and self.result:
-            return 2 * math.prod(self.result) * self.data[0 if self.node.attribute("transA") else -1]
-        return 0

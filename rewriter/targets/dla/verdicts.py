@@ -9,6 +9,7 @@ from typing import Literal
 from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.operators import CONVOLUTIONS, PRODUCTS, QUANTIZERS, RESHAPES
 from rewriter.graph.tensors import FLOATS
+from rewriter.graph.view import flops
 from rewriter.targets.dla import convolutions
 from rewriter.targets.dla.hardware import Hardware
 from rewriter.targets.dla.layer import Layer
@@ -106,7 +107,7 @@ def predict(layer: Layer, dla: Hardware) -> Prediction:
         return Prediction(node, "alias")
     if layer.graph is not layer.graph.model.graph or bodies_of(node) or layer.graph.model.callee(node):
         why = Obstacle("control-flow", "it is, or is inside, a branch, a loop or a local function")
-        return Prediction(node, "gpu", (why,), layer.flops)
+        return Prediction(node, "gpu", (why,), flops(view, node))
     if _is_border(layer):
         return Prediction(node, "border")
     if _is_absorbed(layer, dla):
@@ -120,4 +121,4 @@ def predict(layer: Layer, dla: Hardware) -> Prediction:
     if not found or node.op in CONVOLUTIONS:
         found += _general(layer, dla)
     alone = node.op in CONVOLUTIONS and len(layer.data) == 3
-    return Prediction(node, "gpu" if found else "dla", tuple(found), layer.flops, alone)
+    return Prediction(node, "gpu" if found else "dla", tuple(found), flops(view, node), alone)
