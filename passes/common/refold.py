@@ -122,13 +122,14 @@ def refolded(
         lengths = edit.sizes(data, len(axes) + 2)[2:]
         axes = [_trimmed(axis, length) for axis, length in zip(axes, lengths, strict=True)]
     result = Convolution(source.width, len(kept), 1, tuple(axes), transposed)
+    shape = *((result.inputs, result.outputs) if transposed else (result.outputs, result.inputs)), *result.kernel
 
     def oriented(array: Array) -> Array:
         return np.ascontiguousarray(array.swapaxes(0, 1)) if transposed else array
 
     def weights(array: Array) -> Array:
         if not array.itemsize:  # a sketch asks only for the shape
-            return oriented(np.empty((result.outputs, result.inputs, *result.kernel), array.dtype))
+            return np.empty(shape, array.dtype)
         return oriented(folded.weights(array).take(kept, 0).take(source.contents, 1))
 
     def bias(array: Array) -> Array:
@@ -139,11 +140,15 @@ def refolded(
     if not edit.is_constant(node.inputs[1]):
         raise Refused("quantization-would-change", f"{conv}: its quantized taps would have to be summed")
     original = value_of(edit, node.inputs[1])
-    apart = folded.weights(original).take(kept, 0)
-    summed = np.zeros((len(kept), source.width, *result.kernel), np.float64)
-    for position, places in enumerate(source.places.reshape(-1, conv.inputs)):
-        summed[:, places] += apart[:, position * conv.inputs : (position + 1) * conv.inputs].astype(np.float64)
-    inputs = [data, edit.store(oriented(summed.astype(original.dtype)), node.inputs[1])]
+
+    def summed() -> Array:
+        apart = folded.weights(original).take(kept, 0)
+        sums = np.zeros((len(kept), source.width, *result.kernel), np.float64)
+        for position, places in enumerate(source.places.reshape(-1, conv.inputs)):
+            sums[:, places] += apart[:, position * conv.inputs : (position + 1) * conv.inputs].astype(np.float64)
+        return oriented(sums.astype(original.dtype))
+
+    inputs = [data, edit.computed(node.inputs[1], shape, summed)]
     if node.input(2):
         inputs.append(edit.weight(node.inputs[2], bias))
     return edit.clone(node, inputs, "ConvTranspose" if transposed else "Conv", **result.attributes())[0]

@@ -11,13 +11,15 @@ from pathlib import Path
 from rewriter.api import unlocking
 from rewriter.api.run import Run, needed_repairs
 from rewriter.api.settings import Settings
+from rewriter.config.choices import is_dla
 from rewriter.config.shapes import typed
 from rewriter.engine import discovery
 from rewriter.files import is_same_file
 from rewriter.graph.inputs import given_sets, real_inputs, shape_sets
+from rewriter.pass_api.target import Target
 from rewriter.report.outcome import RUNS_IN_FP32
 from rewriter.report.records import Advice, Finding
-from rewriter.targets.dla.target import DlaJudge
+from rewriter.targets.strong_types import has_strong_types
 
 _DEFAULTS = Settings()
 # The settings that a suggested command repeats.
@@ -90,7 +92,7 @@ def _improved(run: Run, codes: Collection[str]) -> tuple[Settings, list[str]]:
         settings = replace(settings, calibration_cache=f"{Path(run.source).stem}.cache", precision=None)
         reasons.append("with its scales in a calibration cache, which is lossy")
     is_dynamic = any(info.static is None for info in real_inputs(run.model).values())
-    if isinstance(run.judge, DlaJudge) and is_dynamic:
+    if is_dla(run.judge.target.name) and is_dynamic:
         settings = replace(settings, static=True, shapes=shape_sets(run.model, settings.shapes)[:1])
         reasons.append("with static shapes, which the DLA needs")
     return settings, reasons
@@ -108,9 +110,9 @@ def _halving(model: str, stem: str, settings: Settings, keys: Collection[str]) -
     return Advice("convert it to FP16, which is lossy; as it is, it will run in FP32", command)
 
 
-def _dla_build(judge: DlaJudge, model: str, settings: Settings) -> list[Advice]:
-    types = [] if judge.hardware.strongly_typed else ["--fp16"]
-    if types and judge.target.precision == "int8":
+def _dla_build(target: Target, model: str, settings: Settings) -> list[Advice]:
+    types = [] if has_strong_types(target) else ["--fp16"]
+    if types and target.precision == "int8":
         types.append("--int8")
     if settings.calibration_cache is not None:
         types.append(f"--calib={os.fspath(settings.calibration_cache)}")
@@ -142,9 +144,9 @@ def after_optimize(run: Run) -> list[Advice]:
         advice.append(Advice(f"rewrite it again, {' and '.join(reasons)}", _optimize(source, output, settings)))
     if not run.builds:
         return advice
-    if dla and isinstance(run.judge, DlaJudge):
+    if dla:
         return advice or [
-            *_dla_build(run.judge, output, settings),
+            *_dla_build(run.judge.target, output, settings),
             *_cut(dla["suggested_outputs"][-1], output, settings),
         ]
     if run.calibration:
@@ -165,7 +167,7 @@ def after_optimize(run: Run) -> list[Advice]:
 def after_check(run: Run, findings: Collection[Finding]) -> list[Advice]:
     if run.source is None:
         return []
-    source, suffix = _operand(run.source), "dla" if isinstance(run.judge, DlaJudge) else "fast"
+    source, suffix = _operand(run.source), "dla" if is_dla(run.judge.target.name) else "fast"
     output = _operand(f"{Path(source).stem}.{suffix}.onnx")
     codes = {finding.code for finding in findings}
     settings, reasons = _improved(run, codes)

@@ -44,11 +44,21 @@ def _digest(array: Array) -> bytes:
     return hashlib.sha256(array.tobytes()).digest()
 
 
+def _magnitudes(array: Array) -> Array:
+    return np.abs(array.astype(np.float32, copy=False).reshape(-1))
+
+
 def _sizes(array: Array) -> Array:
     """The magnitudes other than zero, sorted, and each once."""
-    values = array.astype(np.float32, copy=False).reshape(-1)
-    sizes = np.sort(np.abs(values[values != 0]))
+    values = _magnitudes(array)
+    sizes = np.sort(values[values != 0])
     return sizes[np.append(True, sizes[1:] != sizes[:-1])] if sizes.size else sizes
+
+
+def _has_a_new_peak(cutout: Cutout, old: Collection[str]) -> bool:
+    """Whether no old weight has the size of the largest computed one. That mostly settles it, without any sorting."""
+    peak = max(_magnitudes(each).max(initial=0) for each in _stored(cutout, cutout.computed))
+    return peak not in (0, 1) and not any(peak in _magnitudes(each) for each in _stored(cutout, old))
 
 
 def _has_new_values(cutout: Cutout) -> bool:
@@ -56,6 +66,8 @@ def _has_new_values(cutout: Cutout) -> bool:
     if next(_stored(cutout, cutout.computed), None) is None:
         return False
     old = {name for node in cutout.nodes(after=False) for name in reads_of(node)}
+    if _has_a_new_peak(cutout, old):
+        return True
     digests = {_digest(each) for each in _stored(cutout, old)}  # weights that are only reshaped need no sorting
     changed = [_sizes(each) for each in _stored(cutout, cutout.computed) if _digest(each) not in digests]
     values = _sizes(np.concatenate([[1], *changed], dtype=np.float32))

@@ -8,8 +8,6 @@ from rewriter.config.choices import PRECISIONS, TARGETS, release
 from rewriter.errors import unknown
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge
-from rewriter.targets.dla.hardware import hardware
-from rewriter.targets.dla.target import DlaJudge
 from rewriter.targets.gpu.judge import GpuJudge
 
 
@@ -29,5 +27,8 @@ def judge_for(
     if precision not in PRECISIONS:
         raise unknown("precision", str(precision), PRECISIONS)
     if name.endswith("-dla"):
+        from rewriter.targets.dla.hardware import hardware  # a run for a GPU is spared these imports
+        from rewriter.targets.dla.target import DlaJudge
+
         return DlaJudge(name, precision, hardware(name, precision, tensorrt_version, dla_limits or {}))
     return GpuJudge(Target(name, precision, tensorrt_version=_release(name, tensorrt_version)))

@@ -11,7 +11,8 @@ from samples import ROOT, model_of, ragged, value
 
 import rewriter
 from rewriter.engine import choosers, driver
-from rewriter.engine.site import Decision
+from rewriter.engine.site import Decision, Site
+from rewriter.targets.gpu.judge import GpuJudge
 
 DEMO = runpy.run_path(ROOT / "examples" / "demo.py")["build"]()
 
@@ -70,3 +71,38 @@ def test_losing_candidates_take_no_memory_for_their_weights():
     finally:
         tracemalloc.stop()
     assert peak < 2.5 * model.ByteSize() and gc.get_threshold() == usual
+
+
+def stack(layers, shape, taps):
+    """Convolutions that keep the shape, each with a Tanh."""
+    random, channels, nodes, weights = np.random.default_rng(0), shape[1], [], []
+    for i in range(layers):
+        weights.append(
+            numpy_helper.from_array(random.normal(0, 0.1, (channels, channels, 1, taps)).astype("f"), f"w{i}")
+        )
+        nodes.append(helper.make_node("Conv", [f"x{i}", f"w{i}"], [f"c{i}"], pads=[0, taps // 2] * 2))
+        nodes.append(helper.make_node("Tanh", [f"c{i}"], [f"x{i + 1}"]))
+    return model_of(nodes, [value("x0", shape)], [value(f"x{layers}", shape)], weights)
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "taps", "is_ruled_out", "changes"),
+    [
+        ("tensorrt", [1, 12, 1, 8], 1, True, False),
+        ("tensorrt", [1, 12, 1, 8], 5, True, False),
+        ("tensorrt", [1, 12, 1, 8], 15, False, False),
+        ("tensorrt", [8, 12, 1, 65536], 3, False, True),
+        ("tensorrt-rtx", [1, 12, 1, 8], 1, True, False),
+        ("tensorrt-rtx", [8, 4, 1, 65536], 3, False, True),
+    ],
+)
+def test_a_long_region_is_left_unwritten_only_if_it_cannot_pay(
+    monkeypatch, no_rivals, target, shape, taps, is_ruled_out, changes
+):
+    model, outline, written = stack(130, shape, taps), Site.outline, []
+    monkeypatch.setattr(Site, "outline", lambda *args, **more: written.append(1) or outline(*args, **more))
+    quick = rewriter.optimize(model, target=target, verify=False)
+    assert bool(written) != is_ruled_out and (quick.model != model) == changes
+    assert any("could save at most" in remark.message for remark in quick.report.remarks) == is_ruled_out
+    monkeypatch.setattr(GpuJudge, "rules_out", lambda *_: None)
+    assert rewriter.optimize(model, target=target, verify=False).model == quick.model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -91,6 +92,13 @@ def _widened(weights: Array, conv: Convolution, lanes: int) -> Array:
     return result
 
 
+def _carrying(weights: Array, conv: Convolution, lanes: int, view: View, order: Array) -> Array:
+    """The widened weights that read `view` and make the channels `order`."""
+    widened = _widened(weights, conv, lanes)
+    wider = replace(conv, inputs=conv.inputs + lanes, outputs=conv.outputs + lanes)
+    return widened[order] if conv.depthwise else scattered(widened, wider, view, order)
+
+
 def carried(edit: Edit, bypass: Bypass, view: View, lanes: int, multiple: int) -> View:
     """The branch on a view that ends in `lanes` further channels. The result ends in them too."""
     for node in bypass.branch:
@@ -99,13 +107,9 @@ def carried(edit: Edit, bypass: Bypass, view: View, lanes: int, multiple: int) -
             view = replace(view, tensor=edit.clone(node, [view.tensor])[0])
             continue
         order = padded(conv.outputs + lanes, multiple)
-        weights = _widened(value_of(edit, node.inputs[1]), conv, lanes)
-        if conv.depthwise:
-            weights = weights[order]
-        else:
-            wider = replace(conv, inputs=conv.inputs + lanes, outputs=conv.outputs + lanes)
-            weights = scattered(weights, wider, view, order)
-        inputs = [view.tensor, edit.store(weights, node.inputs[1])]
+        shape = len(order), 1 if conv.depthwise else view.width, *conv.kernel
+        weights = partial(_carrying, value_of(edit, node.inputs[1]), conv, lanes, view, order)
+        inputs = [view.tensor, edit.computed(node.inputs[1], shape, weights)]
         if node.input(2):
             bias = value_of(edit, node.inputs[2])
             inputs.append(edit.store(np.concatenate([bias, np.zeros(lanes, bias.dtype)])[order], node.inputs[2]))

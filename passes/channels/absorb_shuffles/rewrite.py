@@ -150,8 +150,9 @@ class _Writer:
     def _trimmed(self, views: list[View]) -> list[View]:
         """The views, on narrower tensors where theirs hold too many channels that none of them needs."""
         for tensor, view in {view.tensor: view for view in views}.items():
-            used = np.unique(np.concatenate([each.positions for each in views if each.tensor == tensor]))
-            if len(np.unique(view.firsts)) > self.form.slack * len(used):
+            wanted = [each.positions for each in views if each.tensor == tensor]
+            used = np.flatnonzero(np.bincount(np.concatenate(wanted)))
+            if len(set(view.firsts.tolist())) > self.form.slack * len(used):
                 order = padded(len(used), self.form.multiple)
                 narrow = View.holding(self._copy(replace(view, positions=used), order), order)
                 views = [

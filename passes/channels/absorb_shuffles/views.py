@@ -103,12 +103,16 @@ def _swapped(weights: Array, groups: int) -> Array:
     return blocks.reshape(groups * weights.shape[1], *blocks.shape[2:])
 
 
+def _scattered_shape(conv: Convolution, view: View, order: Array, groups: int) -> tuple[int, ...]:
+    channels = (view.width, len(order) // groups) if conv.transposed else (len(order), view.width // groups)
+    return *channels, *conv.kernel
+
+
 def scattered(weights: Array, conv: Convolution, view: View, order: Array, groups: int = 1) -> Array:
     """The weights that read `view.tensor` and make the channels `order`."""
     width = view.width // groups
     if not weights.itemsize:  # a sketch asks only for the shape
-        channels = (view.width, len(order) // groups) if conv.transposed else (len(order), width)
-        return np.empty((*channels, *conv.kernel), weights.dtype)
+        return np.empty(_scattered_shape(conv, view, order, groups), weights.dtype)
     if conv.transposed:
         weights = _swapped(weights, conv.groups)
     columns = view.positions.reshape(conv.groups, -1)[order // (conv.outputs // conv.groups)] % width
@@ -130,7 +134,8 @@ def convolved(edit: Edit, node: Node, conv: Convolution, view: View, order: Arra
     keeps_outputs = np.array_equal(order, np.arange(conv.outputs))
     inputs = [view.tensor, *node.inputs[1:]]
     if view.has_repeats:
-        inputs[1] = edit.store(rearrange(value_of(edit, node.inputs[1])), node.inputs[1])
+        summed = partial(rearrange, value_of(edit, node.inputs[1]))
+        inputs[1] = edit.computed(node.inputs[1], _scattered_shape(conv, view, order, groups), summed)
     elif not keeps_outputs or not view.holds(np.arange(conv.inputs)):
         inputs[1] = edit.weight(node.inputs[1], rearrange)
     if node.input(2) and not keeps_outputs:
