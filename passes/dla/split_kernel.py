@@ -11,6 +11,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
@@ -24,9 +25,19 @@ from .pieces import PARTIAL_SUM
 
 
 class SplitKernel(Pass):
+    """A convolution whose kernel is too large for the DLA falls back to the GPU. Each piece of the kernel reads its own
+    Slice of the input, and the results are added.
+    """
+
     summary = "Split a kernel larger than the DLA's 32 into a sum of smaller ones"
     targets = DLAS
     traits = Traits(repairs=("dla-kernel",), partial_sums=True, marks=(PARTIAL_SUM,))
+    example = Example(
+        "float[1,16,1,256] x",
+        before="y = Conv(x, float[16,16,1,64])",
+        after="""a = Slice(x, [0], [224], [3]); b = Conv(a, float[16,16,1,32])
+                 c = Slice(x, [32], [256], [3]); d = Conv(c, float[16,16,1,32]); y = Add(b, d)""",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         limit = context.target.dla_limits["kernel"]

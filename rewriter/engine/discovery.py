@@ -13,6 +13,7 @@ from rewriter.engine.phases import phase_of, phases, place_of
 from rewriter.errors import InputError, PassError, brief, unknown
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.contract import Pass
+from rewriter.pass_api.example import Example
 
 GROUP = "trt_rewriter.passes"
 Selection = Sequence[str | Pass]
@@ -42,6 +43,7 @@ def _checked(name: str, rewrite: Pass) -> Pass:
             isinstance(by_kind, Mapping) and is_list_of([*by_kind.values()], Traits),
             "a dict of Traits",
         ),
+        "example": (isinstance(rewrite.example, Example | None), "an Example"),
         "references": (is_list_of(rewrite.references, FunctionProto), "a tuple of ONNX functions"),
     }
     for key, (is_met, demand) in demands.items():

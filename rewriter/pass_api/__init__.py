@@ -13,6 +13,7 @@ from rewriter.graph.tensors import Array, Info
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
 from rewriter.pass_api.edit import Edit
+from rewriter.pass_api.example import Example
 from rewriter.pass_api.extent import Size
 from rewriter.pass_api.graph import Graph
 from rewriter.pass_api.layers import (
@@ -41,6 +42,7 @@ __all__ = [
     "Convolution",
     "Dim",
     "Edit",
+    "Example",
     "Graph",
     "Info",
     "Match",

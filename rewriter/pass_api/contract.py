@@ -13,6 +13,7 @@ from rewriter.config.choices import TARGETS
 from rewriter.graph.node import Node
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.edit import Edit
+from rewriter.pass_api.example import Example
 from rewriter.pass_api.graph import Graph
 from rewriter.pass_api.target import Target
 
@@ -55,10 +56,14 @@ class Refusal:
 class Pass(ABC):
     """Says what is legal; whether it pays is decided elsewhere.
 
+    A subclass's docstring is its text in `trt-rewriter passes NAME`. It may end in a section "Refusals:", with a line
+    "code: meaning" for each code that only this pass gives.
+
     Attributes:
         name: what a pass that is given as an object is called; by default its class's name, as in "drop-second-relu".
             An installed pass is called as its entry point.
         summary: one line for `trt-rewriter passes`.
+        example: what it does to a few nodes.
         phase: the phase at whose end it runs, such as "merges".
         order: for a pass without a phase, its place among the phases and among other such passes.
         targets: the targets that it serves; by default all.
@@ -70,6 +75,7 @@ class Pass(ABC):
 
     name: str = ""
     summary: str = ""
+    example: Example | None = None
     phase: str = ""
     order: int = 50
     targets: Sequence[str] = TARGETS
