@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 DEMO := build/demo
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo install test test-oldest lint pin clean
+.PHONY: demo install test test-oldest lint pin docs clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py $(DEMO)/model.onnx
@@ -28,11 +28,15 @@ lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/mypy --strict rewriter passes cli.py
+	$(BIN)/mypy --strict rewriter passes cli.py docs/generate.py
 
 # Records the public interface after a deliberate change.
 pin: $(VENV)/.installed-test
 	PYTHONPATH=tests $(BIN)/python tests/project/test_public_api.py
+
+# Writes docs/*-reference.md from the code.
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate.py
 
 clean:
 	rm -rf build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache .venv .venv-oldest

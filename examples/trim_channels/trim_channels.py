@@ -1,20 +1,28 @@
-"""Stops a convolution from computing output channels that a Slice then throws away.
-
-Exports leave this behind when a head predicts more than the application reads: a mean and a variance of which only the
-mean is used, or 80 classes of which 3 matter.
-"""
+"""A pass in a package of its own."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, is_weight
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, is_weight
 
 
 class TrimChannels(Pass):
+    """Exports leave such a Slice behind when a head predicts more than the application reads: a mean and a variance of
+    which only the mean is used, or 80 classes of which 3 matter.
+
+    Refusals:
+        grouped: Trimming would leave the convolution's groups uneven.
+    """
+
     summary = "Drop the output channels of a convolution that a Slice discards"
     order = 5  # before the built-in passes, which then work on the smaller layer
+    example = Example(
+        "float[1,64,20,20] x",
+        before="a = Conv(x, float[80,64,1,1]); y = Slice(a, [0], [3], [1])",
+        after="y = Conv(x, float[3,64,1,1])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         for node in graph.nodes:

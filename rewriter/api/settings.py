@@ -23,7 +23,12 @@ _MAX_MULTIPLE = 1024
 
 @dataclass(frozen=True)
 class Settings:
-    """The keywords of `optimize` and `check`, which are also the flags of their commands."""
+    """The keywords of `optimize` and `check`, which are also the flags of their commands.
+
+    Two have no flag:
+        progress: show progress on standard error, as the commands do in a terminal.
+        reproducer: a folder for a small pair of models and inputs that show the fault, if verification fails.
+    """
 
     target: str = "tensorrt"
     precision: str | None = None  # until the model decides it

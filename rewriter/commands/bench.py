@@ -15,12 +15,16 @@ from rewriter.files import is_same_file, require_apart, require_writable, write_
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", nargs="?", help="an ONNX model")
     parser.add_argument("b", metavar="B", nargs="?", help="a model with the same inputs, to compare with A")
-    parser.add_argument("--profile", action="store_true", help="list the layers by time")
+    parser.add_argument("--profile", action="store_true", help="list the engine's layers by their time")
     add_options(parser, "precision", "shape", "inputs", "report", "plugins", "trtexec")
-    files = parser.add_argument_group("reading trtexec's files in place of measuring (give a flag twice for A and B)")
+    files = parser.add_argument_group("reading trtexec's files")
     for flag, source in (("times", "Times"), ("profile", "Profile"), ("layers", "LayerInfo")):
         files.add_argument(
-            f"--read-{flag}", metavar="FILE", action="append", default=[], help=f"a file from --export{source}"
+            f"--read-{flag}",
+            metavar="FILE",
+            action="append",
+            default=[],
+            help=f"measure nothing, and read this file from trtexec's --export{source}; give it twice for A and B",
         )
 
 

@@ -17,14 +17,30 @@ from rewriter.report.records import Finding
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", metavar="MODEL", nargs="+")
+    parser.add_argument("models", metavar="MODEL", nargs="+", help="an ONNX model")
     add_options(parser, "target", "precision", "tensorrt-version", "dla-limit", "passes", "skip", "multiple")
     add_options(parser, "shape", "static", "outputs", "min-dla-share", "max-dla-subgraphs")
     add_options(parser, "constant-weights", "calibration-cache", "parse", "ignore", "errors", "inputs", "rtol", "atol")
-    parser.add_argument("--trtexec-log", metavar="FILE", help="explain the fallbacks in the log of a real DLA build")
-    parser.add_argument("--fix", action="store_true", help="rewrite the models in place, verified; status 1 if any was")
-    parser.add_argument("--format", choices=("text", "json", "github"), default="text", help="default: text")
-    parser.add_argument("-v", "--verbose", action="store_true", help="show every finding, its source and every node")
+    parser.add_argument(
+        "--trtexec-log", metavar="FILE", help="explain the GPU fallbacks in the log of a real DLA build"
+    )
+    parser.add_argument(
+        "--fix",
+        action="store_true",
+        help="rewrite a model in place, verified, if that fixes an error; the status is then 1",
+    )
+    parser.add_argument(
+        "--format",
+        choices=("text", "json", "github"),
+        default="text",
+        help="how to print the findings; github gives workflow annotations (default: text)",
+    )
+    parser.add_argument(
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="show every finding, its source, and where each node is predicted to run",
+    )
 
 
 def _examine(path: str, options: Mapping[str, Any]) -> Findings:

@@ -18,7 +18,7 @@ _COMMANDS = {
     "check": "list what could be improved, changing nothing",
     "verify": "test whether two models are equivalent",
     "bench": "time a model with TensorRT, or the speedup of a second one over it",
-    "passes": "list the installed passes",
+    "passes": "list the installed passes, or show one with an example",
 }
 _STATUSES = (
     "exit status: 0 success; 1 findings, or the models differ; 2 bad usage or input; 3 could not verify or measure"
@@ -40,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES, allow_abbrev=False)
         _module(name).configure(command)
-        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+        command.add_argument("--traceback", action="store_true", help="show Python's traceback for an error")
     return top
 
 

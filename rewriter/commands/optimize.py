@@ -14,7 +14,7 @@ _OWN_FLAGS = ("output", "to_fp16", "plan", "save_plan", "tune", "tune_budget", "
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX model")
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the model to write; may be MODEL")
     add_options(
         parser, "target", "precision", "passes", "skip", "force", "multiple", "shape", "static", "inputs", "report"
@@ -23,18 +23,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_options(parser, "tensorrt-version", "dla-limit", "min-dla-share", "max-dla-subgraphs")
     parser.add_argument("--no-verify", action="store_true", help="do not check that the result is equivalent")
     parser.add_argument(
-        "--to-fp16", action="store_true", help="also convert FP32 weights and arithmetic to FP16 (lossy)"
+        "--to-fp16",
+        action="store_true",
+        help="also convert FP32 weights and arithmetic to FP16, as a strongly typed engine needs (lossy)",
     )
-    parser.add_argument("--save-plan", metavar="FILE", help="record this run's choices")
-    parser.add_argument("--plan", metavar="FILE", help="replay recorded choices, with their target and precision")
-    parser.add_argument("--bench", action="store_true", help="time both models with TensorRT")
-    parser.add_argument("--tune", action="store_true", help="choose rewrites by timing them on this GPU")
-    parser.add_argument("--tune-budget", metavar="SECONDS", type=float, default=180, help="default: 180")
+    parser.add_argument("--save-plan", metavar="FILE", help="record the chosen rewrites in a plan, for --plan")
     parser.add_argument(
-        "--tune-cache", metavar="FILE", help="where timings are kept (default: the user's cache folder)"
+        "--plan",
+        metavar="FILE",
+        help="replay a plan's rewrites, also on a retrained model; its settings and passes win over flags",
+    )
+    parser.add_argument("--bench", action="store_true", help="time the model before and after with TensorRT")
+    parser.add_argument("--tune", action="store_true", help="choose rewrites by timing them on this GPU")
+    parser.add_argument(
+        "--tune-budget",
+        metavar="SECONDS",
+        type=float,
+        default=180,
+        help="about how long --tune may take; a further run goes on with what is left (default: 180)",
+    )
+    parser.add_argument(
+        "--tune-cache", metavar="FILE", help="where --tune keeps its timings (default: the user's cache folder)"
     )
     add_options(parser, "plugins", "trtexec")
-    parser.add_argument("-v", "--verbose", action="store_true", help="show every remark")
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="show each rewrite, and why each other one was left"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

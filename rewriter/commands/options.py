@@ -18,44 +18,98 @@ _SWITCH = {"action": "store_true", "default": None}
 _NEGATABLE = {"action": argparse.BooleanOptionalAction}
 _TOLERANCE = {"metavar": "[NAME:]X", "action": "append"}
 _PROFILE = {"metavar": "SHAPES", "action": "append"}
+_NAMES = {"metavar": "A,B", "action": "append"}
+_CODES = {"metavar": "CODE,CODE", "action": "append"}
+# The help is also the text of docs/settings-reference.md, which takes the default from "(default: ...)".
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "target": {"choices": TARGETS, "help": "where the engine will run (default: tensorrt)"},
+    "target": {
+        "choices": TARGETS,
+        "help": "where the engine will run: on a GPU under TensorRT or TensorRT for RTX, or on a Jetson's DLA "
+        "(default: tensorrt)",
+    },
     "precision": {
         "choices": PRECISIONS,
-        "help": "how the engine will run (default: fp16, or int8 for a Q/DQ model); changes no type in the model",
+        "help": "the precision that the engine is built for; changes no type in the model "
+        "(default: fp16, or int8 for a Q/DQ model)",
     },
     "tensorrt-version": {
         "metavar": "X[.Y]",
-        "help": "the release that builds the engine; decides repairs and the DLA's rules (Orin: 10.3, Xavier: 8.5)",
+        "help": "the release that builds the engine; decides which operators need a repair, and what the DLA takes "
+        "(default: 10.3 for Orin, 8.5 for Xavier, and the latest for a GPU)",
     },
-    "dla-limit": {"metavar": "KEY=N", "action": "append", "help": "override a DLA limit, such as cbuf_banks=15"},
-    "ignore": {"metavar": "CODE,CODE", "action": "append", "help": "leave out these findings; * is a wildcard"},
-    "errors": {"metavar": "CODE,CODE", "action": "append", "help": "make these notes errors; * is a wildcard"},
-    "passes": {"metavar": "A,B", "action": "append", "help": "run only these passes"},
-    "skip": {"metavar": "A,B", "action": "append", "help": "do not run these passes"},
-    "force": {**_SWITCH, "help": "apply the chosen passes wherever legal, whatever they cost"},
-    "multiple": {"metavar": "N", "type": int, "help": "pad channels to multiples of N (default: the most profitable)"},
+    "dla-limit": {
+        "metavar": "KEY=N",
+        "action": "append",
+        "help": "override a limit of the DLA, such as cbuf_banks=15; repeat it for several",
+    },
+    "ignore": {**_CODES, "help": "leave out the findings with these codes; * is a wildcard"},
+    "errors": {**_CODES, "help": "make errors of the notes with these codes; * is a wildcard"},
+    "passes": {**_NAMES, "help": "run only these passes or phases (default: all that are installed)"},
+    "skip": {**_NAMES, "help": "do not run these passes or phases"},
+    "force": {
+        **_SWITCH,
+        "help": "apply the chosen passes wherever they are legal, even if that is slower; not with --tune or --plan",
+    },
+    "multiple": {
+        "metavar": "N",
+        "type": int,
+        "help": "pad channels to multiples of N (default: the multiple that is estimated to be fastest)",
+    },
     "shape": {
         "metavar": "NAME:1x3x224x224",
         "action": "append",
-        "help": "input shapes, as in a:1x3,b:1x4; dimensions stay dynamic. Repeat a name to give several shapes",
+        "help": "the input shapes to optimize, verify and time for, as in a:1x3,b:1x4; dimensions stay dynamic, and * "
+        "in a name is a wildcard. Repeat a name to give several shapes: the first is optimized for "
+        "(default: a size is assumed for each dynamic dimension)",
     },
-    "min-shapes": {**_PROFILE, "help": "as for trtexec: the smallest shapes, also verified and timed"},
-    "opt-shapes": {**_PROFILE, "help": "as for trtexec: the shapes to optimize for"},
-    "max-shapes": {**_PROFILE, "help": "as for trtexec: the largest shapes, also verified and timed"},
-    "outputs": {"metavar": "A,B", "action": "append", "help": "cut the model at these tensors, its new outputs"},
-    "constant-weights": {**_NEGATABLE, "help": "make constants of weights that the model also lists as inputs"},
-    "calibration-cache": {"metavar": "FILE", "help": "move the scales of Q/DQ nodes into this INT8 cache (lossy)"},
-    "parse": {**_NEGATABLE, "help": "also ask the installed TensorRT's parser"},
-    "min-dla-share": {"metavar": "SHARE", "help": "fail if less of the FLOPs is on the DLA, as in 0.95 or 95%%"},
-    "max-dla-subgraphs": {"metavar": "N", "type": int, "help": "fail if there are more DLA subgraphs"},
-    "static": {**_NEGATABLE, "help": "also freeze the given shapes in the output"},
-    "inputs": {"metavar": "FILE", "help": "real input data: .npz, or Polygraphy's JSON"},
-    "rtol": {**_TOLERANCE, "help": "the relative tolerance of all outputs, or of one"},
-    "atol": {**_TOLERANCE, "help": "the absolute tolerance of all outputs, or of one"},
-    "report": {"metavar": "FILE", "help": "write a report"},
-    "plugins": {"metavar": "LIB", "action": "append", "help": "a TensorRT plugin library to load"},
-    "trtexec": {"metavar": "COMMAND", "help": "measure through this trtexec command line"},
+    "min-shapes": {**_PROFILE, "help": "as for trtexec: the profile's smallest shapes, also verified and timed"},
+    "opt-shapes": {**_PROFILE, "help": "as for trtexec: the profile's shapes to optimize for"},
+    "max-shapes": {**_PROFILE, "help": "as for trtexec: the profile's largest shapes, also verified and timed"},
+    "outputs": {**_NAMES, "help": "make these tensors the model's outputs, and drop all that they do not need"},
+    "constant-weights": {
+        **_NEGATABLE,
+        "help": "make constants of weights that the model also lists as inputs, so that passes may change them",
+    },
+    "calibration-cache": {
+        "metavar": "FILE",
+        "help": "remove the Q/DQ nodes, and write their scales to this INT8 calibration cache (lossy)",
+    },
+    "parse": {**_NEGATABLE, "help": "also report what the installed TensorRT's ONNX parser refuses"},
+    "min-dla-share": {
+        "metavar": "SHARE",
+        "help": "fail if a smaller share of the FLOPs is predicted to run on the DLA, as in 0.95 or 95%%",
+    },
+    "max-dla-subgraphs": {"metavar": "N", "type": int, "help": "fail if more DLA subgraphs than N are predicted"},
+    "static": {
+        **_NEGATABLE,
+        "help": "fix the model's dynamic dimensions at the given shapes, which allows more rewrites",
+    },
+    "inputs": {
+        "metavar": "FILE",
+        "help": "real input data to verify and time with: an .npz file, or the JSON of Polygraphy's --save-inputs "
+        "(default: random data)",
+    },
+    "rtol": {
+        **_TOLERANCE,
+        "help": "the relative tolerance of all outputs, or of one; as in Polygraphy, an element differs if it is "
+        "beyond both tolerances (default: 1e-5 with --atol, and else the built-in rules)",
+    },
+    "atol": {
+        **_TOLERANCE,
+        "help": "the absolute tolerance of all outputs, or of one "
+        "(default: 1e-5 with --rtol, and else the built-in rules)",
+    },
+    "report": {"metavar": "FILE", "help": "write a report: a .json file, or for optimize also an .html file"},
+    "plugins": {
+        "metavar": "LIB",
+        "action": "append",
+        "help": "a TensorRT plugin library to load; repeat it for several",
+    },
+    "trtexec": {
+        "metavar": "COMMAND",
+        "help": "build and time through this trtexec command line, such as 'trtexec --useDLACore=0 "
+        "--allowGPUFallback' (default: TensorRT's Python package)",
+    },
 }
 _TRTEXEC_SPELLINGS = {
     "shape": "shapes",

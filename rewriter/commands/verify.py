@@ -11,7 +11,7 @@ from rewriter.report.terminal import plain
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="the reference model")
-    parser.add_argument("b", metavar="B")
+    parser.add_argument("b", metavar="B", help="the model to compare with it")
     add_options(parser, "shape", "inputs", "rtol", "atol")
 
 

@@ -95,7 +95,8 @@ def _share(key: str, value: Any) -> float:
     return share(value)
 
 
-_KEYS: dict[str, Reader] = {
+_target, _precision = _choice(TARGETS), _choice(PRECISIONS)
+KEYS: dict[str, Reader] = {
     "atol": _tolerance,
     "constant-weights": _switch,
     "dla-limits": _limits,
@@ -111,14 +112,36 @@ _KEYS: dict[str, Reader] = {
     "outputs": _names,
     "parse": _switch,
     "passes": _names,
-    "precision": _choice(PRECISIONS),
+    "precision": _precision,
     "rtol": _tolerance,
     "shapes": _shapes,
     "skip": _names,
     "static": _switch,
-    "target": _choice(TARGETS),
+    "target": _target,
     "tensorrt-version": _release,
 }
+_FORMS: dict[Reader, str] = {
+    _limits: "a table such as `{ cbuf_banks = 15 }`",
+    _names: "a list of names",
+    _path: "a path from the project's folder",
+    _precision: "text",
+    _release: 'text such as `"10.3"`, or a whole number',
+    _shapes: 'a table such as `{ a = "1x3", "b.1" = [1, 4] }`, or the flag\'s text',
+    _share: '`0.95` or `"95%"`',
+    _switch: "true or false",
+    _target: "text",
+    _tolerance: 'a number, or a table by output such as `{ scores = 1e-2, "" = 1e-3 }`, where `""` is all others',
+    _whole: "a whole number",
+}
+OWN_KEYS = {
+    "overrides": "tables with `files`, a list of patterns, and any keys for the models that match; later tables win",
+    "version": f"the version of this format, {VERSION}; optional",
+}
+
+
+def form_of(key: str) -> str:
+    """How a key's value is written, for the reference."""
+    return _FORMS[KEYS[key]]
 
 
 def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,9 +154,9 @@ def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read(table: Mapping[str, Any], folder: Path, *others: str) -> dict[str, Any]:
     for key in table:
-        if key not in _KEYS and key not in others:
-            raise unknown("key", key, [*_KEYS, *others])
-    found = {key.replace("-", "_"): _KEYS[key](key, value) for key, value in table.items() if key in _KEYS}
+        if key not in KEYS and key not in others:
+            raise unknown("key", key, [*KEYS, *others])
+    found = {key.replace("-", "_"): KEYS[key](key, value) for key, value in table.items() if key in KEYS}
     if "inputs" in found:
         found["inputs"] = str(from_here(folder) / found["inputs"])
     return found
@@ -154,7 +177,7 @@ def _matches(pattern: str, model: Path, folder: Path) -> bool:
 def _settings(table: Mapping[str, Any], model: Path, folder: Path) -> dict[str, Any]:
     if (version := _whole("version", table.get("version", VERSION))) != VERSION:
         raise InputError(f"the settings have version {version}; this release reads version {VERSION}")
-    found = _read(table, folder, "overrides", "version")
+    found = _read(table, folder, *OWN_KEYS)
     for entry in _typed(list, f"written as [[tool.{_TABLE}.overrides]]")("overrides", table.get("overrides", [])):
         override = _read(_table("overrides", entry), folder, "files")
         if not entry.get("files"):

@@ -8,25 +8,25 @@ from dataclasses import dataclass
 from rewriter.config.choices import release
 from rewriter.errors import InputError, unknown
 
-# The sources are those of the rules that use each limit.
+# Each limit's default and meaning. The sources are those of the rules that use it.
 LIMITS = {
-    "batch": 4096,
-    "cbuf_bank_bytes": 32768,
-    "cbuf_banks": 16,
-    "cbuf_element_bytes": 2,
-    "channels": 8192,
-    "dilation": 32,
-    "dimension": 8192,
-    "kernel": 32,
-    "pad": 31,
-    "pool_pad": 7,
-    "pool_stride": 16,
-    "pool_window": 8,
-    "resize_linear": 4,
-    "resize_nearest": 32,
-    "softmax_axis": 1024,
-    "stride": 8,
-    "subgraphs": 16,
+    "batch": (4096, "the largest batch"),
+    "cbuf_bank_bytes": (32768, "the size of one bank of the convolution buffer (CBUF)"),
+    "cbuf_banks": (16, "the banks that a convolution's weights and data share"),
+    "cbuf_element_bytes": (2, "the size of one element of data in that buffer"),
+    "channels": (8192, "the most input or output channels of a layer"),
+    "dilation": (32, "the largest dilation of a convolution"),
+    "dimension": (8192, "the largest size of an axis other than the batch"),
+    "kernel": (32, "the largest height or width of a convolution's kernel"),
+    "pad": (31, "the most padding of a convolution, which must also be smaller than its kernel"),
+    "pool_pad": (7, "the most padding of a pool"),
+    "pool_stride": (16, "the largest stride of a pool"),
+    "pool_window": (8, "the largest height or width of a pool's window"),
+    "resize_linear": (4, "the largest scale of a linear Resize"),
+    "resize_nearest": (32, "the largest scale of a nearest Resize"),
+    "softmax_axis": (1024, "the longest axis of a Softmax, unless all other axes but the batch have the size 1"),
+    "stride": (8, "the largest stride of a convolution"),
+    "subgraphs": (16, "the most DLA subgraphs (loadables) in one engine"),
 }
 _LEAST = {"cbuf_bank_bytes": 128, "cbuf_banks": 2, "pad": 0, "pool_pad": 0, "pool_window": 2}
 _MOST = 2**31
@@ -95,7 +95,7 @@ def hardware(name: str, precision: str, tensorrt_version: str | None, overrides:
     if precision not in ("fp16", "int8"):
         raise InputError(f"the DLA runs fp16 or int8, not {precision}")
     version, int8 = _version(name, tensorrt_version), precision == "int8"
-    limits = dict(LIMITS)
+    limits = {key: default for key, (default, _) in LIMITS.items()}
     if int8:
         limits["cbuf_element_bytes"] = 1
     if version < (8, 5):
