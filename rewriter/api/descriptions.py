@@ -68,8 +68,13 @@ def _applied(name: str, rewrite: Pass) -> str:
     usual = _condition(rewrite.traits, rewrite.targets)
     clauses = list(usual)
     for traits in rewrite.traits_by_kind.values():
-        differing = [clause for clause in _condition(traits, rewrite.targets) if clause not in usual]
-        clauses += [clause if traits.neutral else f"in some cases, {clause}" for clause in differing[:2]]
+        own = [clause for clause in _condition(traits, rewrite.targets) if clause not in usual]
+        if traits.neutral:
+            clauses += own
+        elif traits.proven_on is not None:  # its other clauses would only repeat a part of the usual ones
+            clauses += [f"in some cases, {clause}" for clause in own if "--tune" in clause]
+        else:
+            clauses += [f"in some cases, {clause}" for clause in own]
     return "; ".join(dict.fromkeys(clauses))
 
 

@@ -29,6 +29,8 @@ def _matches(stated: str, actual: str) -> bool:
 def run_example(name: str, rewrite: Pass, example: Example, verify: bool = True) -> tuple[ModelProto, ModelProto]:
     """The model before and after an installed pass is forced on it. Raises unless the result is the stated one."""
     subject = f"the example of pass '{name}'"
+    if not all(isinstance(text, str) for text in (example.inputs, example.before, example.after)):
+        raise PassError(f"{subject} cannot be read: its `inputs`, `before` and `after` must be text")
     try:
         before = notation.parse(example.inputs, example.before, example.opset)
     except Exception as error:  # ONNX's parser, its checker and NumPy each have errors of their own

@@ -18,8 +18,8 @@ from rewriter.graph.tensors import Array
 
 _TYPED = r"(?P<type>\w+)(?=[\[{])(?:\[(?P<shape>[\d, ]*)\])?(?:\{(?P<values>[^{}]*)\})?"
 _PLAIN = r"\[[-+\d.e, ]*\]|-?\d[-+\d.e]*"
-# The first alternative steps over the lists in attributes, which have commas of their own.
-_CONSTANT = re.compile(rf"=\s*\[[^\]]*\]|(?<=[(,])\s*(?:{_TYPED}|(?P<plain>{_PLAIN}))(?=\s*[,)])")
+_OTHER_LIST = r"\[[^\]]*\]|\{[^{}=]*\}"  # in an attribute or a type; its commas stand between no inputs
+_CONSTANT = re.compile(rf"(?<=[(,])\s*(?:{_TYPED}|(?P<plain>{_PLAIN}))(?=\s*[,)])|{_OTHER_LIST}")
 _MOST_SHOWN = 10  # elements of a constant
 _DEFAULT_LISTS = {"dilations": 1, "strides": 1, "pads": 0, "output_padding": 0}
 
@@ -59,7 +59,11 @@ def parse(inputs: str, nodes: str, opset: int) -> ModelProto:
     taken, _, given = inputs.partition("=>")
     version = max(8, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
     header = f'<ir_version: {version}, opset_import: ["" : {opset}]>'
-    model = onnx.parser.parse_model(f"{header} example ({taken}) => ({given}) {{\n{body}\n}}")
+    try:
+        model = onnx.parser.parse_model(f"{header} example ({taken}) => ({given}) {{\n{body}\n}}")
+    except onnx.parser.ParseError as error:
+        [message] = error.args
+        raise ValueError(message.decode() if isinstance(message, bytes) else message) from error
     graph = model.graph
     graph.initializer.extend(constants)
     if not graph.output:
@@ -86,10 +90,11 @@ def _constant(array: Array) -> str:
     kind = TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(array.dtype)).lower()
     typed = kind + (f"[{','.join(map(str, array.shape))}]" if array.ndim else "")
     values = array.ravel().tolist()
-    is_round = array.dtype.kind in "iub" or array.size == 1 or bool((array * 64 % 1 == 0).all())
+    is_finite = all(map(math.isfinite, values))
+    is_round = array.size == 1 or all(value * 64 % 1 == 0 for value in values)
     if array.size <= _MOST_SHOWN and is_round:
         listed = ",".join(_number(int(value) if kind == "bool" else value) for value in values)
-        if kind in ("float", "int64") and array.ndim < 2:
+        if kind in ("float", "int64") and array.ndim < 2 and is_finite:
             return f"[{listed}]" if array.ndim else listed
         return f"{typed}{{{listed}}}"
     return f"{typed}{{{_number(values[0])}}}" if len(set(values)) == 1 else typed

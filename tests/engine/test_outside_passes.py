@@ -149,3 +149,36 @@ def test_a_pass_that_cannot_be_loaded_does_not_hide_the_list(install, capsys):
     install(FAULTS["import-raises"])
     status, listed, _ = command(capsys, "passes")
     assert status == 2 and "pad-channels" in listed and "absent_module" in listed
+
+
+@pytest.mark.network
+def test_the_example_pass_shows_its_example(example, capsys):
+    status, text, _ = command(capsys, "passes", "trim-channels")
+    assert status == 0 and "y = Conv(x, float[3,64,1,1])" in text and "grouped: Trimming" in text
+
+
+def test_a_pass_needs_no_example_and_no_docstring_to_be_shown(install, capsys):
+    install(_FAULTY.format(statement="pass"))
+    status, text, _ = command(capsys, "passes", "faulty")
+    assert status == 0 and "by its order, 50" in text and "before" not in text and "what is legal" not in text
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("'y = Tanh(x)'", "it must be an Example"),
+        ("Example(X, 'y = Tanh(x', '...')", "cannot be read"),
+        ("Example(X, 'y = Tanh(z)', '...')", "cannot be read"),
+        ("Example(X, 'y = Add(x, flaot[8])', '...')", "cannot be read"),
+        ("Example(X, 'a = Tanh(x)', '...')", "there is no output"),
+        ("Example(X, 'y = Tanh(x)', None)", "must be text"),
+        ("Example(X, 'y = Relu(x)', '...')", "the pass proposes nothing"),
+        ("Example(X, 'y = Tanh(x)', '...', target='orin')", "unknown target 'orin'"),
+        ("Example(X, 'y = Tanh(x)', '...')", "changed the result"),
+    ],
+)
+def test_a_broken_example_is_named(install, capsys, given, cause):
+    source = building("edit.replace(y, edit.op('Sigmoid', x))")
+    install(f"{source}from rewriter.pass_api import Example\nX = 'float[1,8] x'\nFaulty.example = {given}")
+    error = refused(capsys, "passes", "faulty")
+    assert "pass 'faulty'" in error and cause in error
