@@ -65,7 +65,7 @@ def _passes_page() -> Iterator[str]:
     yield _wrapped(
         "The passes run in this order, in rounds, until none changes anything. `--passes` and `--skip` take the name "
         "of a pass or of a phase, and so does `trt-rewriter passes NAME`. Any pass can also be refused with one of the "
-        "[shared codes](#shared-codes). In the examples, `float[8,3,3,3]` is weights of that shape, "
+        "shared [codes](#shared-codes). In the examples, `float[8,3,3,3]` is weights of that shape, "
         "`float[8]{0}` is a constant that is filled with one value, and the shape of each result follows the `#`."
     )
     rows = [

@@ -35,47 +35,39 @@ def _docstring(rewrite: Pass) -> tuple[list[str], dict[str, str]]:
     return paragraphs, {code: " ".join(why.split()) for code, why in zip(parts[::2], parts[1::2], strict=True)}
 
 
-def _on_gpus(traits: Traits, gpus: Sequence[str]) -> Iterator[str]:
-    trusted = [name for name in gpus if traits.proven_on is None or name in traits.proven_on]
-    others = [name for name in gpus if name not in trusted]
-
-    def place(names: Sequence[str]) -> str:
-        return "a GPU" if len(names) == len(GPUS) else f"`{names[0]}`"
-
-    if trusted:
-        yield f"on {place(trusted)}, if it is estimated to be faster"
-    if others:
-        doubt = f" ({traits.doubt})" if traits.doubt else ""
-        yield f"on {place(others)}, only by `--tune` or `--force`{doubt}"
+def _place(gpus: Sequence[str]) -> str:
+    return "on a GPU" if len(gpus) == len(GPUS) else f"on `{gpus[0]}`"
 
 
-def _condition(traits: Traits, targets: Sequence[str]) -> list[str]:
+def _untrusted(traits: Traits, targets: Sequence[str]) -> list[str]:
+    """The GPU targets on which an estimate is not enough to apply a rewrite."""
+    if traits.proven_on is None or traits.required or traits.neutral or traits.prevents_overflow:
+        return []
+    return [name for name in GPUS if name in targets and name not in traits.proven_on]
+
+
+def _applied(rewrite: Pass) -> Iterator[str]:
+    traits, targets = rewrite.traits, rewrite.targets
     if traits.required:
-        return ["always, where TensorRT cannot build the model without it"]
-    if traits.prevents_overflow:
-        return ["always at the precisions fp16 and int8, where the original can overflow"]
-    if traits.neutral:
-        return ["also where TensorRT's parser takes the original, unless the file would grow by much"]
-    clauses = list(_on_gpus(traits, [name for name in GPUS if name in targets]))
-    if any(name in targets for name in DLAS):
-        clauses.append("on a DLA, if it is predicted to improve what runs there")
-    return clauses
+        yield "always where TensorRT cannot build the model without it"
+    elif traits.prevents_overflow:
+        yield "always at the precisions fp16 and int8, where the original can overflow"
+    elif not traits.neutral:
+        if gpus := [name for name in GPUS if name in targets and name not in _untrusted(traits, targets)]:
+            yield f"{_place(gpus)} if it is estimated to be faster"
+        if any(name in targets for name in DLAS):
+            yield "on a DLA if it is predicted to improve what runs there"
+    if any(each.neutral for each in (traits, *rewrite.traits_by_kind.values())):
+        yield "where TensorRT's parser would do the same, unless the file would grow by much"
 
 
-def _applied(name: str, rewrite: Pass) -> str:
-    if phase_of(name, rewrite) == "cleanup":
-        return "always"
-    usual = _condition(rewrite.traits, rewrite.targets)
-    clauses = list(usual)
-    for traits in rewrite.traits_by_kind.values():
-        own = [clause for clause in _condition(traits, rewrite.targets) if clause not in usual]
-        if traits.neutral:
-            clauses += own
-        elif traits.proven_on is not None:  # its other clauses would only repeat a part of the usual ones
-            clauses += [f"in some cases, {clause}" for clause in own if "--tune" in clause]
-        else:
-            clauses += [f"in some cases, {clause}" for clause in own]
-    return "; ".join(dict.fromkeys(clauses))
+def _left_to_tuning(rewrite: Pass) -> Iterator[str]:
+    for traits in (rewrite.traits, *rewrite.traits_by_kind.values()):
+        gpus = _untrusted(traits, rewrite.targets)
+        is_usual = traits is rewrite.traits
+        if gpus and (is_usual or gpus != _untrusted(rewrite.traits, rewrite.targets)):
+            doubt = f" ({traits.doubt})" if traits.doubt else ""
+            yield f"{'' if is_usual else 'some rewrites '}{_place(gpus)}{doubt}"
 
 
 def _facts(name: str, rewrite: Pass) -> dict[str, str]:
@@ -84,13 +76,13 @@ def _facts(name: str, rewrite: Pass) -> dict[str, str]:
     facts = {
         "Phase": f"`{phase}`" if phase else f"none; it runs by its order, {rewrite.order}",
         "Targets": ", ".join(f"`{target}`" for target in rewrite.targets) or "none",
-        "Applied": _applied(name, rewrite),
+        "Applied": "always" if phase == "cleanup" else "; ".join(_applied(rewrite)),
+        "Only by `--tune` or `--force`": "; ".join(dict.fromkeys(_left_to_tuning(rewrite))),
+        "Repairs the findings": ", ".join(dict.fromkeys(f"`{code}`" for each in traits for code in each.repairs)),
     }
-    if repairs := dict.fromkeys(code for each in traits for code in each.repairs):
-        facts["Repairs the findings"] = ", ".join(f"`{code}`" for code in repairs)
     if any(each.partial_sums for each in traits):
         facts["INT8"] = "it can add partial sums, which an existing calibration cache does not cover; calibrate again"
-    return facts
+    return {label: fact for label, fact in facts.items() if fact}
 
 
 def _listing(title: str, model: ModelProto) -> list[str]:
@@ -107,7 +99,7 @@ def _example(name: str, rewrite: Pass, example: Example, verify: bool) -> list[s
     flags += [f"--dla-limit {key}={value}" for key, value in limits.items()]
     inputs = " ".join(example.inputs.partition("=>")[0].split())
     command = " ".join([f"--passes {name} --force", *flags])
-    return [*_listing(f"before, with {inputs}", before), *_listing(f"after {command}", after)]
+    return [*_listing(f"Before, with {inputs}:", before), *_listing(f"After {command}:", after)]
 
 
 def describe(name: str, rewrite: Pass, verify: bool = True) -> Description:

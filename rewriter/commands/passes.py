@@ -51,7 +51,7 @@ def _pass_lines(name: str, entry: EntryPoint) -> Iterator[str]:
         yield from ["", *found.example]
     yield ""
     for label, fact in found.facts.items():
-        yield from _wrapped(f"{label}: {fact.replace('`', '')}", hanging=2)
+        yield from _wrapped(f"{label}: {fact}".replace("`", ""), hanging=2)
     if found.refusals:
         yield "Refusals:"
     for code, meaning in found.refusals.items():

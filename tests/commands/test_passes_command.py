@@ -30,18 +30,19 @@ def test_a_pass_is_shown_with_its_text_its_example_and_its_refusals(capsys):
     assert status == 0 and text.startswith("fold-pad: Fold a Pad of zeros")
     assert "TensorRT runs a Pad as a kernel of its own" in text and "Phase: merges" in text
     assert "a = Pad(x, [0,0,1,1,0,0,1,1]) # [1,16,34,34]" in text
-    assert "--passes fold-pad --force y = Conv<pads=[1,1,1,1]>(x, float[32,16,3,3])" in text
+    assert "--passes fold-pad --force: y = Conv<pads=[1,1,1,1]>(x, float[32,16,3,3])" in text
     assert "not-spatial-padding: The Pad crops" in text
 
 
 @pytest.mark.parametrize(
     ("name", "fact"),
     [
-        ("split-kernel", "Targets: orin-dla, xavier-dla Applied: on a DLA, if"),
+        ("split-kernel", "Targets: orin-dla, xavier-dla Applied: on a DLA if"),
         ("split-kernel", "calibrate again"),
-        ("unpack-sequences", "Applied: always, where TensorRT cannot build"),
-        ("merge-groups", "on tensorrt-rtx, if it is estimated to be faster; on tensorrt, only by --tune or --force"),
-        ("pad-channels", "in some cases, on tensorrt, only by --tune or --force"),
+        ("unpack-sequences", "Applied: always where TensorRT cannot build"),
+        ("merge-groups", "Applied: on tensorrt-rtx if it is estimated to be faster;"),
+        ("merge-groups", "Only by --tune or --force: on tensorrt ("),
+        ("pad-channels", "Only by --tune or --force: some rewrites on tensorrt ("),
     ],
 )
 def test_what_a_pass_declares_is_shown(capsys, name, fact):

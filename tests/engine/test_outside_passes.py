@@ -160,7 +160,7 @@ def test_the_example_pass_shows_its_example(example, capsys):
 def test_a_pass_needs_no_example_and_no_docstring_to_be_shown(install, capsys):
     install(_FAULTY.format(statement="pass"))
     status, text, _ = command(capsys, "passes", "faulty")
-    assert status == 0 and "by its order, 50" in text and "before" not in text and "what is legal" not in text
+    assert status == 0 and "by its order, 50" in text and "Before" not in text and "what is legal" not in text
 
 
 @pytest.mark.parametrize(
