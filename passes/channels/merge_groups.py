@@ -7,7 +7,18 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, emit_convolution
+from rewriter.pass_api import (
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Refused,
+    Traits,
+    emit_convolution,
+)
 from rewriter.pass_api.internal import Array, ConvolutionPass, Offers
 
 from ..common.traits import only_on_rtx
@@ -18,8 +29,20 @@ _MERGED = "merged-groups"
 
 
 class MergeGroups(ConvolutionPass):
+    """Groups of a few channels, as in ResNeXt, cannot fill a Tensor Core's tile. Wider groups do more arithmetic, most
+    of it on zeros, but on faster kernels. It also serves a grouped ConvTranspose, which the DLA lacks.
+
+    Refusals:
+        already-wide: The groups have 128 channels, or nearly so.
+    """
+
     summary = "Merge narrow groups into fewer, wider ones with block-diagonal weights"
     traits = only_on_rtx(Traits(repairs=("dla-deconv-groups",), least_gain_us=5, marks=(_MERGED,)))
+    example = Example(
+        "float[1,128,8,8] x",
+        before="y = Conv<group=32>(x, float[128,4,3,3])",
+        after="y = Conv<group=2>(x, float[128,64,3,3])",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         return conv.groups > 1

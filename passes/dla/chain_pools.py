@@ -10,7 +10,20 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import DLAS, Axis, Candidate, Context, Edit, Graph, Node, Refused, Traits, arguments, operators
+from rewriter.pass_api import (
+    DLAS,
+    Axis,
+    Candidate,
+    Context,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Refused,
+    Traits,
+    arguments,
+    operators,
+)
 from rewriter.pass_api.internal import Dim, NodePass, Offers, counted
 
 from ..common.tensors import is_float
@@ -27,10 +40,27 @@ Chain = list[Axis]  # the windows of successive pools along one axis
 
 
 class ChainPools(NodePass):
+    """The DLA has no global pools or reductions, and no window above 8. The pass takes GlobalAveragePool,
+    GlobalMaxPool, ReduceMean and ReduceMax over the height and the width, and large pools, such as the 13x13 of YOLO's
+    SPP. Where the windows do not divide a size, an average is padded and then corrected by a Mul. For Xavier it sets
+    `count_include_pad` on averages that do not pad.
+
+    Refusals:
+        not-spatial: The reduction is not over the height or the width alone.
+        unsupported-pool: No chain gives this pool, as for a large average with overlapping windows, a dilated pool, or
+            a window that `ceil_mode` adds.
+    """
+
     summary = "Rewrite global pooling, spatial reductions and large pools as chains of small pools, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-global-pool", "dla-pool"))
     ops = _POOLS
+    example = Example(
+        "float[1,16,56,56] x",
+        before="y = GlobalAveragePool(x)",
+        after="""a = AveragePool<kernel_shape=[8,8], strides=[8,8]>(x)
+                 y = AveragePool<kernel_shape=[7,7], strides=[7,7]>(a)""",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         if graph.info(node.input(0)).rank != 4 or not is_float(graph, node.input(0)):

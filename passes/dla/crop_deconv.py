@@ -5,16 +5,37 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import DLAS, Axis, Candidate, Context, Convolution, Edit, Graph, Node, Traits, emit_convolution
+from rewriter.pass_api import (
+    DLAS,
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Traits,
+    emit_convolution,
+)
 from rewriter.pass_api.internal import ConvolutionPass, Offers
 
 from .dilation import spread
 
 
 class CropDeconv(ConvolutionPass):
+    """The DLA takes a ConvTranspose only without padding and dilation. Dilation and output padding become zeros in the
+    kernel, unless that makes over 9 times the work and over 65,536 weights.
+    """
+
     summary = "Rewrite a padded or dilated ConvTranspose as a plain one and a Slice, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-deconv-pad",))
+    example = Example(
+        "float[1,16,8,8] x",
+        before="y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(x, float[16,8,4,4])",
+        after="a = ConvTranspose<strides=[2,2]>(x, float[16,8,4,4]); y = Slice(a, [1,1], [17,17], [2,3])",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         return conv.transposed and any(axis != _plain(axis) for axis in conv.axes)

@@ -11,6 +11,7 @@ from rewriter.pass_api import (
     Candidate,
     Context,
     Edit,
+    Example,
     Graph,
     Node,
     Refused,
@@ -25,10 +26,22 @@ from ..common.tensors import has_constants, is_float
 
 
 class GemmToConv(NodePass):
+    """A lone fully connected layer needs no rewrite. This keeps the nodes between and behind such layers in NCHW, so
+    that they do not fall back to the GPU. The first kernel covers the map that was flattened.
+
+    Refusals:
+        not-fully-connected: It is no product of FP32 or FP16 vectors and a matrix, with one bias for all rows.
+    """
+
     summary = "Rewrite Flatten with Gemm or MatMul as a convolution, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-matmul",))
     ops = operators.PRODUCTS
+    example = Example(
+        "float[1,16,2,2] x",
+        before="a = Flatten(x); b = MatMul(a, float[64,32]); c = Relu(b); y = MatMul(c, float[32,10])",
+        after="a = Conv(x, float[32,16,2,2]); b = Relu(a); c = Conv(b, float[10,32,1,1]); y = Flatten(c)",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         if refused := _refusal(graph, node):

@@ -13,6 +13,7 @@ from rewriter.pass_api import (
     Candidate,
     Context,
     Edit,
+    Example,
     Graph,
     Node,
     Refused,
@@ -29,10 +30,20 @@ Lowering = Callable[[Edit, Node, str], str]  # writes what a node does to the te
 
 
 class LowerActivations(NodePass):
+    """Each of these would fall back to the GPU, and cut the DLA's subgraph in two. The pass takes HardSwish,
+    HardSigmoid, Swish, Gelu's tanh form, Neg, Pow by 2, Div by a constant, and a Clip with bounds that the DLA lacks.
+    """
+
     summary = "Spell hard-swish, hard-sigmoid, Div by a constant and the like with operators that the DLA has"
     targets = DLAS
     traits = Traits(repairs=("dla-clip",))
     ops = operators.UNARY | {"Div", "Pow"}
+    example = Example(
+        "float[1,16,8,8] x",
+        before="y = HardSwish(x)",
+        after="""a = Mul(x, float[1,1,1,1]{0.1667}); b = Add(a, float[1,1,1,1]{0.5}); c = Clip(b, 0.0, 1.0)
+                 y = Mul(x, c)""",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         data = node.input(0)

@@ -6,7 +6,20 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import DLAS, Axis, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, arguments
+from rewriter.pass_api import (
+    DLAS,
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Refused,
+    Traits,
+    arguments,
+)
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.marks import FOLDED
@@ -17,10 +30,25 @@ _LONGEST_SHUFFLE = 6  # nodes between a Pad and the convolution that it serves
 
 
 class LowerPads(NodePass):
+    """The DLA has no Pad before TensorRT 10.4. Padding of the channels becomes a Concat with zeros. Padding of the
+    height and the width becomes a depthwise convolution that only copies, and that counts towards the DLA's FLOPs.
+
+    Refusals:
+        not-zero-padding: The Pad does not fill with zeros.
+        not-spatial-padding: The Pad crops, or pads the batch.
+        pad-exceeds-kernel: No kernel that the DLA takes can pad that much.
+        too-wide: A convolution that pads that much would exceed the DLA's buffer.
+    """
+
     summary = "Spell a Pad of zeros as a Concat of zeros or as a convolution that only pads, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-pad-layer",), marks=(_PADS, FOLDED))  # to fold it would add the next Pad
     ops = ("Pad",)
+    example = Example(
+        "float[1,16,8,8] x",
+        before="y = Pad(x, [0,0,2,0,0,0,1,0])",
+        after="y = Conv<group=16, pads=[3,0,3,0]>(x, float[16,1,4,1])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         data, target = node.inputs[0], context.target

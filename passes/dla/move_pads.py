@@ -5,7 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import DLAS, Axis, Candidate, Context, Convolution, Edit, Graph, Node, Traits, emit_convolution
+from rewriter.pass_api import (
+    DLAS,
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Traits,
+    emit_convolution,
+)
 from rewriter.pass_api.internal import ConvolutionPass, Offers
 
 from ..common.tensors import overpadded, require_fixed_pads
@@ -13,9 +25,19 @@ from .dilation import spread
 
 
 class MovePads(ConvolutionPass):
+    """The DLA takes padding of at most 31, and smaller than the kernel, which rules out most dilated convolutions.
+    Zeros in or around the kernel make it large enough, unless that makes over 9 times the work and over 65,536 weights.
+    Otherwise a Pad node takes the padding.
+    """
+
     summary = "Move padding beyond the DLA's limit into a Pad node, or fill a dilated kernel until it covers it"
     targets = DLAS
     traits = Traits(repairs=("dla-pad",))
+    example = Example(
+        "float[1,16,32,32] x",
+        before="y = Conv<dilations=[4,4], pads=[4,4,4,4]>(x, float[16,16,3,3])",
+        after="a = Pad(x, [0,0,4,4,0,0,4,4]); y = Conv<dilations=[4,4]>(a, float[16,16,3,3])",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         return not conv.transposed and any(overpadded(axis, context.target.dla_limits["pad"]) for axis in conv.axes)

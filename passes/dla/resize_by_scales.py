@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import numpy as np
 
-from rewriter.pass_api import DLAS, Context, Edit, Graph, Match, Op, Refused, Rule, Traits, arguments
+from rewriter.pass_api import DLAS, Context, Edit, Example, Graph, Match, Op, Refused, Rule, Traits, arguments
 
 
 class ResizeByScales(Rule):
+    """The DLA resizes only by whole scales, along the height and the width.
+
+    Refusals:
+        not-whole-scales: The new size is no multiple of the old, or the Resize crops or keeps the aspect ratio.
+    """
+
     summary = "Rewrite a Resize by sizes as one by whole scales, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-resize",))
     pattern = Op("Resize", name="resize")
+    example = Example(
+        "float[1,16,20,20] x",
+        before='y = Resize(x, "", "", [1,16,40,40])',
+        after='y = Resize(x, "", [1.0,1.0,2.0,2.0])',
+    )
 
     def applies(self, graph: Graph, match: Match, context: Context) -> bool:
         return arguments.resizing(graph, match.node("resize")).by == "sizes"

@@ -14,6 +14,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Refused,
@@ -29,10 +30,24 @@ from .positions import Level, Levels, Lost, laid_out, moved
 
 
 class SplitBeforeReshape(NodePass):
+    """The DLA refuses a Reshape beside a Split, which is how attention takes its queries, keys and values from one
+    convolution. Each part gets a convolution of its own.
+
+    Refusals:
+        grouped: The convolution has groups, so each piece would need a Slice of the input.
+        not-by-channels: The cuts do not follow the convolution's output channels.
+    """
+
     summary = "Split a convolution whose output is reshaped and then split, as in attention, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-shuffle",), marks=(PARTIAL_SUM,))  # the mark keeps the pieces from being merged
     ops = operators.CONVOLUTIONS
+    example = Example(
+        "float[1,32,8,8] x",
+        before="a = Conv(x, float[64,32,1,1]); b = Reshape(a, [1,2,32,64]); y1, y2 = Split<axis=2>(b)",
+        after="""a = Conv(x, float[32,32,1,1]); y1 = Reshape(a, [1,2,16,64]); b = Conv(x, float[32,32,1,1])
+                 y2 = Reshape(b, [1,2,16,64])""",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         conv = graph.convolution(node)

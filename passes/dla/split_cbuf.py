@@ -6,7 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, operators
+from rewriter.pass_api import (
+    DLAS,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Refused,
+    Traits,
+    operators,
+)
 from rewriter.pass_api.internal import NodePass, Offers, require_weights
 
 from ..common.marks import PARTIAL_SUM
@@ -15,10 +27,27 @@ from .pieces import input_splits, largest
 
 
 class SplitCbuf(NodePass):
+    """A convolution falls back to the GPU if its weights and a few rows of its input do not fit the DLA's convolution
+    buffer (CBUF). The pass makes the fewest pieces that fit, cut at multiples of 32 or 16 channels where that takes no
+    further piece, and adds their results. A grouped convolution is cut between its groups and joined by a Concat. Where
+    no number of channels fits, the kernel's rows are cut. To do without Slices, which the DLA lacks in some releases,
+    it can split the layer before too, or cut at a Concat that is already there.
+
+    Refusals:
+        too-wide: Even one row of the kernel, for one channel, exceeds the buffer.
+        producer-not-splittable: The DLA has no Slice in this release, and the layer before cannot be split either.
+    """
+
     summary = "Split a convolution that exceeds the DLA's buffer, by input channels, groups or kernel rows"
     targets = DLAS
     traits = Traits(repairs=("dla-cbuf", "dla-cbuf-grouped"), partial_sums=True, marks=(PARTIAL_SUM,))
     ops = operators.CONVOLUTIONS
+    example = Example(
+        "float[1,1707,3,3] x",
+        before="y = Conv(x, float[16,1707,3,3])",
+        after="""a = Slice(x, [0], [864], [1]); b = Slice(x, [864], [1707], [1]); c = Conv(a, float[16,864,3,3])
+                 d = Conv(b, float[16,843,3,3]); y = Add(c, d)""",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         conv, fits = graph.convolution(node), partial(context.target.buffer_fits, shape=graph.sample(node.input(0)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits
+from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Example, Graph, Node, Refused, Traits
 from rewriter.pass_api.internal import ConvolutionPass, Offers
 
 from ..common.marks import PARTIAL_SUM
@@ -14,9 +14,24 @@ _SPLIT = "split-by-channels"
 
 
 class SplitChannels(ConvolutionPass):
+    """Too many outputs are computed in pieces and joined by a Concat. Too many inputs are split as by `split-cbuf`. The
+    Slice or Concat on the wide tensor stays on the GPU.
+
+    Refusals:
+        transposed: A ConvTranspose is split only by its output channels.
+        too-wide: A single group has too many channels.
+        already-split: The convolution is a piece of an earlier split.
+        producer-not-splittable: The DLA has no Slice in this release, and the layer before cannot be split either.
+    """
+
     summary = "Split a convolution with more than the DLA's 8192 input or output channels"
     targets = DLAS
     traits = Traits(repairs=("dla-channels",), partial_sums=True, marks=(_SPLIT, PARTIAL_SUM))
+    example = Example(
+        "float[1,16,2,2] x",
+        before="y = Conv(x, float[9000,16,1,1])",
+        after="a = Conv(x, float[4512,16,1,1]); b = Conv(x, float[4488,16,1,1]); y = Concat<axis=1>(a, b)",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         return max(conv.inputs, conv.outputs) > context.target.dla_limits["channels"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Graph, Node, Traits
+from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Example, Graph, Node, Traits
 from rewriter.pass_api.internal import ConvolutionPass, Offers
 
 from ..common.marks import PARTIAL_SUM
@@ -12,9 +12,19 @@ from ..common.splitting import sum_of_kernel_pieces
 
 
 class SplitKernel(ConvolutionPass):
+    """A convolution whose kernel is too large for the DLA falls back to the GPU. Each piece of the kernel reads its own
+    Slice of the input, and the results are added.
+    """
+
     summary = "Split a kernel larger than the DLA's 32 into a sum of smaller ones"
     targets = DLAS
     traits = Traits(repairs=("dla-kernel",), partial_sums=True, marks=(PARTIAL_SUM,))
+    example = Example(
+        "float[1,16,1,256] x",
+        before="y = Conv(x, float[16,16,1,64])",
+        after="""a = Slice(x, [0], [224], [3]); b = Conv(a, float[16,16,1,32]); c = Slice(x, [32], [256], [3])
+                 d = Conv(c, float[16,16,1,32]); y = Add(b, d)""",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         return not conv.transposed and max(conv.kernel) > context.target.dla_limits["kernel"]

@@ -16,6 +16,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Refused,
@@ -35,10 +36,21 @@ _MOST_SHIFTS = 16
 
 
 class DeconvToConv(ConvolutionPass):
+    """A ConvTranspose with few output channels or a large kernel gets slow kernels, or falls back from the DLA. A Conv
+    computes each block of outputs in its channels, and a shuffle spreads them out. Activations stay next to the Conv.
+    Where frames overlap, as in an inverse STFT, a 1x1 Conv can instead make whole frames, which are shifted and added.
+    """
+
     summary = "Rewrite ConvTranspose as Conv and a pixel shuffle: inverse STFTs, vocoder upsamplers, mask heads"
     # In its sweep, no estimated gain proved a loss, hence the small margin.
     traits = Traits(repairs=("dla-deconv-kernel",), margin=0.05, marks=(SHUFFLED,))
     traits_by_kind = MappingProxyType({"wide": only_on_rtx(traits)})
+    example = Example(
+        "float[1,24,16,16] x",
+        before="y = ConvTranspose<strides=[2,2]>(x, float[24,2,2,2])",
+        after="""a = Conv(x, float[8,24,1,1]); b = Reshape(a, [1,2,2,2,16,16]); c = Transpose<perm=[0,3,4,1,5,2]>(b)
+                 y = Reshape(c, [1,2,32,32])""",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         return conv.transposed

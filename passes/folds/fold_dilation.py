@@ -13,6 +13,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Refused,
@@ -30,9 +31,23 @@ _FAR = 32  # the span of a kernel, up to which no engine minds its dilation
 
 
 class FoldDilation(ConvolutionPass):
+    """A 1D kernel that spans more than 32 positions misses TensorRT's fastest kernels. With the signal laid out in
+    rows, its weights are close together in a column. The reshapes move no data, unless the length must be padded to
+    whole rows.
+
+    Refusals:
+        uneven-padding: The pads and the dilation have no common factor.
+    """
+
     summary = "Reshape a 1D convolution with a wide dilation into a 2D one with a narrow dilation"
     traits = only_on_rtx(Traits(least_gain_us=3))  # on small layers it loses as often as it wins
     traits_by_kind = MappingProxyType({"1d": replace(traits, marks=(FOLDED,))})
+    example = Example(
+        "float[1,64,1024] x",
+        before="y = Conv<dilations=[12], pads=[36,36]>(x, float[64,64,7])",
+        after="""a = Reshape(x, [1,64,256,4]); b = Conv<dilations=[3,1], pads=[9,0,9,0]>(a, float[64,64,7,1])
+                 y = Reshape(b, [1,64,1024])""",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         first, *others = conv.axes

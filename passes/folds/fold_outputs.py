@@ -12,6 +12,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
@@ -36,8 +37,27 @@ def _is_wanted(conv: Convolution) -> bool:
 
 
 class FoldOutputs(Pass):
+    """A layer with few output channels takes as long as one that fills a Tensor Core's tile. With a stride it fills the
+    tile with neighbouring pixels. Only a result of at most 8 channels is then shuffled back, and a Slice cuts off any
+    surplus. Grouped convolutions are left.
+
+    A layer with at most 32 outputs can also begin a stack, which keeps a block of pixels in up to 128 channels through
+    activations, residual blocks, MaxPools and further convolutions, and which a ConvTranspose ends with no shuffle. The
+    length of that axis must be a multiple of the block. A dynamic length usually rules that out: give `--static`, or
+    leave the stack to `fold-width`.
+
+    Refusals:
+        uneven-stride: The layer's stride and the block of pixels lead to no whole stride.
+    """
+
     summary = "Compute a block of outputs at a time by a strided Conv: thin output layers, and stacks of thin layers"
     traits = Traits(least_gain_us=3, marks=(FOLDED, UNSHUFFLED))
+    example = Example(
+        "float[1,64,32,32] x",
+        before="y = Conv<pads=[1,1,1,1]>(x, float[3,64,3,3])",
+        after="""a = Conv<pads=[1,1,1,1], strides=[2,2]>(x, float[12,64,4,4]); b = Reshape(a, [1,2,2,3,16,16])
+                 c = Transpose<perm=[0,3,4,1,5,2]>(b); y = Reshape(c, [1,3,32,32])""",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         stacked: set[Node] = set()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from types import MappingProxyType
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Example, Graph, Node, Refused, Traits
 from rewriter.pass_api.internal import ConvolutionPass, Offers, Size, round_up
 
 from ..common.marks import FOLDED, UNSHUFFLED
@@ -20,9 +20,19 @@ _WIDEST_INPUT, _WIDEST = 128, 256  # input and output channels that folding neig
 
 
 class FoldStride(ConvolutionPass):
+    """A strided layer with few input channels cannot fill the Tensor Cores, and the DLA takes no stride above 8. After
+    a space-to-depth shuffle, the layer has more channels, a smaller kernel and a stride of 1. A filter with few outputs
+    can also compute several neighbouring outputs at once. `gather-taps` serves the same layers with no shuffle.
+    """
+
     summary = "Move a stride into the channels: STFTs and filter banks, waveform front ends, stems, patch embeddings"
     traits = Traits(repairs=("dla-stride",), marks=(FOLDED,))
     traits_by_kind = MappingProxyType({"stem": only_on_rtx(traits)})
+    example = Example(
+        "float[1,1,4096] x",
+        before="y = Conv<strides=[128]>(x, float[512,1,512])",
+        after="a = Reshape(x, [1,32,128]); b = Transpose<perm=[0,2,1]>(a); y = Conv(b, float[512,128,4])",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         return not conv.transposed and any(axis.stride > 1 for axis in conv.axes)

@@ -17,6 +17,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
@@ -59,10 +60,22 @@ def _axis(graph: Graph, node: Node, conv: Convolution) -> int | None:
 
 
 class FoldWidth(Pass):
+    """Convolutions with few channels, grouped ones included, cannot fill the Tensor Cores. A shuffle moves neighbouring
+    positions into the channels ahead of a stack of them, and another moves them back at its end. The layers between get
+    more channels and shorter kernels. Where the factor may not divide the length, the tail is padded, masked between
+    the layers and cut off at the end. A kernel longer than 32 can also become a sum of kernels of 16 or 32.
+    `fold-outputs` serves a stack with no shuffle and no mask.
+    """
+
     summary = "Move neighbouring positions into the channels of thin convolutions and long kernels, a stack at a time"
     traits = Traits(least_gain_us=3, marks=(FOLDED,))  # on small layers it loses as often as it wins
     traits_by_kind = MappingProxyType(
         {"grouped": only_on_rtx(traits), "split-kernel": only_on_rtx(replace(traits, partial_sums=True))}
+    )
+    example = Example(
+        "float[1,8,1024] x",
+        before="y = Conv<pads=[19,19]>(x, float[8,8,39])",
+        after="... c = Reshape(b, [1,32,256]); d = Conv<pads=[5,5]>(c, float[32,32,11]) ...",
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:

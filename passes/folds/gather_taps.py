@@ -16,6 +16,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
@@ -44,8 +45,20 @@ def _is_wanted(conv: Convolution) -> bool:
 
 
 class GatherTaps(Pass):
+    """A layer with at most 4 input channels cannot fill the Tensor Cores. A small Conv with weights of 0 and 1 gathers
+    neighbouring samples into channels, and the layer runs on those. Unlike `fold-stride`, this needs no shuffle or Pad,
+    each of which is a kernel of its own. Layers with the same window, such as the two halves of an STFT, share the
+    gathering layer. On the DLA, both strides can be within the limit where their product is not. Layers with Q/DQ nodes
+    are refused.
+    """
+
     summary = "Gather neighbouring positions into the channels by a small Conv: filter banks, stems, patch embeddings"
     traits = Traits(repairs=("dla-stride",), least_gain_us=3, marks=(FOLDED, UNSHUFFLED))
+    example = Example(
+        "float[1,1,4096] x",
+        before="y = Conv<strides=[128]>(x, float[514,1,512])",
+        after="a = Conv<strides=[8]>(x, float[8,1,8]); y = Conv<strides=[16]>(a, float[514,8,64])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         families: dict[tuple[str, tuple[Axis, ...]], dict[Node, Convolution]] = defaultdict(dict)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, arguments, operators
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, arguments, operators
 from rewriter.pass_api.internal import Dim, NodePass, Offers, product, quotient
 
 _RELAYOUTS = operators.RESHAPES | {"Transpose"}
@@ -15,8 +15,17 @@ _Factor = tuple[Dim, Dim]
 
 
 class CancelRelayouts(NodePass):
+    """TensorRT runs each Transpose as a copy. A run of reshapes and Transposes that leaves every element where it was
+    needs at most a Reshape. Such runs arise where one rewrite's last shuffle meets another's first.
+    """
+
     summary = "Remove transposes that undo each other, such as a pixel shuffle followed by a fold"
     ops = ("Transpose",)
+    example = Example(
+        "float[1,8,64] x",
+        before="a = Transpose<perm=[0,2,1]>(x); b = Reshape(a, [1,16,4,8]); y = Transpose<perm=[0,3,1,2]>(b)",
+        after="y = Reshape(x, [1,8,16,4])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         if run := _cancelling_run(graph, node):

@@ -10,6 +10,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Refused,
@@ -26,8 +27,17 @@ _MOST_TAPS = 64
 
 
 class Conv3dToConv2d(ConvolutionPass):
+    """The DLA has no 3D convolution, and old TensorRT releases run it without the Tensor Cores. The depth moves into
+    the batch, and the slices that the kernel spans are stacked in the channels, so the input is copied once for each.
+    """
+
     summary = "Rewrite Conv3d as Conv2d, for the DLA and for old TensorRT releases"
     traits = Traits(repairs=("dla-conv3d",), proven_on=(), doubt="it loses on current GPUs")
+    example = Example(
+        "float[1,8,4,16,16] x",
+        before="y = Conv(x, float[16,8,2,3,3])",
+        after="... g = Concat<axis=3>(c, f); h = Reshape(g, [3,16,16,16]); i = Conv(h, float[16,16,3,3]) ...",
+    )
 
     def wants(self, conv: Convolution, context: Context) -> bool:
         return len(conv.axes) == 3 and not conv.transposed

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, arguments, is_weight
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, arguments, is_weight
 from rewriter.pass_api.internal import Array, NodePass, Offers
 
 from ..common.tensors import is_dequantized
@@ -27,8 +27,20 @@ class _Stack:
 
 
 class StackToGather(NodePass):
+    """TensorRT runs each Slice and Pad as a copy of its own; the Gather is one kernel. It takes at least four Slices
+    and Pads of zeros. The axes that are cut or stacked, and those between them, must be static. The indices are stored
+    as INT32, and there may be 524,288 of them, which adds 2 MiB to the file. Data that comes from a DequantizeLinear is
+    refused.
+    """
+
     summary = "Write a Concat of shifted copies of one tensor as one Gather, as in harmonic and frame stacking"
     ops = ("Concat",)
+    example = Example(
+        "float[1,1,64] x",
+        before="""a = Slice(x, [0], [61], [2]); b = Slice(x, [1], [62], [2]); c = Slice(x, [2], [63], [2])
+                  d = Slice(x, [3], [64], [2]); y = Concat<axis=1>(a, b, c, d)""",
+        after="a = Reshape(x, [1,64]); y = Gather<axis=1>(a, int32[4,61])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         if stack := _stack_at(graph, node):

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from onnx import numpy_helper
 
-from rewriter.pass_api import Context, Edit, Graph, Match, OneOf, Op, Rule, Traits, operators
+from rewriter.pass_api import Context, Edit, Example, Graph, Match, OneOf, Op, Rule, Traits, operators
 
 _LAYER = Op(operators.CONVOLUTIONS, name="data", shared=True)
 _PART = Op(("Slice", "Split"), Op(operators.CONVOLUTIONS, shared=True), name="data", shared=True)
 
 
 class DropZeros(Rule):
+    """The zeros must have the shape of the convolution's result. TensorRT for RTX 1.6.1 cannot build a Piper voice that
+    has such Adds.
+    """
+
     summary = "Remove an Add of zeros after a convolution, as exporters write for an unused conditioning input"
     traits = Traits(composes=True)
     pattern = Op("Add", OneOf(_LAYER, _PART), "zeros")
+    example = Example(
+        "float[1,16,100] x",
+        before="a = Conv(x, float[32,16,1]); b = Add(a, float[1,32,100]{0}); y = Tanh(b)",
+        after="a = Conv(x, float[32,16,1]); y = Tanh(a)",
+    )
 
     def applies(self, graph: Graph, match: Match, context: Context) -> bool:
         shape, source = graph.info(match["data"]).shape, graph.producer(match["zeros"])

@@ -7,7 +7,19 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, operators, value_of
+from rewriter.pass_api import (
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Refused,
+    Traits,
+    operators,
+    value_of,
+)
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.affine import affine_of, is_affine
@@ -16,11 +28,20 @@ from ..common.tensors import require_constants
 
 
 class FoldAffine(NodePass):
+    """The constants must be scalars, or have one value for each channel. On a DLA this saves layers, and the bias of a
+    ConvTranspose is always folded there. Quantized weights are refused.
+    """
+
     summary = "Fold constant Mul, Div, Add, Sub and BatchNormalization into the convolution before them"
     traits = Traits(
         repairs=("dla-deconv-bias",), proven_on=(), doubt="TensorRT usually fuses these nodes itself", marks=(SCALED,)
     )
     ops = operators.CONVOLUTIONS
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = Conv(x, float[32,16,1,1]); b = Mul(a, 0.5); y = Add(b, float[32,1,1])",
+        after="y = Conv(x, float[32,16,1,1], float[32])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         if (conv := graph.convolution(node)) is None:

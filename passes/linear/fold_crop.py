@@ -5,16 +5,41 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import Axis, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, arguments
+from rewriter.pass_api import (
+    Axis,
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Refused,
+    Traits,
+    arguments,
+)
 from rewriter.pass_api.internal import Dim, NodePass, Offers
 
 from ..common.tensors import require_fixed_pads
 
 
 class FoldCrop(NodePass):
+    """Causal convolutions, and those with an even kernel, are often padded on both sides and then trimmed, and TensorRT
+    runs the Slice as a copy. The Slice must be the only reader. On a dynamic axis it must count its start from the
+    front and its end from the back, and leave something of the shortest input.
+
+    Refusals:
+        crop-exceeds-padding: The Slice may cut more than the convolution's padding adds.
+    """
+
     summary = "Fold a Slice that trims a convolution's result into its padding, as in causal convolutions"
     traits = Traits(margin=0.0)  # the layer stays the same, and only computes less
     ops = ("Conv",)
+    example = Example(
+        "float[1,16,100] x",
+        before="a = Conv<pads=[2,2]>(x, float[16,16,3]); y = Slice(a, [0], [-2], [2])",
+        after="y = Conv<pads=[2,0]>(x, float[16,16,3])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         crop = graph.sole_consumer(node.outputs[0])

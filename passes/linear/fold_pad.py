@@ -9,6 +9,7 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Match,
     Node,
@@ -28,9 +29,23 @@ _QUANTIZED = Op("DequantizeLinear", OneOf(Op("QuantizeLinear", _PAD, shared=True
 
 
 class FoldPad(Rule):
+    """TensorRT runs a Pad as a kernel of its own, and the DLA has none before TensorRT 10.4. A convolution pads for
+    free.
+
+    Refusals:
+        not-zero-padding: The Pad reflects, repeats the edge, or fills with another value than zero.
+        not-spatial-padding: The Pad crops, or pads the batch or the channels.
+        pad-exceeds-kernel: The padding would be as large as the kernel, or more than the DLA takes.
+    """
+
     summary = "Fold a Pad of zeros into the convolution that follows it, also across a Q/DQ pair"
     traits = Traits(repairs=("dla-pad-layer",))
     pattern = Op("Conv", OneOf(_PAD, _QUANTIZED))
+    example = Example(
+        "float[1,16,32,32] x",
+        before="a = Pad(x, [0,0,1,1,0,0,1,1]); y = Conv(a, float[32,16,3,3])",
+        after="y = Conv<pads=[1,1,1,1]>(x, float[32,16,3,3])",
+    )
 
     def applies(self, graph: Graph, match: Match, context: Context) -> bool:
         node, *between, pad = match.nodes

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from rewriter.pass_api import Axis, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, Traits
+from rewriter.pass_api import Axis, Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Refused, Traits
 
 from ..common.tensors import channels_of, require_constants
 from .layers import MERGED, Layer, emit, is_open, layer_of
@@ -38,8 +38,22 @@ class _Term:
 
 
 class MergeBranches(Pass):
+    """RepVGG, MobileOne, ACNet and DBB are trained with parallel branches, and are often exported with them. A branch
+    is the tensor itself, or any chain that `merge-chains` could merge. Branches may differ in kernel, dilation, padding
+    and groups, but not in stride. The sum may be written with Add, Sub and Sum, and its other terms stay. The weights
+    are added in FP64 and rounded once; quantized ones are refused.
+
+    Refusals:
+        border-would-change: A layer pads with zeros where the merged one would see other values.
+    """
+
     summary = "Merge parallel linear branches that are added up, as in RepVGG, into one convolution"
     traits = Traits(marks=(MERGED,))
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = Conv<pads=[1,1,1,1]>(x, float[16,16,3,3]); b = Conv(x, float[16,16,1,1]); y = Sum(a, b, x)",
+        after="y = Conv<pads=[1,1,1,1]>(x, float[16,16,3,3])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op == "Conv" for node in graph.nodes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, Traits
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, Traits
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.tensors import require_constants
@@ -16,9 +16,26 @@ _MOST_NODES = 12  # of one candidate; a longer chain takes several rounds
 
 
 class MergeChains(NodePass):
+    """A chain may also hold batch norms, constant scales and shifts, Pads of zeros, and average pools that always
+    divide by their whole window. The merged layer can have more FLOPs than the chain, as when a depthwise convolution
+    meets a 1x1, so it pays mostly where layers are narrow.
+
+    A later layer may pad only if those before it would give zeros there too: a 1x1 without a bias before a padded 3x3
+    is merged, and a 3x3 before a padded 3x3 is not. The weights are multiplied in FP64 and rounded once; quantized ones
+    are refused.
+
+    Refusals:
+        border-would-change: A layer pads with zeros where the merged one would see other values.
+    """
+
     summary = "Merge convolutions and average pools with no activation between them into one convolution"
     traits = Traits(marks=(MERGED,))
     ops = ("Conv", "AveragePool")
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = Conv(x, float[64,16,1,1]); y = Conv<pads=[1,1,1,1]>(a, float[16,64,3,3])",
+        after="y = Conv<pads=[1,1,1,1]>(x, float[16,16,3,3])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         """A candidate for each legal beginning of the chain, longest first."""

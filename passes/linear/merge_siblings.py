@@ -10,7 +10,19 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Pass, Refusal, Traits, value_of
+from rewriter.pass_api import (
+    Candidate,
+    Context,
+    Convolution,
+    Edit,
+    Example,
+    Graph,
+    Node,
+    Pass,
+    Refusal,
+    Traits,
+    value_of,
+)
 
 from ..common.marks import KEPT_APART
 from ..common.tensors import has_constants
@@ -18,8 +30,15 @@ from ..common.traits import only_on_rtx
 
 
 class MergeSiblings(Pass):
+    """One wider convolution reads the input once, and launches one kernel. Slices then take its result apart."""
+
     summary = "Merge convolutions that share an input and a geometry, such as the two halves of an STFT"
     traits = only_on_rtx(Traits())
+    example = Example(
+        "float[1,16,100] x",
+        before="y1 = Conv(x, float[36,16,3]); y2 = Conv(x, float[36,16,3])",
+        after="a = Conv(x, float[72,16,3]); y1 = Slice(a, [0], [36], [1]); y2 = Slice(a, [36], [72], [1])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         families: dict[tuple[str, Convolution], dict[Node, int]] = defaultdict(dict)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Target
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Target
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
@@ -15,10 +15,24 @@ _SHAPES_MAY_DIFFER = (10, 11)
 
 
 class InlineIf(NodePass):
+    """TensorRT refuses an If whose branches differ in rank or, before 10.11, in shape. PyTorch writes one for
+    `squeeze()` of a dynamic axis; `--static` makes its condition constant.
+
+    Refusals:
+        unsupported-subgraph: The branch has inputs or sparse initializers.
+        name-clash: A nested subgraph reads a tensor whose name another tensor has too.
+    """
+
     summary = "Replace an If whose condition is constant by the branch that it takes"
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
     ops = ("If",)
+    example = Example(
+        "float[1,8] x => float[8] y",
+        before="""y = If<then_branch = t () => (float[8] a) { a = Squeeze(x, [0]) },
+                         else_branch = e () => (float[1,8] b) { b = Identity(x) }>(bool{1})""",
+        after="y = Squeeze(x, [0])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         condition = graph.constant(node.input(0)) if all(node.attribute(name) for name in _BRANCHES) else None

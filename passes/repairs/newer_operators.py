@@ -8,7 +8,7 @@ from functools import partial
 
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refused
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refused
 
 from ..common.releases import REQUIRED, is_older
 from ..common.tensors import is_read
@@ -70,8 +70,22 @@ _OPERATORS: dict[str, tuple[tuple[int, int], _Spelling]] = {
 
 
 class SpellOutOperators(Pass):
+    """TensorRT has no LayerNormalization before 8.6, and no Gelu, Mish or CastLike in 8.x. They are written with plain
+    operators. Without `--tensorrt-version`, nothing changes for a GPU.
+
+    Refusals:
+        unsupported-operator: The mean or the deviation that a LayerNormalization gives is read too.
+    """
+
     summary = "Spell out LayerNormalization, Gelu, Mish and CastLike for a --tensorrt-version that lacks them"
     traits = REQUIRED
+    example = Example(
+        "float[1,64] x",
+        before="y = Mish(x)",
+        after="a = Softplus(x); b = Tanh(a); y = Mul(x, b)",
+        opset=18,
+        tensorrt_version="8.6",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
         for node in graph.nodes:

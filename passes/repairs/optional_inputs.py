@@ -6,7 +6,7 @@ from functools import partial
 
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, arguments
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, arguments
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED
@@ -17,10 +17,19 @@ _ALWAYS_READ |= {"QuantizeLinear": 2, "DequantizeLinear": 2}
 
 
 class RepairOptionalInputs(NodePass):
+    """TensorRT's parser refuses a Slice without `axes` that has fewer starts than its data has axes. It also refuses an
+    empty name as the last input of Conv, Gemm, Slice, Split, Squeeze, Trilu or a Q/DQ node.
+    """
+
     summary = "State the axes of a Slice, and drop an empty name at the end of the inputs, where the parser needs it"
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
     ops = _ALWAYS_READ
+    example = Example(
+        "float[4,16,8] x",
+        before="y = Slice(x, [0], [2])",
+        after="y = Slice(x, [0], [2], [0])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         axes = arguments.axes(graph, node) if node.op == "Slice" and node.input(1) and not node.input(3) else None

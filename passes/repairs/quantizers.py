@@ -13,6 +13,7 @@ from rewriter.pass_api import (
     Candidate,
     Context,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
@@ -67,9 +68,19 @@ def _dequantizers(graph: Graph) -> list[Quantizer]:
 
 
 class DequantizeConstants(Pass):
+    """TensorRT's Q/DQ layers take only signed, symmetric types of at most 8 bits. An INT32 bias, which ONNX Runtime's
+    quantizer writes, becomes a float bias, and UINT8 weights with a zero point of 128 become INT8: the layer stays in
+    INT8. Other unsigned, asymmetric or 16-bit weights become floats, and their layer no longer runs in INT8.
+    """
+
     summary = "Store an INT32 bias, or other weights whose quantization TensorRT refuses, as floats"
     traits = REQUIRED
     traits_by_kind = MappingProxyType({_ACCEPTED: Traits(proven_on=(), doubt="the parser takes the original")})
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = DequantizeLinear(int32[32], 0.01); y = Conv(x, float[32,16,1,1], a)",
+        after="y = Conv(x, float[32,16,1,1], float[32])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         found = _dequantizers(graph)
@@ -115,8 +126,21 @@ def _build_signed_weights(after: Quantizer, edit: Edit) -> None:
 
 
 class RepairQuantizers(Pass):
+    """A UINT8 pair with a zero point of 128 becomes an INT8 pair. Any other asymmetric or 16-bit pair becomes Div,
+    Round, Clip and Mul in FP32, so its layers no longer run in INT8; for speed, quantize symmetrically. Asymmetric
+    8-bit pairs stay for a DLA from TensorRT 10.11 on. For TensorRT 8, a missing zero point is stated.
+
+    Refusals:
+        per-channel-activation: The asymmetric pair has a scale for each channel.
+    """
+
     summary = "Rewrite asymmetric, unsigned and 16-bit Q/DQ pairs, which TensorRT refuses, with the same values"
     traits = REQUIRED
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = QuantizeLinear(x, 0.1, uint8{128}); y = DequantizeLinear(a, 0.1, uint8{128})",
+        after="a = QuantizeLinear(x, 0.1, int8{0}); y = DequantizeLinear(a, 0.1, int8{0})",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op in operators.QUANTIZERS for node in graph.nodes):

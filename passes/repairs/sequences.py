@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused
 from rewriter.pass_api.internal import NodePass, Offers, split_lengths
 
 from ..common.releases import REQUIRED
 
 
 class UnpackSequences(NodePass):
+    """TensorRT has no sequences. PyTorch writes SplitToSequence and SequenceConstruct for `unbind` and `chunk`.
+
+    Refusals:
+        dynamic-sequence: The sequence is changed, or is read at positions that vary.
+    """
+
     summary = "Replace a sequence that is read at constant positions, or only joined, by Slice and Concat"
     traits = REQUIRED
     ops = ("SplitToSequence", "SequenceConstruct")
+    example = Example(
+        "float[1,8,4] x => float[1,4,4] y",
+        before="a = SplitToSequence<axis=1>(x, 4); y = SequenceAt(a, 1)",
+        after="y = Slice(x, [4], [8], [1])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         readers = graph.consumers(node.outputs[0])

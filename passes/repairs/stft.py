@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, value_of
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, value_of
 from rewriter.pass_api.internal import Array, NodePass, Offers
 
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
@@ -18,10 +18,23 @@ _LONGEST_FRAME = 8192  # samples; the weights grow with the square of this
 
 
 class StftToConv(NodePass):
+    """TensorRT has no STFT before 10.5, and no release takes one of a complex signal, with a computed window, or with
+    an INT32 hop. The Conv's weights are the windowed Fourier basis, for frames of up to 8,192 samples.
+
+    The Conv gives exact zeros for the imaginary part of the Nyquist bin, where ONNX Runtime gives rounding noise. A
+    phase that is computed from that bin may therefore differ by 2π.
+    """
+
     summary = "Rewrite the STFT operator as a Conv, which every release takes and other passes can fold"
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
     ops = ("STFT",)
+    example = Example(
+        "float[1,1024,1] x",
+        before="y = STFT<onesided=1>(x, 32, float[64], 64)",
+        after="""a = Transpose<perm=[0,2,1]>(x); b = Conv<strides=[32]>(a, float[66,1,64])
+                 c = Transpose<perm=[0,2,1]>(b); y = Reshape(c, [1,31,33,2])""",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         hop, frame, parts = _geometry(graph, node)

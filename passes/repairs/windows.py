@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, operators
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Example, Graph, Node, Refused, operators
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
@@ -20,10 +20,23 @@ _Window = dict[str, Any]  # the attributes of one pool
 
 
 class RepairPools(NodePass):
+    """TensorRT refuses a window of 100,000 elements or more (in 3D, 31,622,777). Such a pool becomes a global pool, or
+    one pool for each axis. It also refuses a MaxPool with an output for indices, which is dropped if nothing reads it.
+
+    Refusals:
+        unsupported-pool: No chain of smaller pools has that window at that stride.
+    """
+
     summary = "Split a pool whose window is too large for TensorRT, and drop a MaxPool's unused indices"
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
     ops = operators.POOLS
+    example = Example(
+        "float[1,1,400,800] x",
+        before="y = MaxPool<kernel_shape=[400,400], strides=[400,400]>(x)",
+        after="""a = MaxPool<kernel_shape=[400,1], strides=[400,1]>(x)
+                 y = MaxPool<kernel_shape=[1,400], strides=[1,400]>(a)""",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         indices, kernel = "".join(node.outputs[1:]), node.attribute("kernel_shape", ())
@@ -105,9 +118,18 @@ def _build_global(node: Node, edit: Edit) -> None:
 
 
 class StateDeconvPads(NodePass):
+    """The pads are worked out from the length of the input. A node on whose padding TensorRT and ONNX Runtime disagree
+    is left.
+    """
+
     summary = "Give a 1D ConvTranspose its pads in place of an output_shape, which TensorRT's parser misreads"
     traits = REQUIRED
     ops = ("ConvTranspose",)
+    example = Example(
+        "float[1,8,10] x",
+        before="y = ConvTranspose<strides=[2], output_shape=[20]>(x, float[8,4,4])",
+        after="y = ConvTranspose<pads=[1,1], strides=[2]>(x, float[8,4,4])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         conv = graph.convolution(node) if node.attribute("output_shape") else None

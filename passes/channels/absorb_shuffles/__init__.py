@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
-from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, operators
+from rewriter.pass_api import Candidate, Context, Example, Graph, Node, Pass, Refusal, Traits, operators
 from rewriter.pass_api.internal import counted, round_up
 
 from ...common.marks import KEPT_APART
@@ -22,6 +22,21 @@ _SLACK = 4  # see Form.slack; without a limit, the work of a chain of units woul
 
 
 class AbsorbShuffles(Pass):
+    """TensorRT runs a channel shuffle as a copy, usually with reformats beside it, and the DLA cannot run it. The pass
+    follows the channels through activations, arithmetic, batch and instance norms, pools, depthwise convolutions, Pad,
+    Resize, Concat and per-tensor Q/DQ, so that a whole stage of ShuffleNet is one rewrite. Either the convolution
+    before makes just the channels that are needed, or the ones after read the whole tensor with zero weights. Channels
+    that bypass a branch, as in ShuffleNetV2, can pass through it under identity weights, and through a Relu only if
+    they cannot be negative.
+
+    Where no convolution can put the channels in order, a 1x1 convolution of zeros and ones does; a quantized model is
+    then refused, as that layer has no scales. Of two grouped convolutions around a shuffle, one becomes dense. The
+    inputs of a Concat are padded to multiples of 8 or 32, or of `--multiple`.
+
+    Refusals:
+        no-weights-to-absorb: No convolution with constant weights can take the channels in another order.
+    """
+
     summary = "Absorb channel shuffles, Gathers, Splits and Slices into the weights of the convolutions around them"
     traits = Traits(marks=(KEPT_APART,), margin=0.05)
     traits_by_kind = MappingProxyType(
@@ -30,6 +45,12 @@ class AbsorbShuffles(Pass):
             "joined": only_on_classic(traits),
             "growing": replace(traits, proven_on=(), doubt="nested Concats may each cost a copy"),
         }
+    )
+    example = Example(
+        "float[1,32,8,8] x",
+        before="""a = Conv(x, float[32,32,1,1]); b = Reshape(a, [1,2,16,8,8]); c = Transpose<perm=[0,2,1,3,4]>(b)
+                  d = Reshape(c, [1,32,8,8]); y = Conv(d, float[64,32,1,1])""",
+        after="a = Conv(x, float[32,32,1,1]); y = Conv(a, float[64,32,1,1])",
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:

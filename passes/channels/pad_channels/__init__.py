@@ -13,6 +13,7 @@ from rewriter.pass_api import (
     Carrier,
     Context,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
@@ -35,9 +36,27 @@ _THIN_INPUT = 4  # channels; engines have kernels of their own for such inputs
 
 
 class PadChannels(Pass):
+    """Channels that are no multiple of 8 (32 in INT8) cost reformats or slower kernels, as in pruned models. The
+    weights of the layers that write and read them grow together, so the usual case adds no node. The pass covers Conv
+    and ConvTranspose of any rank and any groups, and MatMul and Gemm with constant weights. Padding passes through
+    residual Adds, Concat, Split, squeeze-and-excitation blocks, pools, norms and reshapes.
+
+    It stops at an operator that mixes channels, or could turn the new ones into Inf or NaN; a Pad or a Slice is added
+    there only if that pays. Multiples of 8, 16, 32 and 64 are tried (32 and 64 in INT8), unless `--multiple` fixes one.
+
+    Refusals:
+        already-aligned: The channels are multiples already.
+        exceeds-cbuf: Padded, a convolution would no longer fit the DLA's buffer.
+    """
+
     summary = "Pad channels to the multiples that Tensor Cores need, growing the weights of whole regions"
     traits = Traits()
     traits_by_kind = MappingProxyType({"thin-input": only_on_rtx(traits)})
+    example = Example(
+        "float[1,64,8,8] x",
+        before="a = Conv(x, float[45,64,1,1]); b = Relu(a); y = Conv(b, float[64,45,1,1])",
+        after="a = Conv(x, float[48,64,1,1]); b = Relu(a); y = Conv(b, float[64,48,1,1])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         analysis = Analysis(graph)

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import DLAS, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits, operators
+from rewriter.pass_api import DLAS, Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Traits, operators
 from rewriter.pass_api.internal import Array, connected, counted
 
 from ...common.channelwise import joins_channels
@@ -24,9 +24,29 @@ _ENTRIES = operators.RESHAPES | {"Transpose"}
 
 
 class DecodeByLevel(Pass):
+    """A head such as YOLO's flattens its feature maps, joins them and decodes the result in three axes, all of which
+    falls back to the GPU. The pass does that work on each map in NCHW, and flattens last. It follows reshapes,
+    Transposes, Concat, Split, Slice and Gather; Add, Sub, Mul, Max, Min and the DLA's activations; and Softmax, 1x1
+    Conv, MatMul by a constant and ReduceSum across the channels, in up to 32 groups. Any other operator, such as Exp,
+    ends the head and stays on the GPU. Anchors and strides are stored in full, since the DLA broadcasts only over whole
+    channels. Transposes to channels-last run on an Orin's DLA, and on a Xavier's GPU.
+
+    The DLA's Softmax is approximate, which verification on a CPU cannot see: check the accuracy on the board, or skip
+    this pass. In INT8 the Concat of boxes and scores has one scale for both, so keep the head in FP16.
+
+    Refusals:
+        too-many-slices: The result would take too many Slices on one level.
+    """
+
     summary = "Decode a detector's boxes and scores level by level in NCHW, ahead of its reshapes, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-rank",), marks=("level-by-level",))
+    example = Example(
+        "float[1,16,8,8] x1, float[1,16,4,4] x2",
+        before="a = Reshape(x1, [1,16,64]); b = Reshape(x2, [1,16,16]); c = Concat<axis=2>(a, b); y = Sigmoid(c)",
+        after="""a = Sigmoid(x1); b = Reshape(a, [1,16,64]); c = Sigmoid(x2); d = Reshape(c, [1,16,16])
+                 y = Concat<axis=2>(b, d)""",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         trace = _Trace(graph)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Convolution, Graph, Node, Refused, Traits
+from rewriter.pass_api import Candidate, Context, Convolution, Example, Graph, Node, Refused, Traits
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ...common import pointwise
@@ -20,9 +20,29 @@ _MOST_ACTIVATIONS = 16  # nodes between a layer and its shuffle
 
 
 class MergePixelShuffles(NodePass):
+    """TensorRT runs these shuffles as copies, and the DLA runs few of them. The pass takes DepthToSpace in both modes,
+    SpaceToDepth, any Reshape, Transpose and Reshape that amounts to one (PyTorch's `pixel_shuffle` and
+    `pixel_unshuffle`, also in 1D and 3D), and a Concat of strided Slices (YOLOv5's Focus). Activations may lie between
+    the shuffle and the layer.
+
+    The stride of the convolution before or after it then does the shuffle's work. A Conv before a DepthToSpace becomes
+    a ConvTranspose only if it has no stride and no bias. With no such neighbour, the shuffle becomes an unpadded Conv
+    or ConvTranspose with weights of 0 and 1, which is the usual choice on the DLA.
+
+    Refusals:
+        grouped: The channels that hold a block of pixels would cross the layer's groups.
+        uneven-stride: The layer's stride and the block of pixels lead to no whole stride.
+        not-float: A convolution cannot move values of the tensor's type.
+    """
+
     summary = "Merge DepthToSpace, SpaceToDepth and Focus slices into a convolution, or rewrite them as one"
     traits = Traits(repairs=("dla-shuffle", "dla-slice"), marks=(FOLDED, UNSHUFFLED))
     ops = FINDERS
+    example = Example(
+        "float[1,3,64,64] x",
+        before="a = SpaceToDepth<blocksize=2>(x); y = Conv<pads=[1,1,1,1]>(a, float[32,12,3,3])",
+        after="y = Conv<pads=[2,2,2,2], strides=[2,2]>(x, float[32,3,6,6])",
+    )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         shuffle = FINDERS[node.op](graph, node)

@@ -11,6 +11,7 @@ from rewriter.pass_api import (
     Carrier,
     Context,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
@@ -30,10 +31,26 @@ _OVERRIDABLE = "overridable"  # the kind of a region with weights that are also 
 
 
 class Conv1dToConv2d(Pass):
+    """TensorRT's parser wraps each 1D convolution in two reshapes, and the DLA takes only four axes. The pass lifts a
+    whole region to `[N,C,L,1]`, with its pools, activations, broadcasting operators, norms, Slice, Split, Concat, Pad,
+    reductions, Softmax, Resize, Transpose and Q/DQ. The region ends where the fewest tensors cross its border, and
+    always at a MatMul, so attention stays as TensorRT fuses it. It may stop short of global pools and Transposes, which
+    TensorRT runs slower in four axes.
+
+    The weights need not be constant. But TensorRT 8.5 and the DLA take no reshaped weights, so weights that are also
+    listed as inputs are refused there; give `--constant-weights`.
+    """
+
     summary = "Lift regions of 1D convolutions to 2D, so that TensorRT does not wrap each in reshapes"
     traits = Traits(repairs=("dla-conv1d",), proven_on=("tensorrt",), doubt="on this engine it gains or loses 1 or 2%")
     traits_by_kind = MappingProxyType(
         {_OVERRIDABLE: Traits(proven_on=(), doubt="TensorRT 8.5 takes no reshaped weights, and these are also inputs")}
+    )
+    example = Example(
+        "float[1,16,100] x",
+        before="a = Conv(x, float[32,16,3]); b = Relu(a); y = Conv(b, float[16,32,3])",
+        after="""a = Unsqueeze(x, [3]); b = Conv(a, float[32,16,3,1]); c = Relu(b); d = Conv(c, float[16,32,3,1])
+                 y = Squeeze(d, [3])""",
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal
 from rewriter.pass_api.internal import counted, has_weights
 
 from ...common.tensors import is_dequantized
@@ -16,7 +16,20 @@ from .writer import layout_name, write
 
 
 class PointwiseToMatmul(Pass):
+    """A 1x1 convolution is a MatMul on channels-last data. Some models transpose only to run one, as the convolution
+    module of a Conformer does. TensorRT can compile a MatMul together with the norm and the activations around it, with
+    no reformat between them, so this can pay even if as many Transposes remain.
+
+    The convolution must have one group, no stride and no padding, and no more data may be transposed afterwards.
+    Quantized convolutions are left, since TensorRT fuses their Q/DQ nodes and their bias as a convolution.
+    """
+
     summary = "Write 1x1 convolutions on channels-last data as MatMul, so that the data is not transposed for them"
+    example = Example(
+        "float[1,100,64] x",
+        before="a = Transpose<perm=[0,2,1]>(x); b = Conv(a, float[128,64,1]); y = Transpose<perm=[0,2,1]>(b)",
+        after="y = MatMul(x, float[64,128])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op == "Transpose" for node in graph.nodes):

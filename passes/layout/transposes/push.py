@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from types import MappingProxyType
 
-from rewriter.pass_api import Candidate, Context, Graph, Node, Pass, Refusal, Traits, operators
+from rewriter.pass_api import Candidate, Context, Example, Graph, Node, Pass, Refusal, Traits, operators
 from rewriter.pass_api.internal import counted
 
 from ..moves import HANDLERS
@@ -17,8 +17,23 @@ _CANCELS = "cancels"  # the kind of a region with fewer Transposes; one with few
 
 
 class PushTransposes(Pass):
+    """Models from TensorFlow have a Transpose on both sides of many convolutions, and TensorRT runs most as copies,
+    with reformats beside them. The operators between get another order of axes: activations, broadcasting operators,
+    Concat, Split, Slice, Pad, Tile, Gather, reductions, Softmax, norms, global pools, Resize and per-tensor Q/DQ, each
+    where its axes allow it. A reshape that only moves axes of size 1 counts as a Transpose, so Keras's Conv1D layers
+    stay in four axes.
+
+    A Transpose that cannot cancel moves to the smallest tensor, and more data is never transposed than before. None
+    comes between a layer and its Q/DQ nodes, and those around attention's MatMuls stay, as TensorRT fuses them.
+    """
+
     summary = "Push Transposes through elementwise operators, Concat, Pad and reductions until they cancel"
     traits_by_kind = MappingProxyType({_CANCELS: Traits(composes=True)})
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = Transpose<perm=[0,2,3,1]>(x); b = Add(a, float[16]); c = Relu(b); y = Transpose<perm=[0,3,1,2]>(c)",
+        after="a = Add(x, float[1,16,1,1]); y = Relu(a)",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op == "Transpose" or node.op in operators.RESHAPES for node in graph.nodes):

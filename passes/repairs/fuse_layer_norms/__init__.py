@@ -10,7 +10,7 @@ from types import MappingProxyType
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Traits
 from rewriter.pass_api.internal import Array
 
 from ...common.releases import is_older
@@ -23,9 +23,26 @@ _TRANSPOSED = "transposed"
 
 
 class FuseLayerNorms(Pass):
+    """A layer norm that is exported as arithmetic squares its input, and in FP16 the squares overflow from an input of
+    256 on. LayerNormalization sums in FP32. It needs opset 17, and TensorRT 8.6 or TensorRT for RTX.
+
+    The pass works out what the nodes compute, so their order and spelling do not matter. A norm over other axes than
+    the last, as in ConvNeXt's stem, needs two Transposes. A norm over a dynamic axis or over more than 262,144 elements
+    is left, and so are an RMS norm and an epsilon that is added after the root.
+
+    Refusals:
+        shared-statistics: Other nodes read the variance or the deviation, so the squares would stay.
+    """
+
     summary = "Fuse a spelled-out layer norm, whose squares can overflow in FP16, into LayerNormalization"
     traits = Traits(prevents_overflow=True, proven_on=(), doubt="TensorRT fuses the spelled-out nodes too")
     traits_by_kind = MappingProxyType({_TRANSPOSED: Traits(proven_on=(), doubt="it needs two Transposes")})
+    example = Example(
+        "float[1,16,64] x",
+        before="""a = ReduceMean<axes=[-1]>(x); b = Sub(x, a); c = Pow(b, 2.0); d = ReduceMean<axes=[-1]>(c)
+                  e = Add(d, 1e-05); f = Sqrt(e); y = Div(b, f)""",
+        after="y = LayerNormalization(x, float[64]{1.0}, float[64]{0.0})",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if graph.opset < _FIRST_OPSET or is_older(context.target, _FIRST_RELEASE):
