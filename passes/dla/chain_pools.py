@@ -40,10 +40,10 @@ Chain = list[Axis]  # the windows of successive pools along one axis
 
 
 class ChainPools(NodePass):
-    """The DLA has no global pools or reductions, and no window above 8. The pass takes GlobalAveragePool,
-    GlobalMaxPool, ReduceMean and ReduceMax over the height and the width, and large pools, such as the 13x13 of YOLO's
-    SPP. Where the windows do not divide a size, an average is padded and then corrected by a Mul. For Xavier it sets
-    `count_include_pad` on averages that do not pad.
+    """The DLA has no global average, no global maximum before TensorRT 10, and no window above 8. The pass takes
+    GlobalAveragePool, GlobalMaxPool, ReduceMean and ReduceMax over the height and the width, and large pools, such as
+    the 13x13 of YOLO's SPP. Where the windows do not divide a size, an average is padded and then corrected by a Mul.
+    For Xavier it sets `count_include_pad` on averages that do not pad.
 
     Refusals:
         not-spatial: The reduction is not over the height or the width alone.
