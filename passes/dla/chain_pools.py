@@ -26,6 +26,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import Dim, NodePass, Offers, counted
 
+from ..common.marks import PLACED
 from ..common.tensors import is_float
 
 _POOLS = {
@@ -53,7 +54,7 @@ class ChainPools(NodePass):
 
     summary = "Rewrite global pooling, spatial reductions and large pools as chains of small pools, for the DLA"
     targets = DLAS
-    traits = Traits(repairs=("dla-global-pool", "dla-pool"))
+    traits = Traits(repairs=("dla-global-pool", "dla-pool"), marks=(PLACED,))
     ops = _POOLS
     example = Example(
         "float[1,16,56,56] x",

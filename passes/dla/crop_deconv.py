@@ -20,6 +20,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import ConvolutionPass, Offers
 
+from ..common.marks import PLACED
 from .dilation import spread
 
 
@@ -30,7 +31,7 @@ class CropDeconv(ConvolutionPass):
 
     summary = "Rewrite a padded or dilated ConvTranspose as a plain one and a Slice, for the DLA"
     targets = DLAS
-    traits = Traits(repairs=("dla-deconv-pad",))
+    traits = Traits(repairs=("dla-deconv-pad",), marks=(PLACED,))
     example = Example(
         "float[1,16,8,8] x",
         before="y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(x, float[16,8,4,4])",

@@ -55,7 +55,7 @@ class LowerPads(NodePass):
         if graph.is_constant(data) or graph.info(data).rank != 4 or not is_float(graph, data):
             return
         if node.made_by and _serves_a_lowered_pad(graph, node):
-            return
+            raise Refused("would-undo", "it serves a convolution that stands for a Pad itself")
         padding, shape = arguments.padding(graph, node), graph.info(data).static
         if not padding.is_zeros:
             raise Refused("not-zero-padding", "it does not fill with zeros")

@@ -20,6 +20,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import ConvolutionPass, Offers
 
+from ..common.marks import PLACED
 from ..common.tensors import overpadded, require_fixed_pads
 from .dilation import spread
 
@@ -32,7 +33,7 @@ class MovePads(ConvolutionPass):
 
     summary = "Move padding beyond the DLA's limit into a Pad node, or fill a dilated kernel until it covers it"
     targets = DLAS
-    traits = Traits(repairs=("dla-pad",))
+    traits = Traits(repairs=("dla-pad",), marks=(PLACED,))
     example = Example(
         "float[1,16,32,32] x",
         before="y = Conv<dilations=[4,4], pads=[4,4,4,4]>(x, float[16,16,3,3])",

@@ -24,7 +24,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import Array, NodePass, Offers, require_weights
 
-from ..common.marks import PARTIAL_SUM
+from ..common.marks import PARTIAL_SUM, require_open
 from ..common.tensors import is_read
 from .positions import Level, Levels, Lost, laid_out, moved
 
@@ -54,10 +54,9 @@ class SplitBeforeReshape(NodePass):
         reshape = graph.sole_consumer(node.outputs[0]) if conv and len(conv.axes) == 2 else None
         if conv is None or reshape is None or reshape.op != "Reshape" or graph.is_output(reshape.outputs[0]):
             return
-        if reshape.made_by:  # it is where another pass wants it
-            return
         cuts = [reader for reader in graph.consumers(reshape.outputs[0]) if reader.op != "Shape"]
         if cuts and all(each.op in ("Slice", "Split") for each in cuts):
+            require_open(reshape, context)
             require_weights(graph, node)
             yield _candidate(graph, node, conv, reshape, cuts)
 

@@ -25,7 +25,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import Array, ConvolutionPass, Offers, Size
 
-from ..common.marks import SHUFFLED, UNSHUFFLED
+from ..common.marks import SHUFFLED, UNSHUFFLED, require_unmarked
 from ..common.pointwise import unfold_after_activation
 from ..common.polyphase import Folded, output_length
 from ..common.tensors import has_constants
@@ -56,8 +56,7 @@ class DeconvToConv(ConvolutionPass):
         return conv.transposed
 
     def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
-        if UNSHUFFLED in node.marks:
-            return
+        require_unmarked(node, UNSHUFFLED)
         kind = "thin" if conv.outputs // conv.groups < _THIN and not conv.depthwise else "wide"
         build = partial(_build, node, conv, context.multiple or context.target.multiples[0])
         yield Candidate([node], partial(build, False), f"{conv} as a Conv and a shuffle", {"form": "shuffle"}, kind)

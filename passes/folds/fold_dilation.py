@@ -22,7 +22,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import ConvolutionPass, Dim, Offers
 
-from ..common.marks import FOLDED
+from ..common.marks import FOLDED, PLACED
 from ..common.polyphase import output_length, resized
 from ..common.tensors import is_dequantized
 from ..common.traits import only_on_rtx
@@ -40,8 +40,8 @@ class FoldDilation(ConvolutionPass):
     """
 
     summary = "Reshape a 1D convolution with a wide dilation into a 2D one with a narrow dilation"
-    traits = only_on_rtx(Traits(least_gain_us=3))  # on small layers it loses as often as it wins
-    traits_by_kind = MappingProxyType({"1d": replace(traits, marks=(FOLDED,))})
+    traits = only_on_rtx(Traits(least_gain_us=3, marks=(PLACED,), composes=True))  # small layers lose as often
+    traits_by_kind = MappingProxyType({"1d": replace(traits, marks=(FOLDED,), composes=False)})
     example = Example(
         "float[1,64,1024] x",
         before="y = Conv<dilations=[12], pads=[36,36]>(x, float[64,64,7])",

@@ -23,7 +23,7 @@ from rewriter.pass_api import (
     operators,
 )
 
-from ..common.marks import FOLDED, UNSHUFFLED
+from ..common.marks import FOLDED, UNSHUFFLED, would_undo
 from ..common.refold import Layout
 from ..common.tensors import has_quantizer
 from .stages import THIN, Block, Held, Stage, carry, divides, foldable, label, layer, step, thin_blocks
@@ -63,6 +63,7 @@ class FoldOutputs(Pass):
         stacked: set[Node] = set()
         for node, conv in (yield from convolutions(graph, _is_wanted)):
             if FOLDED in node.marks:
+                yield would_undo(node)
                 continue
             if node not in stacked:
                 for stages in _stacks(graph, node, conv):

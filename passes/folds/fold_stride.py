@@ -10,7 +10,7 @@ from types import MappingProxyType
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Example, Graph, Node, Refused, Traits
 from rewriter.pass_api.internal import ConvolutionPass, Offers, Size, round_up
 
-from ..common.marks import FOLDED, UNSHUFFLED
+from ..common.marks import FOLDED, UNSHUFFLED, require_unmarked
 from ..common.pointwise import unfold_after_activation
 from ..common.polyphase import Folded, output_length, resized, with_explicit_pads
 from ..common.traits import only_on_rtx
@@ -38,8 +38,7 @@ class FoldStride(ConvolutionPass):
         return not conv.transposed and any(axis.stride > 1 for axis in conv.axes)
 
     def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
-        if UNSHUFFLED in node.marks:
-            return ()
+        require_unmarked(node, UNSHUFFLED)
         if any(axis.begin >= axis.span for axis in conv.axes):
             raise Refused("pad-exceeds-kernel", f"{conv}: some outputs see only padding")
         return _candidates(node, conv, (context.multiple,) if context.multiple else context.target.multiples[:3])

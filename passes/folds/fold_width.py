@@ -30,9 +30,10 @@ from rewriter.pass_api import (
 from rewriter.pass_api.internal import Size
 
 from ..common import pointwise
-from ..common.marks import FOLDED, SCALED
+from ..common.marks import FOLDED, would_undo
 from ..common.polyphase import Fold, Folded, output_length, resized
 from ..common.splitting import sum_of_kernel_pieces
+from ..common.stored_plans import parts_stacks
 from ..common.tensors import sees_its_input
 from ..common.traits import only_on_rtx
 
@@ -82,13 +83,14 @@ class FoldWidth(Pass):
         families: dict[tuple[int, int, bool], dict[Node, Convolution]] = defaultdict(dict)
         for node, conv in (yield from convolutions(graph, lambda conv: not conv.transposed)):
             axis = _axis(graph, node, conv)
-            if axis is None or FOLDED in node.marks:
+            if axis is None:
                 continue
-            if not sees_its_input(conv):
+            if FOLDED in node.marks:
+                yield would_undo(node)
+            elif not sees_its_input(conv):
                 yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
             elif _is_long(conv) or min(conv.inputs, conv.outputs) // conv.groups <= _THIN:
-                # Stored plans name stacks in which scaled and unscaled layers do not mix.
-                families[axis, conv.groups, SCALED in node.marks][node] = conv
+                families[axis, conv.groups, parts_stacks(node, context)][node] = conv
         if not families:
             return
         followers = {node: names for node in graph.nodes if (names := pointwise.operands(graph, node))}

@@ -28,7 +28,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import Array, Size, round_up
 
-from ..common.marks import FOLDED, UNSHUFFLED
+from ..common.marks import FOLDED, UNSHUFFLED, require_unmarked
 from ..common.tensors import is_dequantized, require_small_pads
 from .stages import Block, label
 
@@ -63,9 +63,10 @@ class GatherTaps(Pass):
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         families: dict[tuple[str, tuple[Axis, ...]], dict[Node, Convolution]] = defaultdict(dict)
         for node, conv in (yield from convolutions(graph, _is_wanted)):
-            if FOLDED in node.marks or not _blocks(conv):
+            if not _blocks(conv):
                 continue
             try:
+                require_unmarked(node, FOLDED)
                 if not graph.is_constant(node.inputs[1]) or is_dequantized(graph, node.inputs[0]):
                     raise Refused("quantization-would-change", f"{conv}: the gathering layer would have no scales")
                 require_small_pads(conv)

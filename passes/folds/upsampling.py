@@ -10,7 +10,7 @@ from functools import partial
 from rewriter.pass_api import Candidate, Convolution, Edit, Graph, Node
 from rewriter.pass_api.internal import require_weights
 
-from ..common.marks import FOLDED
+from ..common.marks import FOLDED, require_unmarked
 from ..common.refold import Layout
 from .stages import THIN, Block, Held, Stage, activations, carry, divides, foldable, label, layer, thin_blocks
 
@@ -29,7 +29,7 @@ def next_layer(graph: Graph, name: str) -> NextLayer | None:
     between = activations(graph, name)
     last = between[-1].outputs[0] if between else name
     node = graph.sole_consumer(last)
-    if node is None or node.op != "Conv" or node.inputs[0] != last or FOLDED in node.marks:
+    if node is None or node.op != "Conv" or node.inputs[0] != last:
         return None
     conv = graph.convolution(node)
     return None if conv is None else NextLayer(name, between, node, conv)
@@ -66,6 +66,7 @@ def into_next_layer(
 
 
 def _build(found: NextLayer, data: Held, stages: Sequence[Stage], edit: Edit) -> None:
+    require_unmarked(found.node, FOLDED)
     require_weights(edit.graph, found.node)
     carry(edit, found.source, data, stages)
 

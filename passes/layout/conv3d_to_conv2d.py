@@ -20,6 +20,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import ConvolutionPass, Offers, Size
 
+from ..common.marks import PLACED
 from ..common.pointwise import follower
 from ..common.polyphase import output_length, with_explicit_pads
 
@@ -32,7 +33,7 @@ class Conv3dToConv2d(ConvolutionPass):
     """
 
     summary = "Rewrite Conv3d as Conv2d, for the DLA and for old TensorRT releases"
-    traits = Traits(repairs=("dla-conv3d",), proven_on=(), doubt="it loses on current GPUs")
+    traits = Traits(repairs=("dla-conv3d",), proven_on=(), doubt="it loses on current GPUs", marks=(PLACED,))
     example = Example(
         "float[1,8,4,16,16] x",
         before="y = Conv(x, float[16,8,2,3,3])",

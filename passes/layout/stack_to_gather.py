@@ -8,9 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, arguments, is_weight
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, Traits, arguments, is_weight
 from rewriter.pass_api.internal import Array, NodePass, Offers
 
+from ..common.marks import PLACED
 from ..common.tensors import is_dequantized
 
 _FEWEST_COPIES = 4  # Slices and Pads; the result may need a Pad and a Gather itself
@@ -34,6 +35,7 @@ class StackToGather(NodePass):
     """
 
     summary = "Write a Concat of shifted copies of one tensor as one Gather, as in harmonic and frame stacking"
+    traits = Traits(marks=(PLACED,))
     ops = ("Concat",)
     example = Example(
         "float[1,1,64] x",

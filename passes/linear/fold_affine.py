@@ -23,7 +23,7 @@ from rewriter.pass_api import (
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.affine import affine_of, is_affine
-from ..common.marks import SCALED
+from ..common.stored_plans import SCALED
 from ..common.tensors import require_constants
 
 

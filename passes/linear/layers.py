@@ -11,11 +11,11 @@ import numpy as np
 from rewriter.pass_api import Axis, Convolution, Edit, Graph, Node, Refused, arguments, value_of
 
 from ..common.affine import affine_of, is_affine
-from ..common.marks import KEPT_APART
+from ..common.marks import KEPT_APART, MERGED
 from ..common.tensors import channels_of, has_fixed_pads
 from .maps import Map, Values, averaging, per_channel, weight_shape
 
-MERGED = "merged-linear"
+HARMLESS = (MERGED, KEPT_APART)  # the marks that a merge does not undo
 _LINEAR = {"Conv", "AveragePool", "Pad", "BatchNormalization", "Add", "Sub", "Mul", "Div"}
 
 
@@ -28,11 +28,6 @@ class Layer:
     @property
     def has_window(self) -> bool:
         return self.node.op in ("Conv", "AveragePool")
-
-
-def is_open(node: Node) -> bool:
-    """Whether a node is the model's own, or comes only from passes that a merge does not undo."""
-    return len(node.made_by) == node.marks.count(MERGED) + node.marks.count(KEPT_APART)
 
 
 def _convolution(node: Node, conv: Convolution, edit: Edit) -> Values:
@@ -79,7 +74,7 @@ def _map_of(graph: Graph, node: Node, source: str) -> Map | None:
 
 def layer_of(graph: Graph, node: Node | None) -> Layer | None:
     """A node that computes a convolution of one of its inputs."""
-    if node is None or node.op not in _LINEAR or not is_open(node):
+    if node is None or node.op not in _LINEAR:
         return None
     is_swapped = node.op in ("Add", "Sub", "Mul") and graph.is_constant(node.input(0))
     source = node.input(1 if is_swapped else 0)

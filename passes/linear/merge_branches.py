@@ -10,8 +10,9 @@ from functools import partial
 
 from rewriter.pass_api import Axis, Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Refused, Traits
 
+from ..common.marks import MERGED, is_open, require_open
 from ..common.tensors import channels_of, require_constants
-from .layers import MERGED, Layer, emit, is_open, layer_of
+from .layers import HARMLESS, Layer, emit, layer_of
 from .maps import Map, averaging, chained, negated, summed
 
 _MOST_NODES = 12  # of one branch
@@ -62,19 +63,19 @@ class MergeBranches(Pass):
         found: list[Candidate | Refusal] = []
         for node in reversed(graph.nodes):
             if node not in inner and _is_sum(graph, node):
-                sums, terms = _terms(graph, node)
+                sums, terms = _terms(graph, node, context)
                 inner.update(sums)
-                found += _offers(graph, sums, terms)
+                found += _offers(graph, sums, terms, context)
         yield from reversed(found)
 
 
 def _is_sum(graph: Graph, node: Node) -> bool:
-    if node.op not in ("Add", "Sub", "Sum") or not is_open(node) or any(map(graph.is_constant, node.inputs)):
+    if node.op not in ("Add", "Sub", "Sum") or any(map(graph.is_constant, node.inputs)):
         return False
     return channels_of(graph, node.outputs[0]) > 0 and len(set(node.inputs)) == len(node.inputs)
 
 
-def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
+def _terms(graph: Graph, root: Node, context: Context) -> tuple[list[Node], list[_Term]]:
     """The nodes of a nested sum, from its root on, and their operands in the order written."""
     sums, terms = [], []
     pending = [(root.outputs[0], False)]
@@ -82,7 +83,9 @@ def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
         name, is_negative = pending.pop()
         node = graph.producer(name)
         is_inner = graph.sole_consumer(name) and graph.info(name).shape == graph.info(root.outputs[0]).shape
-        if node is not None and (node is root or (is_inner and _is_sum(graph, node))):
+        if node is not None and (
+            node is root or (is_inner and _is_sum(graph, node) and is_open(node, context, *HARMLESS))
+        ):
             sums.append(node)
             signs = [is_negative, not is_negative] if node.op == "Sub" else [is_negative] * len(node.inputs)
             pending += reversed(list(zip(node.inputs, signs, strict=True)))
@@ -113,7 +116,9 @@ def _convolutions(terms: Sequence[_Term]) -> list[Node]:
     return [layer.node for term in terms for layer in term.layers if layer.node.op == "Conv"]
 
 
-def _offers(graph: Graph, sums: Sequence[Node], terms: Sequence[_Term]) -> Iterator[Candidate | Refusal]:
+def _offers(
+    graph: Graph, sums: Sequence[Node], terms: Sequence[_Term], context: Context
+) -> Iterator[Candidate | Refusal]:
     shape = graph.info(sums[0].outputs[0]).shape
     parallel: dict[object, list[_Term]] = defaultdict(list)
     for term in terms:
@@ -123,6 +128,8 @@ def _offers(graph: Graph, sums: Sequence[Node], terms: Sequence[_Term]) -> Itera
         legal, maps = [], []
         for term in group:
             try:
+                for node in (sums[0], *(layer.node for layer in term.layers)):
+                    require_open(node, context, *HARMLESS)
                 maps.append(_map_of(graph, term))
                 legal.append(term)
             except Refused as refused:

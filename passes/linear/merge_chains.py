@@ -8,8 +8,9 @@ from functools import partial
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, Traits
 from rewriter.pass_api.internal import NodePass, Offers
 
+from ..common.marks import MERGED, require_open
 from ..common.tensors import require_constants
-from .layers import MERGED, Layer, emit, layer_of
+from .layers import HARMLESS, Layer, emit, layer_of
 from .maps import Map, chained
 
 _MOST_NODES = 12  # of one candidate; a longer chain takes several rounds
@@ -47,6 +48,8 @@ class MergeChains(NodePass):
             layers = chain[:count]
             convs = [layer.node for layer in layers if layer.node.op == "Conv"]
             try:
+                for layer in layers:
+                    require_open(layer.node, context, *HARMLESS)
                 for conv in convs:
                     require_constants(graph, conv)
                 merged = chained(merged, layers[-1].map)

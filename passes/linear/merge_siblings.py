@@ -24,7 +24,7 @@ from rewriter.pass_api import (
     value_of,
 )
 
-from ..common.marks import KEPT_APART
+from ..common.marks import KEPT_APART, PLACED, would_undo
 from ..common.tensors import has_constants
 from ..common.traits import only_on_rtx
 
@@ -33,7 +33,7 @@ class MergeSiblings(Pass):
     """One wider convolution reads the input once, and launches one kernel. Slices then take its result apart."""
 
     summary = "Merge convolutions that share an input and a geometry, such as the two halves of an STFT"
-    traits = only_on_rtx(Traits())
+    traits = only_on_rtx(Traits(marks=(PLACED,), composes=True))
     example = Example(
         "float[1,16,100] x",
         before="y1 = Conv(x, float[36,16,3]); y2 = Conv(x, float[36,16,3])",
@@ -43,10 +43,13 @@ class MergeSiblings(Pass):
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         families: dict[tuple[str, Convolution], dict[Node, int]] = defaultdict(dict)
         for node in graph.nodes:
-            conv = graph.convolution(node) if node.op == "Conv" and KEPT_APART not in node.marks else None
+            conv = graph.convolution(node) if node.op == "Conv" else None
             if conv is not None and conv.groups == 1 and has_constants(graph, node):
                 families[node.inputs[0], replace(conv, outputs=0)][node] = conv.outputs
         for (_, conv), widths in families.items():
+            if len(widths) > 1:
+                yield from (would_undo(node) for node in widths if KEPT_APART in node.marks)
+                widths = {node: width for node, width in widths.items() if KEPT_APART not in node.marks}
             if len(widths) > 1:
                 merged = replace(conv, outputs=sum(widths.values()))
                 yield Candidate(

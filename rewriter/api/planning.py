@@ -27,7 +27,7 @@ _DEFAULTS = Settings()
 
 def recorded(settings: Settings, model: Model) -> dict[str, Any]:
     """What a plan must keep for the passes to offer the same candidates again."""
-    values: dict[str, Any] = {"target": settings.target, "precision": settings.precision}
+    values: dict[str, Any] = {"target": settings.target, "precision": settings.precision, "revision": settings.revision}
     for key in ("multiple", "tensorrt_version", "dla_limits"):
         if getattr(settings, key):
             values[key] = getattr(settings, key)
@@ -57,6 +57,7 @@ def replaying(asked: Settings, plan: Recording) -> Settings:
         **decided,
         passes=[given.get(step.pass_name, step.pass_name) for step in plan.steps],
         skip=(),
+        revision=plan.settings.get("revision", 1),
         shapes=plan.settings.get("shapes"),
         to_fp16=asked.to_fp16 or plan.settings.get("to_fp16", False),
     )

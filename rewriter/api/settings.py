@@ -14,7 +14,7 @@ from rewriter.engine.plan import Plan
 from rewriter.errors import InputError
 from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes, given_sets
-from rewriter.pass_api.contract import Context
+from rewriter.pass_api.contract import REVISION, Context
 from rewriter.targets.base import Judge
 from rewriter.targets.catalog import judge_for
 
@@ -52,6 +52,7 @@ class Settings:
 
     force: bool = False
     plan: Plan | PathLike | None = None
+    revision: int = REVISION  # only a plan sets it
     tune: bool = False
     tune_budget: float = 180
     tune_cache: PathLike | None = None
@@ -109,4 +110,4 @@ class Settings:
         return judge_for(self.target, self.precision or usual_precision, self.tensorrt_version, self.dla_limits)
 
     def context(self, judge: Judge) -> Context:
-        return Context(judge.target, self.multiple)
+        return Context(judge.target, self.multiple, self.revision)

@@ -21,6 +21,7 @@ SHARED_CODES = {
     "invalid-result": "ONNX's checker would reject a new node.",
     "would-not-build": "The chosen TensorRT release would not build a new node.",
     "can-be-empty": "A tensor can be empty, which a convolution or a pool cannot take. `--static` may rule that out.",
+    "would-undo": "Another pass has written the node just so, and this rewrite would undo that.",
     "unused": "Nothing reads what the nodes compute.",
     "has-subgraph": "A node has a subgraph, which a region that is edited with GraphSurgeon cannot hold.",
     "unchanged": "An edit with GraphSurgeon changed nothing.",

@@ -17,7 +17,7 @@ from rewriter.graph.model import Model
 from rewriter.graph.neighbours import wider_contexts
 from rewriter.graph.node import Node, id_of, origins_of
 from rewriter.graph.traits import Traits
-from rewriter.pass_api.contract import Context, Pass
+from rewriter.pass_api.contract import WOULD_UNDO, Context, Pass
 from rewriter.pass_api.graph import followed_in
 from rewriter.report.records import Remark, Step
 
@@ -58,7 +58,9 @@ class _Run:
         later = names[names.index(name) + 1 :]
         for scope in reversed(self.model.scopes()):  # inner scopes first: an outer change may remove them
             proposal = self.proposals.take(name, number, scope)
-            declined += [self.remark("refused", name, r.code, r.message, [r.node]) for r in proposal.refusals]
+            for refusal in proposal.refusals:
+                if refusal.code != WOULD_UNDO or name not in refusal.node.made_by:  # its own results are no news
+                    declined.append(self.remark("refused", name, refusal.code, refusal.message, [refusal.node]))
             if proposal.has_late:
                 self.seen[name] = -1
             rivals = Rivals(self.proposals, later, number, scope)

@@ -25,6 +25,7 @@ _KINDS = {str: "text in quotes", int: "a whole number", bool: "true or false", l
 _SETTINGS = {
     "target": str,
     "precision": str,
+    "revision": int,
     "multiple": int,
     "shapes": dict,
     "static": bool,

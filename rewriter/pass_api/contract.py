@@ -17,13 +17,17 @@ from rewriter.pass_api.example import Example
 from rewriter.pass_api.graph import Graph
 from rewriter.pass_api.target import Target
 
+REVISION = 2  # rises when a built-in pass no longer offers the candidates that stored plans name
+WOULD_UNDO = "would-undo"  # the code of a refusal that leaves a node as a pass made it
+
 
 @dataclass(frozen=True)
 class Context:
-    """The run's target, and the channel multiple if the user fixed one."""
+    """The run's target, the channel multiple if the user fixed one, and the revision of a plan that it replays."""
 
     target: Target
     multiple: int | None = None
+    revision: int = REVISION
 
 
 @dataclass(frozen=True)

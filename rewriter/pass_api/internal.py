@@ -3,6 +3,7 @@
 from rewriter.graph.dims import Dim, product, quotient
 from rewriter.graph.sequences import split_lengths
 from rewriter.graph.tensors import Array
+from rewriter.pass_api.contract import WOULD_UNDO
 from rewriter.pass_api.cut import SINK, SOURCE, Network
 from rewriter.pass_api.extent import Size
 from rewriter.pass_api.layers import geometry_of, has_weights, is_expanded, require_weights, round_up
@@ -14,6 +15,7 @@ from rewriter.text import counted
 __all__ = [
     "SINK",
     "SOURCE",
+    "WOULD_UNDO",
     "Array",
     "ConvolutionPass",
     "Dim",

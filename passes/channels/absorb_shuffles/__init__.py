@@ -10,7 +10,7 @@ from types import MappingProxyType
 from rewriter.pass_api import Candidate, Context, Example, Graph, Node, Pass, Refusal, Traits, operators
 from rewriter.pass_api.internal import counted, round_up
 
-from ...common.marks import KEPT_APART
+from ...common.marks import KEPT_APART, is_open, would_undo
 from ...common.traits import only_on_classic
 from . import lanes
 from .families import Analysis, Family
@@ -56,7 +56,12 @@ class AbsorbShuffles(Pass):
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op in operators.CONVOLUTIONS for node in graph.nodes):
             return
-        selections = [found for node in graph.nodes if (found := selection_at(graph, node))]
+        selections = []
+        for found in filter(None, (selection_at(graph, node) for node in graph.nodes)):
+            if is_open(found.nodes[0], context):
+                selections.append(found)
+            else:
+                yield would_undo(found.nodes[0])
         if not selections:
             return
         analysis = Analysis(graph, selections)

@@ -108,10 +108,10 @@ _FINDERS: dict[str, Callable[[Graph, Node, int], Selection | None]] = {
 
 
 def selection_at(graph: Graph, node: Node) -> Selection | None:
-    """The selection that begins at a node. One that a pass has written is there for a reason, and is left alone."""
+    """The selection that begins at a node."""
     finder = _FINDERS.get(node.op)
     channels = channels_of(graph, node.input(0)) if finder else 0
-    if finder is None or not channels or node.made_by or graph.is_constant(node.inputs[0]):
+    if finder is None or not channels or graph.is_constant(node.inputs[0]):
         return None
     found = finder(graph, node, channels)
     if found is None or not all(0 < len(picked) == channels_of(graph, name) for name, picked in found.picks.items()):

@@ -24,6 +24,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import connected
 
+from ...common.marks import PLACED
 from ...common.traits import only_on_rtx
 from . import handlers, layers
 from .analysis import Analysis, Step
@@ -50,7 +51,7 @@ class PadChannels(Pass):
     """
 
     summary = "Pad channels to the multiples that Tensor Cores need, growing the weights of whole regions"
-    traits = Traits()
+    traits = Traits(marks=(PLACED,), composes=True)
     traits_by_kind = MappingProxyType({"thin-input": only_on_rtx(traits)})
     example = Example(
         "float[1,64,8,8] x",

@@ -15,6 +15,7 @@ from rewriter.pass_api import DLAS, Candidate, Context, Edit, Example, Graph, No
 from rewriter.pass_api.internal import Array, connected, counted
 
 from ...common.channelwise import joins_channels
+from ...common.marks import LEVELS, is_open, would_undo
 from ...common.tensors import is_float
 from ..positions import MOVES, Level, Levels, Lost, laid_out, moved
 from .maps import Map, Maps, Writer, runs_of
@@ -40,7 +41,7 @@ class DecodeByLevel(Pass):
 
     summary = "Decode a detector's boxes and scores level by level in NCHW, ahead of its reshapes, for the DLA"
     targets = DLAS
-    traits = Traits(repairs=("dla-rank",), marks=("level-by-level",))
+    traits = Traits(repairs=("dla-rank",), marks=(LEVELS,))
     example = Example(
         "float[1,16,8,8] x1, float[1,16,4,4] x2",
         before="a = Reshape(x1, [1,16,64]); b = Reshape(x2, [1,16,16]); c = Concat<axis=2>(a, b); y = Sigmoid(c)",
@@ -49,13 +50,15 @@ class DecodeByLevel(Pass):
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        trace = _Trace(graph)
+        trace = _Trace(graph, context)
         for node in graph.nodes:
             if _joins_dynamic_levels(graph, node):
                 yield Refusal(node, "dynamic-shape", "the levels that it joins have dynamic shapes; use --static")
-            elif any(name in trace.known for name in node.inputs) or _is_entry(graph, node):
+            elif any(name in trace.known for name in node.inputs) or trace.enters_at(node):
                 with contextlib.suppress(Lost):
                     trace.follow(node)
+            elif _is_entry(graph, node):
+                yield would_undo(node)
         ports = {node: [name for name in (*node.inputs, *node.outputs) if name in trace.known] for node in trace.made}
         for head in connected(ports):
             yield from _candidates(trace, head)
@@ -74,19 +77,21 @@ def _is_map(graph: Graph, name: str) -> bool:
 
 
 def _is_entry(graph: Graph, node: Node) -> bool:
-    """A shuffle that a pass has made is where that pass wants it."""
-    return node.op in _ENTRIES and not node.made_by and _is_map(graph, node.inputs[0])
+    return node.op in _ENTRIES and _is_map(graph, node.inputs[0])
 
 
 class _Trace:
     """What is known of the tensors behind the shuffles of one graph."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.maps = graph, Maps()
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph, self.context, self.maps = graph, context, Maps()
         self.known: dict[str, Levels] = {}
         self.made: dict[Node, list[Map]] = {}  # the nodes that were followed, and the maps that stand for each
         self.worked: set[str] = set()  # the tensors behind a node that computes
         self._sources: dict[str, Array] = {}
+
+    def enters_at(self, node: Node) -> bool:
+        return _is_entry(self.graph, node) and is_open(node, self.context)
 
     def follow(self, node: Node) -> None:
         count = len(self.maps.all)
@@ -105,7 +110,7 @@ class _Trace:
         names = node.inputs if node.op == "Concat" else node.inputs[:1]
         if all(name in self.known for name in names):
             inputs = [self.known[name] for name in names]
-        elif _is_entry(self.graph, node):
+        elif self.enters_at(node):
             inputs = [Levels((Level.of_map(self.graph.info(names[0]).static or (), self._planes_of(names[0])),))]
         else:
             raise Lost

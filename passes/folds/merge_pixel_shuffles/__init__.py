@@ -9,7 +9,7 @@ from rewriter.pass_api import Candidate, Context, Convolution, Example, Graph, N
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ...common import pointwise
-from ...common.marks import FOLDED, SHUFFLED, UNSHUFFLED
+from ...common.marks import FOLDED, SHUFFLED, UNSHUFFLED, require_unmarked
 from ...common.tensors import is_float
 from ..stages import foldable, layer
 from ..upsampling import into_next_layer, next_layer
@@ -50,8 +50,8 @@ class MergePixelShuffles(NodePass):
             raise Refused("unknown-shape", "its channels are not known")
         if shuffle is None or max(shuffle.layout.factors) == 1:
             return
-        if any(mark in (FOLDED, SHUFFLED) for each in shuffle.nodes for mark in each.marks):
-            return
+        for each in shuffle.nodes:
+            require_unmarked(each, FOLDED, SHUFFLED)
         yield from _unfolding(graph, shuffle) if shuffle.unfolds else _folding(graph, shuffle)
         if not is_float(graph, shuffle.source):
             raise Refused("not-float", "a convolution cannot move values of its type")

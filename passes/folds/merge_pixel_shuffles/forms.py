@@ -11,6 +11,7 @@ from rewriter.pass_api import Axis, Convolution, Edit, Node, Refused, emit_convo
 from rewriter.pass_api.internal import Array, require_weights
 
 from ...common import pointwise
+from ...common.marks import FOLDED, require_unmarked
 from ...common.refold import Layout, refolded
 from ...common.tensors import has_quantizer
 from ..upsampling import NextLayer
@@ -40,6 +41,7 @@ def _applied(edit: Edit, nodes: Sequence[Node], source: str, twin: str, layout: 
 
 def fold_into_next(shuffle: Shuffle, found: NextLayer, edit: Edit) -> None:
     """A space-to-depth and a Conv, as a Conv whose kernel, stride and pads are so many times larger."""
+    require_unmarked(found.node, FOLDED)
     require_weights(edit.graph, found.node)
     layout, conv = shuffle.layout, found.conv
     axes = tuple(
