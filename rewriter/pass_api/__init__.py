@@ -10,6 +10,7 @@ from rewriter.graph.tensors import Info
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
 from rewriter.pass_api.edit import Edit
+from rewriter.pass_api.example import Example
 from rewriter.pass_api.graph import Graph
 from rewriter.pass_api.layers import convolutions, emit_convolution, integers, value_of
 from rewriter.pass_api.patterns import Match, OneOf, Op, Rule
@@ -26,6 +27,7 @@ __all__ = [
     "Context",
     "Convolution",
     "Edit",
+    "Example",
     "Graph",
     "Info",
     "Match",
