@@ -125,7 +125,7 @@ def _examined(source: Any, settings: Settings) -> Findings:
     before, before_us = examination.placed(run), run.judge.estimate_us(run.model)
     rewrite(run, keep_cutouts=False)
     run.facts.precision, times = precisions.of_the_engine(run), estimate(run, before_us)
-    of_rewrites, dla = examination.of_the_rewrites(run, before, log, outcome.estimated_speedup(times))
+    of_rewrites, dla = examination.of_the_rewrites(run, before, log, outcome.whole_speedup(times))
     found = _as_asked([*found, *of_rewrites, *examination.of_the_result(run)], ignored, raised)
     commands = advice.after_check(run, found)
     if run.int8_losses:

@@ -58,6 +58,7 @@ class Run:
     feeds: list[Feed] | None = None
     outcome: driver.Outcome = field(default_factory=driver.Outcome)
     int8_losses: list[str] = field(default_factory=list)  # the rewrites that drop INT8, each with its place
+    unknown_before: list[str] = field(default_factory=list)  # the input's operators that the estimate leaves out
     bench_failure: MeasureError | None = None
 
 
@@ -128,7 +129,10 @@ def needed_repairs(run: Run) -> bool:
 
 
 def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
-    """For a GPU: the whole model's estimated time before and after the rewriting, and what that time now goes to."""
+    """For a GPU: the whole model's estimated time before and after the rewriting, and what that time now goes to.
+
+    Both times leave out the layers that the cost model does not know, so they compare only if those are the same.
+    """
     after_us = run.judge.estimate_us(run.model) if run.outcome.steps else before_us
     if after_us is None:
         return None
@@ -136,13 +140,17 @@ def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
     # or for a spelled-out norm, whose nodes TensorRT may have fused itself.
     is_spelled_out = any(traits.neutral for traits in run.outcome.traits) and after_us > (before_us or 0)
     is_fused = any(traits.prevents_overflow for traits in run.outcome.traits)
-    if needed_repairs(run) or is_spelled_out or is_fused:
+    unknown = run.judge.unknown_layers(run.model)
+    is_comparable = sorted(run.unknown_before) == sorted(node.op for node in unknown)
+    if needed_repairs(run) or is_spelled_out or is_fused or not is_comparable:
         before_us = None
     slowest = [{"what": what, "share": share} for what, share in run.judge.slowest(run.model)]
-    return {"us": [before_us, after_us], "slowest": slowest}
+    left_out = [{"node": node.name, "op": node.op} for node in unknown]
+    return {"us": [before_us, after_us], "slowest": slowest, "unknown": left_out}
 
 
 def rewrite(run: Run, keep_cutouts: bool) -> None:
+    run.unknown_before = [node.op for node in run.judge.unknown_layers(run.model)]
     if run.settings.static:
         fold_shape_arithmetic(run.model)
     choose = run.calibration.following(run.model, run.choose) if run.calibration else run.choose

@@ -42,11 +42,9 @@ def _effect_cards(report: Record) -> list[Markup]:
     estimate = outcome.estimated_speedup(report["estimate"])
     if estimate is None or report["tuning"] or not report["rewrites"]:
         return []
-    return [
-        _card(
-            f"\N{ALMOST EQUAL TO} {estimate:.2f}x", f"estimated speedup{outcome.once_converted(report)}; not measured"
-        )
-    ]
+    part = f" of {outcome.estimated_part(report)}" if report["estimate"].get("unknown") else ""
+    label = f"estimated speedup{part}{outcome.once_converted(report)}; not measured"
+    return [_card(f"\N{ALMOST EQUAL TO} {estimate:.2f}x", label)]
 
 
 def _cards(report: Record) -> Markup:

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rewriter.report.terminal import percent, shortened
-from rewriter.text import counted
+from rewriter.text import counted, first_few
 
 Record = Mapping[str, Any]
 # The remarks that leave the user something to do. Any other says that a place is fine, or that a pass is not for it.
 _OPEN = {
     "worth-tuning": "may be faster; --tune tells",
     "unknown-cost": "could not be judged, as sizes are unknown; give --shape",
+    "unknown-layer": "could not be judged, as the time of a layer is unknown; --tune tells",
     "loses-at-a-shape": "would be faster at the first shapes, but slower at others",
     "dla-subgraph-limit": "would need more DLA subgraphs than the limit",
 }
@@ -87,6 +88,17 @@ def estimated_speedup(estimate: Record | None) -> float | None:
     return before / after if before and after else None
 
 
+def whole_speedup(estimate: Record | None) -> float | None:
+    """None if an unknown layer may take most of the time."""
+    return None if estimate and estimate.get("unknown") else estimated_speedup(estimate)
+
+
+def estimated_part(result: Record) -> str:
+    """What the estimate covers."""
+    unknown = result["estimate"].get("unknown")
+    return f"all but {counted(len(unknown), 'unknown layer')}" if unknown else "the whole model"
+
+
 def once_converted(result: Record) -> str:
     """The times of an FP32 file for a strongly typed engine are those after its conversion."""
     return " once it is converted to FP16" if result["precision"] == "fp32" else ""
@@ -101,14 +113,18 @@ def speed_line(report: Record) -> str:
     ratio = estimated_speedup(report["estimate"])
     if ratio is None or not report["rewrites"]:
         return ""
-    what = f"the whole model{once_converted(report)}"
+    what = estimated_part(report) + once_converted(report)
     return f"estimated speedup of {what}: {ratio:.2f}x (from the cost model, not measured)"
 
 
 def slowest_line(estimate: Record | None) -> str:
     parts = [each for each in (estimate["slowest"] if estimate else ()) if each["share"] >= _LEAST_SHARE]
     shares = "; ".join(f"{each['share']:.0%} {shortened(each['what'], 80)}" for each in parts)
-    return f"the estimated time goes to: {shares}" if shares else ""
+    unknown = [f"{each['op']} '{shortened(each['node'], 40)}'" for each in (estimate or {}).get("unknown", ())]
+    clauses = [f"the estimated time goes to: {shares}"] if shares else []
+    if unknown:
+        clauses.append(f"the time of {first_few(unknown)} is unknown, and is left out")
+    return "; ".join(clauses)
 
 
 def placement_text(placement: Record) -> str:

@@ -61,8 +61,12 @@ class Judge(ABC):
         """Compare the nodes that a change removes with those that it adds."""
 
     def estimate_us(self, model: Model) -> float | None:
-        """For a GPU: the estimated time of the whole model, if there is one."""
+        """For a GPU: the estimated time of the whole model but its `unknown_layers`, if there is one."""
         return None
+
+    def unknown_layers(self, model: Model) -> list[Node]:
+        """For a GPU: the nodes whose time the estimate leaves out."""
+        return []
 
     def slowest(self, model: Model) -> list[tuple[str, float]]:
         """For a GPU: what the estimated time goes to, each with its share, largest first."""

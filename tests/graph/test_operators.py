@@ -59,7 +59,7 @@ def test_an_operator_without_an_entry_is_a_border(tmp_path):
     found = probed(tmp_path, "")
     assert len(between_the_layers(found["lifted"])) == 3
     assert between_the_layers(found["padded"]) == ["Slice", "Softsign", "Pad"]
-    assert found["estimates"][0] != found["estimates"][1]
+    assert found["estimates"][0]["unknown"] == [{"node": "b", "op": "Softsign"}]
     assert found["dla"] == 1
 
 

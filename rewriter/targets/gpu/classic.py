@@ -19,7 +19,8 @@ from rewriter.targets.gpu.costs import (
     TRIFLE_US,
     Costs,
     Work,
-    is_unknown_layer,
+    has_unknown_size,
+    is_unknown,
     layer_of,
     reorders,
     sampled,
@@ -50,11 +51,13 @@ class Classic:
                 continue
             if node.op in _NEED_OPERANDS and not layouts.operands(node):
                 continue
-            if not is_layer:
+            if is_unknown(side, node):
+                work, time = Work.OTHER, 0.0
+            elif not is_layer:
                 work, time = _kernel(layouts, node, scale)
             elif layer := layer_of(side, node):
                 work, time = Work.LAYERS, self._layer_us(layer, self._precision)
-            elif is_unknown_layer(side, node):
+            elif has_unknown_size(side, node):
                 return None
             else:
                 work, time = Work.LAYERS, 0.0
@@ -127,8 +130,6 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
     written = sum(layouts.elements(name, packed) for name in node.outputs) * scale
     if node.op == "Where":
         return Work.COPIES, FIXED_US["mask"] + written * _RATE["copy"]
-    if node.op in POINTWISE or node.op in operators.POOLS or node.op in operators.RESIZES:
-        return Work.OTHER, FIXED_US["launch"] + (sum(reads) + written) * _RATE["stream"]
     if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
         walked = math.prod((side.sample(node.inputs[0]) or ())[2:]) if packed else 0
         walk = min(walked * FIXED_US["position"], FIXED_US["longest_walk"])
@@ -141,7 +142,9 @@ def _kernel(layouts: Layouts, node: Node, scale: float) -> tuple[Work, float]:
         return Work.COPIES, FIXED_US["copy_launch"] + written * _RATE["pad"]
     if node.op in operators.MOVES:
         return Work.COPIES, _shuffle_us(layouts, node, written)
-    return Work.OTHER, FIXED_US["launch"] + max([*reads, written]) * _RATE["norm"]
+    if node.op in operators.NORMS or node.op in operators.SOFTMAXES:
+        return Work.OTHER, FIXED_US["launch"] + max([*reads, written]) * _RATE["norm"]
+    return Work.OTHER, FIXED_US["launch"] + (sum(reads) + written) * _RATE["stream"]
 
 
 def _concat_us(layouts: Layouts, node: Node, scale: float) -> float:

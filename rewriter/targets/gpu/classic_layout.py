@@ -12,10 +12,8 @@ from rewriter.graph import arguments, operators
 from rewriter.graph.change import Side
 from rewriter.graph.node import Node
 from rewriter.graph.operators import POINTWISE
-from rewriter.graph.quantized import is_weight
-from rewriter.graph.tensors import FLOATS
 from rewriter.targets.gpu.classic_kernels import kernel_class
-from rewriter.targets.gpu.costs import sampled
+from rewriter.targets.gpu.costs import is_activation, sampled
 
 VECTOR = 8  # channels
 _EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZES | {"Dropout"}
@@ -24,14 +22,6 @@ _THROUGH_1D = operators.POOLS | operators.QUANTIZERS | {"Add", "BatchNormalizati
 _ON_CHANNELS = {"Concat", "Split", "Slice"}
 _MAY_TAKE_EITHER = _EITHER | _THROUGH_1D | _ON_CHANNELS | operators.RESHAPES | operators.REDUCTIONS
 _DEEPEST = 48  # nodes that a layout is traced back through
-
-
-def _is_data(side: Side, name: str) -> bool:
-    if side.info(name).dtype not in FLOATS:
-        source = side.producer(name)
-        if source is None or source.op != "QuantizeLinear":
-            return False
-    return not is_weight(side, name) and side.sample_info(name).known is None
 
 
 class Layouts:
@@ -47,7 +37,7 @@ class Layouts:
         """Whether a tensor is an activation, and not a weight or a shape."""
         found = self._data.get(name)
         if found is None:
-            found = self._data[name] = bool(name) and _is_data(self.side, name)
+            found = self._data[name] = bool(name) and is_activation(self.side, name)
         return found
 
     def operands(self, node: Node) -> list[str]:

@@ -14,13 +14,17 @@ from rewriter.graph import operators
 from rewriter.graph.arguments import Given, permutation
 from rewriter.graph.change import Change, Side
 from rewriter.graph.geometry import Axis, Convolution
-from rewriter.graph.node import Node
-from rewriter.graph.tensors import Shape
+from rewriter.graph.node import Node, reads_of
+from rewriter.graph.operators import Kind
+from rewriter.graph.quantized import is_weight
+from rewriter.graph.tensors import FLOATS, Shape
 
 RATES = parse_toml(Path(__file__).with_name("rates.toml").read_text("utf-8"))
 BYTES = {"fp16": 2, "tf32": 4, "int8": 1}
 TRIFLE_US = 0.01  # for a node that costs nothing to speak of, so that fewer nodes win a tie
 NOTHING_US = 0.05
+_PRICED = operators.where(lambda operator: operator.kind not in (Kind.OTHER, Kind.RANDOM))
+_PRICED |= {"CastLike", "Concat", "Constant", "ConstantOfShape", "Dropout", "Pad", "Range", "Shape", "Size"}
 
 
 class Work(str, Enum):
@@ -38,7 +42,7 @@ class Engine(Protocol):
     """The cost model of one engine, in one precision."""
 
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
-        """None if the size of a layer is not known."""
+        """None if the size of a layer is not known. A node that `is_unknown` has no time of its own."""
 
     def affected(self, change: Change) -> list[Node]:
         """The nodes that stay, but whose fusions or formats the change may alter."""
@@ -84,11 +88,25 @@ def layer_of(side: Side, node: Node) -> Layer | None:
     return Layer(Convolution(inputs, result[-1], 1, (Axis(),)), data, result)
 
 
-def is_unknown_layer(side: Side, node: Node) -> bool:
+def has_unknown_size(side: Side, node: Node) -> bool:
     """Whether not even the shape of a layer's weights is known. A 1D convolution can be lifted without it."""
     weights = side.info(node.input(1))
     is_1d = node.op in operators.CONVOLUTIONS and weights.rank == 3
     return weights.static is None and not is_1d
+
+
+def is_activation(side: Side, name: str) -> bool:
+    """Whether a tensor is data that flows at run time, and not a weight or a shape."""
+    if side.info(name).dtype not in FLOATS:
+        source = side.producer(name)
+        if source is None or source.op != "QuantizeLinear":
+            return False
+    return not is_weight(side, name) and side.sample_info(name).known is None
+
+
+def is_unknown(side: Side, node: Node) -> bool:
+    """Whether a node works on activations, and no rate covers its operator."""
+    return node.op not in _PRICED and any(is_activation(side, name) for name in (*reads_of(node), *node.outputs))
 
 
 def sampled(side: Side) -> Given:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.model import Infos, Model, Scope
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.operators import WEIGHTED
@@ -13,13 +14,14 @@ from rewriter.graph.sampling import at_other_shapes
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.gpu.classic import Classic
-from rewriter.targets.gpu.costs import NOTHING_US, Costs, Engine, Work, differing
+from rewriter.targets.gpu.costs import NOTHING_US, Costs, Engine, Work, differing, is_unknown
 from rewriter.targets.gpu.rtx import Rtx
 from rewriter.targets.gpu.slow_card import doubt_on_a_slow_card
 
 _MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
 _WORTH_TUNING_US = 2.0  # an estimated gain that is too unsure to take is named if it is at least this large
 _DOMINANT = 0.2  # the share of a model's time from which a single layer is named
+_Layers = Counter[tuple[str, tuple[int | None, ...]]]  # by operator and the sizes of its tensors
 _UNKNOWN = Verdict(False, (0,), "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
 
 
@@ -45,14 +47,16 @@ class GpuJudge(Judge):
         if change.imports:
             return self._by_traits(change)
         context = self._engine.affected(change)
-        verdict = replace(self._estimated(change, context), context=tuple(context))
+        verdict = replace(self._verdict(change, context), context=tuple(context))
         if not verdict.pays:
             return verdict
         doubts, others = [self._doubt(change, context)], []
         for resampled in () if change.is_sketch else at_other_shapes(change):
             doubts.append(self._doubt(resampled, context))
-            others.append(self._estimated(resampled, context))
+            others.append(self._verdict(resampled, context))
         for number, other in enumerate(others, 2):
+            if other.code == "unknown-layer":
+                return replace(other, context=verdict.context)
             if other.gain_us < 0:
                 message = f"it loses at the shapes of set {number}: {other.message}"
                 return replace(verdict, pays=False, code="loses-at-a-shape", message=message)
@@ -63,6 +67,20 @@ class GpuJudge(Judge):
         """Classic TensorRT is also that of a Jetson."""
         is_classic = isinstance(self._engine, Classic)
         return doubt_on_a_slow_card(change, context, self.target.precision) if is_classic else None
+
+    def _verdict(self, change: Change, context: list[Node]) -> Verdict:
+        """An unknown layer on both sides cancels. One that goes adds to the gain, and one that comes may undo it."""
+        verdict = self._estimated(change, context)
+        before, after = _unknown(change.scope, change.removed), _unknown(change, change.added)
+        if before == after or verdict.code == _UNKNOWN.code:
+            return verdict
+        if after - before:
+            return _unjudged(verdict, after - before, "add")
+        if verdict.pays:
+            return replace(verdict, message=f"{verdict.message}, without the {_named(before - after)} that it removes")
+        if verdict.before_us - verdict.gain_us < NOTHING_US:
+            return replace(verdict, pays=True, code="pays", message="it removes work and adds none")
+        return _unjudged(verdict, before - after, "remove")
 
     def _estimated(self, change: Change, context: list[Node]) -> Verdict:
         before = self._costs_now(change.scope, [*change.removed, *context])
@@ -105,7 +123,12 @@ class GpuJudge(Judge):
 
     def estimate_us(self, model: Model) -> float | None:
         costs = self._costs(model)
-        return sum(costs.values()) if costs else None
+        if costs is None or not (costs or self.unknown_layers(model)):
+            return None
+        return sum(costs.values())
+
+    def unknown_layers(self, model: Model) -> list[Node]:
+        return [node for node in model.graph.nodes if is_unknown(model.graph, node)]
 
     def slowest(self, model: Model) -> list[tuple[str, float]]:
         costs = self._costs(model) or {}
@@ -116,6 +139,22 @@ class GpuJudge(Judge):
             if time > 0:
                 shares[f"the layer '{names[identity]}'" if is_dominant else work.value] += time / total
         return sorted(shares.items(), key=lambda item: -item[1])
+
+
+def _unknown(side: Side, nodes: Iterable[Node]) -> _Layers:
+    def sizes(node: Node) -> tuple[int | None, ...]:
+        return tuple(side.sample_info(name).size for name in (*node.inputs, *node.outputs))
+
+    return Counter((node.op, sizes(node)) for node in nodes if is_unknown(side, node))
+
+
+def _named(layers: _Layers) -> str:
+    return " and ".join(sorted({op for op, _ in layers}))
+
+
+def _unjudged(verdict: Verdict, layers: _Layers, verb: str) -> Verdict:
+    message = f"the cost model does not know the time of the {_named(layers)} that it would {verb}"
+    return replace(_worth_tuning(verdict, message), rank=(0,), code="unknown-layer", gain_us=0)
 
 
 def _worth_tuning(verdict: Verdict, doubt: str) -> Verdict:

@@ -10,7 +10,7 @@ from rewriter.graph.change import Change, Side
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import FLOATS
-from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Work, is_unknown_layer, layer_of, reorders
+from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Work, has_unknown_size, is_unknown, layer_of, reorders
 from rewriter.targets.gpu.rtx_kernels import FIXED, layer_us
 
 _MOVES = {"Concat", "Gather", "Pad", "Slice", "Split", "Where"}
@@ -65,7 +65,7 @@ class Rtx:
             identity, size = id_of(node), self._bytes(side, node.outputs)
             if node.op in operators.WEIGHTED:
                 layer = layer_of(side, node)
-                if layer is None and is_unknown_layer(side, node):
+                if layer is None and has_unknown_size(side, node):
                     return None
                 costs[identity, Work.LAYERS] = layer_us(layer, self._precision) if layer else 0
                 if node.op in operators.CONVOLUTIONS and side.info(node.inputs[1]).rank == 3:
@@ -81,7 +81,7 @@ class Rtx:
                 if node in feed_a_move or joins_one:
                     time = (time - FIXED["launch_us"]) * FIXED["pad_share"] if node.op == "Pad" else 0
                 costs[identity, Work.COPIES] = TRIFLE_US + time
-            else:
+            elif not is_unknown(side, node):
                 costs[identity, Work.OTHER] = TRIFLE_US + _other_us(side, node, size, has_constant)
         return costs
 
