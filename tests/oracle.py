@@ -20,21 +20,7 @@ from rewriter.graph.save import to_proto
 os.environ.setdefault("ALLOW_RELEASED_ONNX_OPSET_ONLY", "0")
 import onnxruntime
 
-GPU_PASSES = (
-    "conv1d-to-conv2d",
-    "deconv-to-conv",
-    "fold-stride",
-    "conv3d-to-conv2d",
-    "fold-width",
-    "merge-groups",
-    "pad-channels",
-    "fold-dilation",
-    "drop-zeros",
-    "pointwise-to-matmul",
-    "push-transposes",
-    "fold-crop",
-    "stack-to-gather",
-)
+ALL_PASSES = tuple(discovery.select())
 TOLERANCE = 1e-4  # of an output's largest value
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _KEEP_THEIR_CONSTANTS = ("Resize", "Upsample", "QuantizeLinear", "DequantizeLinear")

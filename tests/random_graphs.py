@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import functools
 import math
 import random
 import sys
@@ -25,7 +24,7 @@ from nets import BF16, FP16, FP32
 from random_moves import CHANNELS, Grower, random_input, random_net, random_window
 from random_patterns import Patterns
 
-from rewriter.engine import choosers, discovery
+from rewriter.engine import choosers
 from rewriter.engine.plan import Replay
 from rewriter.engine.site import Decision
 from rewriter.graph import operators
@@ -42,6 +41,9 @@ _MUCH_WORSE = 10, 0.01  # in true FP16: times the original's relative L2 error, 
 _MOVES = [name for name in vars(Grower) if not name.startswith("_")] + ["conv"] * 6 + ["same_conv"] * 5
 _MOVES += ["unary", "binary", "with_constant", "reshape", "concat", "shared_weights", "pooling", "pooling", "pooling"]
 _MOVES += ["pole", "slice", "slice"]
+# These may rightly make a layer of something else, or take the quantizers away.
+_CHANGE_THE_LAYERS = {"absorb-shuffles", "decode-by-level", "lower-pads", "merge-pixel-shuffles", "stft-to-conv"}
+_CHANGE_THE_LAYERS |= {"dequantize-constants", "inline-if", "repair-quantizers"}
 _PATTERNS = [name for name in vars(Patterns) if not name.startswith("_")]
 
 
@@ -177,11 +179,6 @@ def _has_new_weights(before, after):
     return not np.isin(values(after), values(before)).all()
 
 
-@functools.cache
-def _all_passes():
-    return tuple(discovery.select(None))
-
-
 def trial(seed, applied=None, first=None):
     """Asserts all that must hold, and gives the model before and after; None if the seed makes no usable model.
 
@@ -199,7 +196,7 @@ def trial(seed, applied=None, first=None):
     if not all(value.size for outputs in references for value in outputs):
         return None
     share, target = rng.choice([0.25, 0.5, 1]), rng.choice(_TARGETS)
-    passes = [name for name in _all_passes() if rng.random() < share] or ["pad-channels"]
+    passes = [name for name in oracle.ALL_PASSES if rng.random() < share] or ["pad-channels"]
     is_forced = seed % 4 == 0
     choose = choosers.by_force if is_forced else random_chooser(rng)
     settings = {"target": target}
@@ -215,7 +212,7 @@ def trial(seed, applied=None, first=None):
     if is_forced:
         again = oracle.rewrite(after, *passes, **settings)[1].steps
         assert not again, f"a second run applies {again[0].pass_name} after {where}"
-    only_moves_weights = set(used) <= set(oracle.GPU_PASSES)
+    keeps_layers = set(used).isdisjoint(_CHANGE_THE_LAYERS)
     tolerance = _COMPUTED_WEIGHTS[net.dtype] if _has_new_weights(before, after) else oracle.TOLERANCE
     oracle.assert_well_formed(before, after)
     assert bool(outcome.steps) == (after != before)
@@ -229,7 +226,7 @@ def trial(seed, applied=None, first=None):
         assert agrees, f"off by {error:.3g} after {where}"
     if outcome.steps and net.dtype != BF16 and not any(each.required or each.neutral for each in outcome.traits):
         _assert_as_accurate_in_fp16(net, before, after, where)
-    if only_moves_weights and not oracle.nodes(before, "Shape"):  # a layer that only a Shape reads may rightly go
+    if keeps_layers and not oracle.nodes(before, "Shape"):  # a layer that only a Shape reads may rightly go
         for ops in (operators.WEIGHTED, ["DequantizeLinear"]):
             assert bool(oracle.nodes(after, *ops)) == bool(oracle.nodes(before, *ops)), f"layers are lost after {where}"
     return before, after
@@ -276,7 +273,7 @@ def main():
         for seed in filter(errors.get, errors):
             tally["refused by the parser"] += 1
             print(f"seed {seed}: TensorRT: {errors[seed][:300]}", flush=True)
-    print("graphs that each pass rewrote:", {name: applied[name] for name in _all_passes()})
+    print("graphs that each pass rewrote:", {name: applied[name] for name in oracle.ALL_PASSES})
     print(dict(tally), f"in {time.process_time():.0f} s of processor time, without the parser's")
     return int(tally["failed"] + tally["refused by the parser"] > 0)
 

@@ -24,7 +24,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import Array, NodePass, Offers, require_weights
 
-from ..common.marks import PARTIAL_SUM, require_open
+from ..common.marks import PARTIAL_SUM, PLACED, require_open, require_unmarked
 from ..common.tensors import is_read
 from .positions import Level, Levels, Lost, laid_out, moved
 
@@ -57,6 +57,8 @@ class SplitBeforeReshape(NodePass):
         cuts = [reader for reader in graph.consumers(reshape.outputs[0]) if reader.op != "Shape"]
         if cuts and all(each.op in ("Slice", "Split") for each in cuts):
             require_open(reshape, context)
+            for cut in cuts:
+                require_unmarked(cut, PLACED)
             require_weights(graph, node)
             yield _candidate(graph, node, conv, reshape, cuts)
 

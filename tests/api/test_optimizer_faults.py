@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 import rewriter
 from rewriter.graph import limits
 
-ALL = oracle.GPU_PASSES
+ALL = oracle.ALL_PASSES
 
 
 def survives(net, *outputs):
@@ -158,7 +158,7 @@ def test_sample_shapes_do_not_replace_dynamic_dimensions(shape):
 @pytest.mark.parametrize("dtype", [FP16, BF16])
 def test_half_precision_weights_are_rewritten_in_their_own_type(dtype):
     net = Net(22, dtype)
-    y = net.same(net.batch_norm(net.same(net.input(2, 3, (11, 14)), 5)), 3)
+    y = net.same(net.batch_norm(net.op("Relu", net.same(net.input(2, 3, (11, 14)), 5))), 3)
     assert {tensor.data_type for tensor in survives(net, y).graph.initializer} == {dtype, TensorProto.INT64}
 
 

@@ -121,7 +121,7 @@ def test_a_rewrite_that_would_change_the_quantization_is_refused(kind):
     model = net.model(net.op("Conv", x, weights, strides=[2]))
     assert oracle.refusals(model, "fold-stride") == {"quantization-would-change"}
     assert oracle.forced(model, "fold-stride") == model
-    oracle.assert_equivalent(model, oracle.forced(model, *oracle.GPU_PASSES), net.feeds())
+    oracle.assert_equivalent(model, oracle.forced(model, *oracle.ALL_PASSES), net.feeds())
 
 
 def test_a_wrong_scale_is_not_mistaken_for_rounding():
@@ -144,7 +144,7 @@ def small_network():
 def test_a_model_that_onnx_runtime_quantized(tmp_path, quantize, per_channel):
     net, model = small_network()
     path = quantize(model, net.feeds(), per_channel)
-    result = rewriter.optimize(path, passes=oracle.GPU_PASSES, force=True, precision="int8")
+    result = rewriter.optimize(path, passes=oracle.ALL_PASSES, force=True, precision="int8")
     assert {step["pass"] for step in result.report.to_dict()["rewrites"]} >= {"fold-stride", "pad-channels"}
     assert {chain[:2] for chain in fusions(result.model)} == {FUSED[:2]}
     oracle.assert_equivalent(onnx.load(path), result.model, net.feeds())

@@ -57,8 +57,10 @@ def test_the_verifier_accepts_right_rewrites_and_has_evidence_for_each(seed):
     assume(random_graphs.trial(seed))
     net, model = random_graphs.grow(random.Random(seed))
     assume(all(np.isfinite(value).all() for outputs in oracle.run(model, net.feeds()) for value in outputs))
+    one, other = oracle.run(model, [net.feeds()[0], net.feeds()[0]])
+    assume(oracle.difference(one, other) > 0)  # outputs that ignore the input prove nothing
     shapes = {each.name: net.shape(each.name) for each in net.inputs}  # the lengths of two inputs may be related
-    report = rewriter.optimize(model, passes=oracle.GPU_PASSES, force=True, shapes=shapes).report.to_dict()
+    report = rewriter.optimize(model, passes=oracle.ALL_PASSES, force=True, shapes=shapes).report.to_dict()
     assert report["verification"]["outcome"] == "equivalent"
     assert all(step["evidence"] for step in report["rewrites"])
 

@@ -18,7 +18,7 @@ def small_model(opset=21):
 def rewritten(model, **options):
     """With all passes forced. The caller's model must stay as it was."""
     original = model.SerializeToString()
-    result = rewriter.optimize(model, passes=oracle.GPU_PASSES, force=True, **{"verify": False, **options})
+    result = rewriter.optimize(model, passes=oracle.ALL_PASSES, force=True, **{"verify": False, **options})
     assert result.changed
     assert result.model.SerializeToString() != original == model.SerializeToString()
     return result.model
@@ -79,7 +79,7 @@ def test_tensors_of_rare_types_keep_their_bytes(kind, repeats):
 def test_rewritten_weights_of_rare_types_keep_their_type_and_values(kind):
     net, dtype = Net(21), getattr(TensorProto, kind)
     weights = net.op("DequantizeLinear", net.constant(net.random.integers(1, 7, (5, 3, 3)), dtype), net.constant(0.1))
-    after = oracle.checked(net, net.op("Conv", net.input(2, 3, 11), weights), *oracle.GPU_PASSES)
+    after = oracle.checked(net, net.op("Conv", net.input(2, 3, 11), weights), *oracle.ALL_PASSES)
     assert dtype in {tensor.data_type for tensor in after.graph.initializer}
 
 
@@ -211,7 +211,7 @@ def test_a_filled_tensor_is_not_written_out(op, shape):
     net = Net()
     filled = net.op(op, *[net.constant(2)] * (op == "Expand"), net.ints(shape))
     y = net.op("Add", net.same(net.input(1, 3, *shape[2:]), 5), net.op("Neg", filled))
-    assert oracle.checked(net, y, *oracle.GPU_PASSES).ByteSize() < 100_000
+    assert oracle.checked(net, y, *oracle.ALL_PASSES).ByteSize() < 100_000
 
 
 def test_a_graphsurgeon_graph_is_accepted_and_left_as_it_was():

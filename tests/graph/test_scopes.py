@@ -12,11 +12,11 @@ DOMAIN = "org.example"
 
 def all_rewritten(net, before):
     """Every convolution is lifted and padded, the values stay, and each rewrite has evidence."""
-    result = rewriter.optimize(before, passes=oracle.GPU_PASSES, force=True)
+    result = rewriter.optimize(before, passes=oracle.ALL_PASSES, force=True)
     oracle.assert_equivalent(before, result.model, net.feeds())
     assert all(len(shape) == 4 and shape[1] % 8 == 0 for shape in oracle.weight_shapes(result.model))
     assert all("region" in step["evidence"] for step in result.report.to_dict()["rewrites"])
-    assert oracle.forced(result.model, *oracle.GPU_PASSES) == result.model
+    assert oracle.forced(result.model, *oracle.ALL_PASSES) == result.model
     return result.model
 
 

@@ -47,7 +47,7 @@ def test_a_second_run_of_all_passes_changes_nothing(force):
     net, outputs = all_layers()
     stem = net.op("Relu", net.conv(net.input(32, 3, 224, 224), 45, 7, strides=[2, 2]))
     outputs.append(net.conv(net.same(stem, 90), 1, 2, transposed=True, strides=[2, 2]))
-    options = {"passes": oracle.GPU_PASSES, "target": "tensorrt-rtx", "force": force, "verify": False}
+    options = {"passes": oracle.ALL_PASSES, "target": "tensorrt-rtx", "force": force, "verify": False}
     first = rewriter.optimize(net.model(*outputs), **options)
     assert first.changed
     assert not rewriter.optimize(first.model, **options).changed

@@ -129,7 +129,7 @@ def model_of(place, **options):
 
 
 def evidence(model, **options):
-    report = rewriter.optimize(model, passes=oracle.GPU_PASSES, force=True, **options).report.to_dict()
+    report = rewriter.optimize(model, passes=oracle.ALL_PASSES, force=True, **options).report.to_dict()
     assert report["verification"]["outcome"] == "equivalent"
     return {tuple(step["evidence"]) for step in report["rewrites"]}
 
