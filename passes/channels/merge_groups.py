@@ -68,6 +68,8 @@ def regrouped(weights: Array, groups: int, fewer: int) -> Array:
     factor = groups // fewer
     if factor == 1:
         return weights
+    if not weights.itemsize:  # a sketch asks only for the shape
+        return np.empty((len(weights), weights.shape[1] * factor, *weights.shape[2:]), weights.dtype)
     blocks = weights.reshape(fewer, factor, -1, *weights.shape[1:])
     merged = np.zeros((*blocks.shape[:3], factor, *blocks.shape[3:]), weights.dtype)
     for i in range(factor):

@@ -121,9 +121,11 @@ def _weights(block: Block, channels: int, array: Array) -> Array:
     """With the taps of each block in the input channels, and zeros up to whole blocks and to `channels`."""
     outputs, inputs, *kernel = array.shape
     rank = len(block)
+    blocks = [-(-size // taps) for size, taps in zip(kernel, block, strict=True)]
+    if not array.itemsize:  # a sketch asks only for the shape
+        return np.empty((outputs, channels, *blocks), array.dtype)
     zero_taps = [(0, -size % taps) for size, taps in zip(kernel, block, strict=True)]
     array = np.pad(array, [(0, 0), (0, 0), *zero_taps])
-    blocks = [size // taps for size, taps in zip(array.shape[2:], block, strict=True)]
     split = [size for pair in zip(blocks, block, strict=True) for size in pair]
     outer, inner = range(2, 2 * rank + 2, 2), range(3, 2 * rank + 2, 2)
     used = inputs * math.prod(block)

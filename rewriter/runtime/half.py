@@ -35,9 +35,11 @@ def _sampled(*magnitudes: Array) -> Array:
 
 
 def _quantiles(rows: Array, shares: Sequence[float]) -> Array:
-    """A column for each share. This takes a fraction of the time of `np.quantile`, whose selection lacks SIMD."""
-    places, ordered = np.multiply(shares, rows.shape[1] - 1), np.sort(rows)
-    below, above = ordered[:, np.floor(places).astype(int)], ordered[:, np.ceil(places).astype(int)]
+    """A column for each share. `np.quantile` would import `numpy.ma`, which takes as long as a small trial."""
+    places = np.multiply(shares, rows.shape[1] - 1)
+    floors, ceilings = np.floor(places).astype(int), np.ceil(places).astype(int)
+    ordered = np.partition(rows, [*floors, *ceilings])
+    below, above = ordered[:, floors], ordered[:, ceilings]
     between: Array = below + (above - below) * (places % 1)
     return between
 
