@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from rewriter.graph import operators
+from rewriter.graph.arguments import Given, padding, pool
 from rewriter.graph.dims import Dim, Symbolic, symbol
 from rewriter.graph.inputs import real_inputs
 from rewriter.graph.model import Infos, Model, Scope
@@ -20,7 +21,6 @@ Tensors = Mapping[Scope, Infos]
 _ROUND = (48, 64, 96, 224, 256, 512, 576, 1024, 4096, 16000)
 _SHORT = (12, 16, 24, 32)  # come first for volumes, and for ids, each of which may become thousands of samples
 _MOST_GENERATED = 2**24  # elements of an input
-_NORMS = ("BatchNormalization", "InstanceNormalization")
 
 
 def _required_sizes(graph: Scope, node: Node) -> Iterator[tuple[Dim, Dim]]:
@@ -31,15 +31,15 @@ def _required_sizes(graph: Scope, node: Node) -> Iterator[tuple[Dim, Dim]]:
     data, weights = shapes[:2]
     if node.op == "Conv" and len(data) > 2 and len(weights) > 2:
         yield data[1], weights[1] * node.attribute("group", 1)
-    elif node.op in ("ConvTranspose", *_NORMS) and len(data) > 1:
+    elif node.op in ("ConvTranspose", *operators.CHANNEL_NORMS) and len(data) > 1:
         yield data[1], weights[0]
     elif node.op == "MatMul":
         yield data[-1], weights[-2:][0]
     elif node.op == "Gemm" and len(data) == len(weights) == 2:
         yield data[0 if node.attribute("transA", 0) else 1], weights[1 if node.attribute("transB", 0) else 0]
-    elif node.op in ("GRU", "LSTM", "RNN"):
+    elif node.op in operators.RECURRENT:
         yield data[-1], weights[-1]
-    elif node.op in operators.BROADCASTING or node.op == "LayerNormalization":
+    elif node.op in operators.BROADCASTING or node.op in operators.TRAILING_NORMS:
         yield from (pair for pair in zip(data[::-1], weights[::-1], strict=False) if 1 not in pair)
 
 
@@ -170,22 +170,14 @@ def work(tensors: Tensors) -> float:
     return total
 
 
-def _fits(node: Node, infos: Infos) -> bool:
+def _fits(view: Given, node: Node) -> bool:
     """Whether the input is as long as the node needs. Runtimes make something up for some that are not."""
-    data = infos.get(node.input(0), Info()).static
-    if data is None:
-        return True
-    if node.op == "Pad" and node.attribute("mode") == "reflect":
-        listed = infos.get(node.input(1), Info()).known
-        pads = node.attribute("pads", []) if listed is None else listed.tolist()
-        axes = infos.get(node.input(3), Info()).known
-        sizes = data if axes is None else [data[axis] for axis in axes.tolist()]
-        return all(pad < size for pad, size in zip(pads, [*sizes, *sizes], strict=False))
-    if node.op in operators.POOLS and not node.attribute("auto_pad", "").startswith("SAME"):
-        kernel = node.attribute("kernel_shape", [])
-        dilations, pads = node.attribute("dilations", [1] * len(kernel)), node.attribute("pads", [0] * 2 * len(kernel))
-        windows = zip(data[2:], kernel, dilations, pads, pads[len(kernel) :], strict=False)
-        return all(size + before + after > (taps - 1) * dilation for size, taps, dilation, before, after in windows)
+    data = view.info(node.input(0)).static
+    if data is not None and node.op == "Pad" and (pad := padding(view, node)).mode == "reflect":
+        return all(max(pair) < size for pair, size in zip(pad.amounts or (), data, strict=False))
+    if data is not None and node.op in operators.POOLS:
+        windows = zip(data[2:], pool(view, node) or (), strict=False)
+        return all(size + axis.begin + axis.end >= axis.span for size, axis in windows)
     return True
 
 
@@ -196,7 +188,7 @@ def is_long_enough(tensors: Tensors, usual: Tensors) -> bool:
             other = usual.get(graph, {}).get(name, Info())
             if info.static and min(info.static) <= 0 and other.size != 0:
                 return False
-        if not all(_fits(node, infos) for node in graph.nodes):
+        if not all(_fits(Given(graph.opset, infos.get), node) for node in graph.nodes):
             return False
     return True
 

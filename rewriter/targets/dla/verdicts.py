@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rewriter.graph.node import Node, bodies_of
-from rewriter.graph.operators import CONVOLUTIONS, QUANTIZERS, RESHAPES
+from rewriter.graph.operators import CONVOLUTIONS, PRODUCTS, QUANTIZERS, RESHAPES
 from rewriter.graph.tensors import FLOATS
+from rewriter.graph.view import flops
 from rewriter.targets.dla import convolutions
 from rewriter.targets.dla.hardware import Hardware
 from rewriter.targets.dla.layer import Layer
@@ -17,7 +18,6 @@ from rewriter.targets.dla.rules import Obstacle
 
 # "constant": computed at build time. "alias": passes its input on. "border": an output's view of a DLA tensor.
 Place = Literal["dla", "gpu", "constant", "alias", "border"]
-_PRODUCTS = ("Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _is_border(layer: Layer) -> bool:
 
 def _is_fully_connected(layer: Layer, node: Node, dla: Hardware) -> bool:
     """Whether a neighbour is a matrix product that stays on the DLA."""
-    return node.op in _PRODUCTS and predict(Layer(layer.view, node), dla).place == "dla"
+    return node.op in PRODUCTS and predict(Layer(layer.view, node), dla).place == "dla"
 
 
 def _is_absorbed(layer: Layer, dla: Hardware) -> bool:
@@ -81,7 +81,7 @@ def _general(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     node, limits, convolution = layer.node, dla.limits, layer.node.op in CONVOLUTIONS
     shapes = [layer.view.sample(name) for name in layer.tensors]
     ranks = [len(shape) for shape in shapes if shape is not None and len(shape) != 4]
-    if ranks and not convolution and node.op not in _PRODUCTS:
+    if ranks and not convolution and node.op not in PRODUCTS:
         yield Obstacle("rank", f"a tensor of rank {ranks[0]}; the DLA takes rank 4")
         return
     if None in shapes:
@@ -107,7 +107,7 @@ def predict(layer: Layer, dla: Hardware) -> Prediction:
         return Prediction(node, "alias")
     if layer.graph is not layer.graph.model.graph or bodies_of(node) or layer.graph.model.callee(node):
         why = Obstacle("control-flow", "it is, or is inside, a branch, a loop or a local function")
-        return Prediction(node, "gpu", (why,), layer.flops)
+        return Prediction(node, "gpu", (why,), flops(view, node))
     if _is_border(layer):
         return Prediction(node, "border")
     if _is_absorbed(layer, dla):
@@ -121,4 +121,4 @@ def predict(layer: Layer, dla: Hardware) -> Prediction:
     if not found or node.op in CONVOLUTIONS:
         found += _general(layer, dla)
     alone = node.op in CONVOLUTIONS and len(layer.data) == 3
-    return Prediction(node, "gpu" if found else "dla", tuple(found), layer.flops, alone)
+    return Prediction(node, "gpu" if found else "dla", tuple(found), flops(view, node), alone)
