@@ -106,18 +106,20 @@ def _candidates(
     tops = dict.fromkeys(space for node in region for space in analysis.steps[node].spaces)
     spaces = list(dict.fromkeys(part for space in tops for part in space.family()))
     offered = {tuple(space.size for space in spaces)}
+    settled = {space for space in spaces if not aligned(space).padded}
     for border, (enter, leave) in _BORDERS.items():
         held = (s for s in spaces if s.fixed or (s.entered and not enter) or (s.left and not leave))
-        fixed = {part for space in held for part in space.family()} | {s for s in spaces if not aligned(s).padded}
+        fixed = {part for space in held for part in space.family()} | settled
         for multiple in multiples:
             layouts = Layouts(multiple, fixed)
             sizes = tuple(layouts(space).size for space in spaces)
             if sizes in offered:
                 continue
             offered.add(sizes)
-            nodes = [node for node in region if any(layouts(space).padded for space in analysis.steps[node].spaces)]
+            grown = {space for space, size in zip(spaces, sizes, strict=True) if size != space.size}
+            nodes = [node for node in region if not grown.isdisjoint(analysis.steps[node].spaces)]
             params: dict[str, int | str] = {"multiple": multiple, "border": border}
-            thin = any(s.entered and s.size <= _THIN_INPUT and layouts(s).padded for s in spaces)
+            thin = any(s.entered and s.size <= _THIN_INPUT for s in grown)
             build, kind = partial(_build, analysis, nodes, layouts), "thin-input" if thin else ""
             yield Candidate([weighted[0], *nodes], build, _summary(spaces, sizes), params, kind, late=thin)
 

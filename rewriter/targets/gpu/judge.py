@@ -122,9 +122,9 @@ class GpuJudge(Judge):
         is_unjudged = traits.required or traits.neutral or traits.prevents_overflow
         if is_unjudged or not traits.resizes_layers or len(nodes) < max(_LONG, len(scope.members) // 2):
             return None
-        costs, listed = self._costs_now(scope, scope.nodes) or {}, set(map(id_of, nodes))
-        layers = [time for (identity, work), time in costs.items() if work is Work.LAYERS and identity in listed]
-        others = sum(time for (_, work), time in costs.items() if work is not Work.LAYERS)
+        costs, own = self._costs_now(scope, scope.nodes) or {}, Work.LAYERS
+        layers = [costs.get((id_of(node), own), 0) for node in dict.fromkeys(nodes) if node.op in WEIGHTED]
+        others = sum(time for (_, work), time in costs.items() if work is not own)
         most = others + sum(max(time - self._engine.launch_us, 0) for time in layers)
         changed = sum(layers) - max(layers, default=0)  # one may be listed only as the site's first node
         if most >= changed * (_MARGIN if traits.margin is None else traits.margin):
