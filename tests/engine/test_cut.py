@@ -22,3 +22,16 @@ def test_the_sides_are_what_all_minimum_cuts_share(links):
         costs = [sum(start in side and end not in side for start, end in arcs) for side in cuts]
         best = [side for side, cost in zip(cuts, costs, strict=True) if cost == min(costs)]
         assert network.sides() == (set.intersection(*best) - {SOURCE}, set(vertices).difference(*best))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("cost", [2, 4])
+def test_a_charge_on_several_vertices_is_paid_once(count, cost):
+    """Together they gain 3 by going to the side that is charged, and each alone gains a share of that."""
+    vertices, share = set(range(count)), 6 // count
+    for side in (0, 1):
+        network = Network()
+        (network.charge_if_any, network.charge_unless_all)[side](vertices, 2 * cost)
+        for vertex in vertices:
+            network.link(*((SOURCE, vertex), (vertex, SINK))[side], share)
+        assert vertices <= network.sides()[side if cost < 3 else 1 - side]

@@ -63,13 +63,9 @@ def _price(network: Network, asked: Sequence[tuple[Node | None, View, View]], co
         if old != new and new not in settled:
             if_moved.setdefault(new, []).append(node)
     for nodes in if_left.values():
-        network.link(SOURCE, all_moved := object(), cost)
-        for node in nodes:
-            network.link(all_moved, node)
+        network.charge_unless_all(nodes, cost)
     for nodes in if_moved.values():
-        network.link(any_moved := object(), SINK, cost)
-        for node in nodes:
-            network.link(node, any_moved)
+        network.charge_if_any(nodes, cost)
 
 
 class Search:
