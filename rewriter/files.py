@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import hashlib
 import itertools
 import json
 import os
@@ -133,14 +132,14 @@ def _give_name(stream: BinaryIO, path: Path) -> None:
             os.fsync(copy.fileno())
 
 
-def _sync_folder(folder: Path) -> None:
-    """Make a renaming durable before the next file relies on it. Not every system can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    """A folder's descriptor. Windows gives none."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def cache_folder() -> Path:
@@ -152,19 +151,17 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[bool]:
-    """Wait until no other process or thread of this user holds the path. Gives False where there can be no lock.
+def locked(folder: Path) -> Iterator[bool]:
+    """Wait until no other process or thread holds the folder. Gives False where the system cannot lock it.
 
-    Paths share 256 lock files in the cache folder, so none is left beside a model, and a holder must take no second.
+    The lock is on the folder itself, so it needs no file and holds between users.
     """
-    from filelock import FileLock
+    from filelock import lock_descriptor
 
-    lock = cache_folder() / "locks" / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:2]
     with ExitStack() as stack:
         held = False
-        with suppress(OSError, NotImplementedError):
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            held = stack.enter_context(FileLock(lock)).is_locked
+        with suppress(OSError):
+            held = lock_descriptor(stack.enter_context(_opened(folder)))
         yield held
 
 
@@ -188,7 +185,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         if target.exists():
             temporary.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
         temporary.replace(target)
-        _sync_folder(target.parent)
+        with suppress(OSError), _opened(target.parent) as folder:
+            os.fsync(folder)  # makes the renaming durable before the next file relies on it, where the system can
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
     finally:

@@ -35,7 +35,7 @@ class CacheFile:
         """Replace the content by what `merged` makes of it, while no other process does."""
         with suppress(OSError, InputError):  # a full or read-only disk
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with locked(self.path), replacing(self.path) as stream:
+            with locked(self.path.parent), replacing(self.path) as stream:
                 stream.write(gzip.compress(merged(self.read()), compresslevel=1))
 
 

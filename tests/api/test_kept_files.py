@@ -1,5 +1,6 @@
 """No run costs the user a working model: not by a wrong path, a second run, or a commit."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from samples import FLAGS, FORCED, command, contents, ragged, refused, write
 
 import rewriter
 from rewriter import files
+
+needs_lock = pytest.mark.skipif(sys.platform == "win32", reason="a folder cannot be locked there")
 
 
 @pytest.fixture
@@ -58,6 +61,7 @@ def test_a_read_only_file_is_not_replaced(source, capsys):
     assert contents(source.parent) == before
 
 
+@needs_lock
 def test_a_save_between_anothers_data_and_model_leaves_one_whole_model(tmp_path, monkeypatch):
     first, second = (rewriter.optimize(write(ragged(i), tmp_path / f"{i}.onnx", True), **FORCED) for i in (0, 1))
     out, replace = tmp_path / "out.onnx", files.Path.replace
@@ -65,6 +69,7 @@ def test_a_save_between_anothers_data_and_model_leaves_one_whole_model(tmp_path,
 
     def interleaved(self, target):
         if target == out and rival.ident is None:
+            monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "the cache of another user"))
             rival.start()
             rival.join(0.5)
         return replace(self, target)
@@ -75,10 +80,16 @@ def test_a_save_between_anothers_data_and_model_leaves_one_whole_model(tmp_path,
     assert rewriter.verify(ragged(1), onnx.load(out)) and len(list(tmp_path.glob("*.data"))) == 1
 
 
-@pytest.mark.parametrize(("cache", "left"), [("cache", 1), ("0.onnx/cache", 2)], ids=["a lock", "no room for one"])
-def test_old_data_is_deleted_only_under_a_lock_and_no_lock_is_left_beside_the_model(tmp_path, monkeypatch, cache, left):
+@needs_lock
+@pytest.mark.parametrize(("can_lock", "left"), [(True, 1), (False, 2)])
+def test_old_data_is_deleted_only_under_a_lock_which_needs_no_file(tmp_path, monkeypatch, can_lock, left):
+    def unsupported(descriptor):
+        raise OSError(errno.ENOLCK, "No locks available")
+
     results = [rewriter.optimize(write(ragged(i), tmp_path / f"{i}.onnx", True), **FORCED) for i in (0, 1)]
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "0.onnx/cannot be made"))
+    if not can_lock:
+        monkeypatch.setattr("filelock.lock_descriptor", unsupported)
     (folder := tmp_path / "models").mkdir()
     for result in results:
         result.save(folder / "out.onnx")
