@@ -7,6 +7,7 @@ from collections.abc import Collection
 from onnx import TensorProto
 
 from rewriter.convert.flow import MOVES, Flow, Step, Steps, Tensor, downstream, outputs_of, upstream
+from rewriter.pass_api.regions import connected
 
 
 def _tied_inputs(step: Step) -> list[Tensor]:
@@ -31,20 +32,8 @@ def _moves_between(flow: Flow, narrow: Steps) -> Steps:
 
 def _islands(narrow: Steps) -> list[list[Step]]:
     """The groups of narrow steps that pass narrow tensors to each other."""
-    islands, seen = [], set()
-    for first in narrow:
-        if first in seen:
-            continue
-        seen.add(first)
-        islands.append(island := [first])
-        for step in island:
-            makers = [tensor.maker for tensor in _tied_inputs(step) if tensor.maker]
-            readers = [each for tensor in step.results for each in tensor.readers if tensor in _tied_inputs(each)]
-            for other in (*makers, *readers):
-                if other in narrow and other not in seen:
-                    seen.add(other)
-                    island.append(other)
-    return islands
+    makers = {step: [tensor.maker for tensor in _tied_inputs(step) if tensor.maker in narrow] for step in narrow}
+    return connected({step: [step, *makers[step]] for step in narrow})
 
 
 def narrow_steps(flow: Flow, kept: Collection[Step]) -> Steps:

@@ -17,16 +17,17 @@ from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph
 
 K = TypeVar("K", bound=Hashable)
+N = TypeVar("N", bound=Hashable)
 
 
-def connected(ports: Mapping[Node, Iterable[K]]) -> list[list[Node]]:
+def connected(ports: Mapping[N, Iterable[K]]) -> list[list[N]]:
     """The groups of nodes that are linked by shared keys, each in the order given."""
-    sharing: dict[K, list[Node]] = defaultdict(list)
+    sharing: dict[K, list[N]] = defaultdict(list)
     for node, keys in ports.items():
         for key in keys:
             sharing[key].append(node)
-    group: dict[Node, Node] = {}
-    members: dict[Node, list[Node]] = defaultdict(list)
+    group: dict[N, N] = {}
+    members: dict[N, list[N]] = defaultdict(list)
     for first in ports:
         pending = [] if first in group else [first]
         while pending:

@@ -27,25 +27,21 @@ def _origin(name: str, convolutions: Collection[str], passes: Collection[str]) -
 
 def rows(report: Mapping[str, Any], profiles: Sequence[Mapping[str, Any]]) -> list[Row]:
     """The slowest first. Every layer is counted exactly once."""
-    leader = {convolution["node"]: convolution["node"] for convolution in report["convolutions"]}
+    from networkx.utils import UnionFind
+
+    convolutions = {convolution["node"] for convolution in report["convolutions"]}
     passes = {rewrite["pass"] for rewrite in report["rewrites"]}
-
-    def find(name: str) -> str:
-        while leader[name] != name:
-            name = leader[name]
-        return name
-
+    leaders = UnionFind()
     timed = []
     for side, profile in enumerate(profiles):
         for layer in profile["layers"]:
             nodes = () if layer["reformat"] else layer["nodes"]
-            names = [name for node in nodes if (name := _origin(node, leader, passes)) is not None]
-            for name in names[1:]:
-                leader[find(name)] = find(names[0])
+            names = [name for node in nodes if (name := _origin(node, convolutions, passes)) is not None]
+            leaders.union(*names)
             timed.append((side, layer, names))
     found: dict[tuple[bool, str], Row] = {}
     for side, layer, names in timed:
-        label = find(names[0]) if names else COPIES if layer["reformat"] else OTHERS
+        label = leaders[names[0]] if names else COPIES if layer["reformat"] else OTHERS
         row = found.setdefault((bool(names), label), Row(label))
         row.convolutions += [name for name in dict.fromkeys(names) if name not in row.convolutions]
         row.us[side] += layer["us"]

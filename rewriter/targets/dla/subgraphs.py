@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from graphlib import TopologicalSorter
 
 from rewriter.graph.node import Node, reads_of
+from rewriter.pass_api.regions import connected
 from rewriter.targets.dla.verdicts import Prediction
 
 
@@ -21,14 +22,7 @@ def subgraphs(
     makers = {name: node for node in by_node for name in node.outputs if name}
     sources = {node: [makers[name] for name in reads_of(node) if name in makers] for node in by_node}
     joins = {node for node, each in by_node.items() if each.place == "alias" or (placed(each) and not each.alone)}
-    leaders = {node: node for node in by_node}
-
-    def leader(node: Node) -> Node:
-        while leaders[node] is not node:
-            leaders[node] = leaders[leaders[node]]
-            node = leaders[node]
-        return node
-
+    links = {node: [node] for node in by_node}
     exits: dict[Node, int] = {}  # the most times that a path to a node has left the DLA
     for node in TopologicalSorter(sources).static_order():
         exits[node] = 0
@@ -37,8 +31,9 @@ def subgraphs(
             exits[node] = max(exits[node], exits[source] + 1 if leaves else exits[source])
         for source in sources[node]:
             if node in joins and source in joins and exits[source] == exits[node]:
-                leaders[leader(source)] = leader(node)
+                links[node].append(source)
+    leaders = {node: group[0] for group in connected(links) for node in group}
     groups: dict[Node, list[Prediction]] = {}
     for each in filter(placed, by_node.values()):
-        groups.setdefault(leader(each.node), []).append(each)
+        groups.setdefault(leaders[each.node], []).append(each)
     return list(groups.values())
