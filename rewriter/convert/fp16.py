@@ -10,7 +10,7 @@ from rewriter.convert.full_precision import Kept, by_structure
 from rewriter.convert.narrowing import narrowed
 from rewriter.errors import InputError, brief
 from rewriter.graph.load import load
-from rewriter.graph.serialize import copy_of, header
+from rewriter.graph.serialize import copy_of, header, refill
 
 
 def _inlined(proto: ModelProto) -> ModelProto:
@@ -31,14 +31,10 @@ def _inlined(proto: ModelProto) -> ModelProto:
     except (RuntimeError, checker.ValidationError) as error:
         raise InputError(f"--to-fp16 cannot inline the model's functions: {brief(error)}") from error
     copy = copy_of(proto)
-    for ours, theirs in (
-        (copy.graph.node, flat.graph.node),
-        (copy.graph.value_info, flat.graph.value_info),
-        (copy.functions, flat.functions),
-        (copy.opset_import, flat.opset_import),
-    ):
-        del ours[:]
-        ours.extend(theirs)
+    refill(copy.graph.node, flat.graph.node)
+    refill(copy.graph.value_info, flat.graph.value_info)
+    refill(copy.functions, flat.functions)
+    refill(copy.opset_import, flat.opset_import)
     return copy
 
 

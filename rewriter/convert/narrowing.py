@@ -14,7 +14,7 @@ from rewriter.convert.signatures import CASTS
 from rewriter.graph.arguments import fill
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, bodies_of, subgraphs_in
-from rewriter.graph.serialize import copy_of
+from rewriter.graph.serialize import copy_of, keep_only, refill
 from rewriter.graph.tensors import Array, numpy_type
 from rewriter.text import fresh
 
@@ -110,8 +110,7 @@ class _Writer:
             if not any(self.flow.tensor(scope, name) in self.same for name in node.outputs if name):
                 nodes.append(self._node(scope, node, copies[node]))
             nodes += self._twins(scope, node.outputs)
-        del proto.node[:]
-        proto.node.extend(nodes)
+        refill(proto.node, nodes)
         for stored in proto.initializer:
             if (tensor := self.flow.tensor(scope, stored.name)) in self.made:
                 stored.ClearField("float_data")
@@ -129,9 +128,7 @@ class _Writer:
             value.name = self._name(tensor, dtype)
             if dtype != tensor.dtype and value.type.HasField("tensor_type"):
                 value.type.tensor_type.elem_type = dtype
-        for place in reversed(range(len(proto.value_info))):
-            if self.flow.tensor(scope, proto.value_info[place].name) in self.same:
-                del proto.value_info[place]
+        keep_only(proto.value_info, lambda value: self.flow.tensor(scope, value.name) not in self.same)
 
     def _node(self, scope: Scope, node: Node, proto: NodeProto) -> NodeProto:
         for body, subgraph in zip(bodies_of(node), subgraphs_in(proto), strict=True):
@@ -150,8 +147,7 @@ class _Writer:
         """Change the attribute that gives the node's result its type, if it has one."""
         if node.op in ("Constant", "ConstantOfShape"):
             value = self._constant(result) if node.op == "Constant" else self._rounded(fill(node))
-            del proto.attribute[:]
-            proto.attribute.append(helper.make_attribute("value", value))
+            refill(proto.attribute, [helper.make_attribute("value", value)])
         for attribute in proto.attribute:
             if attribute.name in ("to", "output_dtype") and attribute.i == TensorProto.FLOAT:
                 attribute.i = self.flow.narrow

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, helper, numpy_helper
 
 from rewriter.convert import bounds
 from rewriter.convert.bounds import Bounds
@@ -17,8 +17,9 @@ from rewriter.graph.inference import derived
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of, proto_of, reads_of
 from rewriter.graph.operators import MOVES
+from rewriter.graph.outputs import needed_for
 from rewriter.graph.ranges import ORDINARY, Range, of_constant
-from rewriter.graph.serialize import copy_of
+from rewriter.graph.serialize import copy_of, keep_only, refill
 from rewriter.graph.tensors import Array
 from rewriter.text import fresh
 
@@ -52,6 +53,7 @@ class _Stripper:
         self.weights: dict[str, Array] = {}
         self.grids: dict[str, list[Grid]] = {}  # by the plain graph's names
         self.restored = 0
+        self.captured = {name for node in graph.nodes for body in bodies_of(node) for name in body.captures()}
         self._taken = set(graph.model.names)
         self._integers: dict[str, Array] = {}  # the outputs of Q nodes on constants
         self.held: dict[str, Grid] = {}  # the integer activations
@@ -189,8 +191,7 @@ class _Stripper:
 def _name_outputs(stripped: _Stripper) -> None:
     """Let the node ahead of an output's Q/DQ pair make that output itself, and drop the Identity."""
     graph, renamed, kept = stripped.graph, {}, []
-    captured = {name for node in graph.nodes for body in bodies_of(node) for name in body.captures()}
-    fixed = captured | graph.input_set | graph.output_set
+    fixed = stripped.captured | graph.input_set | graph.output_set
     for proto in stripped.nodes:
         original = graph.producer(proto.output[0]) if proto.op_type == "Identity" else None
         if original and original.op in DEQUANTIZE and proto.input[0] not in fixed and proto.input[0] not in renamed:
@@ -206,25 +207,16 @@ def _name_outputs(stripped: _Stripper) -> None:
 
 def _assembled(model: Model, stripped: _Stripper) -> Model:
     """The model with the new nodes and weights, and without what only the Q/DQ nodes read."""
-    graph, nodes, needed = model.graph, [], set(model.graph.outputs)
-    needed.update(name for node in graph.nodes for body in bodies_of(node) for name in body.captures())
-    for node in reversed(stripped.nodes):
-        if needed.intersection(node.output):
-            needed.update(filter(None, (*node.input, *node.output)))
-            nodes.append(node)
-    old, proto = model.proto.graph, copy_of(model.proto)
-    tensors: list[TensorProto] = [tensor for tensor in old.initializer if tensor.name in needed]
-    tensors += [numpy_helper.from_array(value, name) for name, value in stripped.weights.items() if name in needed]
+    graph, proto = model.graph, copy_of(model.proto)
+    needed = needed_for([Node(node) for node in stripped.nodes], [*graph.outputs, *stripped.captured])
+    weights = [numpy_helper.from_array(value, name) for name, value in stripped.weights.items() if name in needed]
     dropped = {name for name in graph.initializers if name not in needed or graph.stored(name) is not None}
-    for field, items in (
-        ("node", reversed(nodes)),
-        ("initializer", tensors),
-        ("input", [value for value in old.input if value.name not in dropped]),
-        ("value_info", [value for value in old.value_info if value.name in needed and value.name not in stripped.held]),
-        ("quantization_annotation", []),
-    ):
-        proto.graph.ClearField(field)
-        getattr(proto.graph, field).extend(items)
+    refill(proto.graph.node, [node for node in stripped.nodes if needed.intersection(node.output)])
+    keep_only(proto.graph.initializer, lambda tensor: tensor.name in needed)
+    proto.graph.initializer.extend(weights)
+    keep_only(proto.graph.input, lambda value: value.name not in dropped)
+    keep_only(proto.graph.value_info, lambda value: value.name in needed and value.name not in stripped.held)
+    proto.graph.ClearField("quantization_annotation")
     proto.ir_version = max(proto.ir_version, _FIRST_IR_WITH_CONSTANT_INITIALIZERS)
     return derived(model, proto)
 

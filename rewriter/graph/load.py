@@ -54,12 +54,6 @@ def tensors_in(proto: ModelProto | GraphProto | FunctionProto) -> Iterator[Tenso
         yield from (tensor.values, tensor.indices)
 
 
-def decode(data: bytes) -> ModelProto:
-    proto = ModelProto()
-    proto.ParseFromString(data)
-    return proto
-
-
 def _parse(path: Path) -> ModelProto:
     try:
         if path.exists() and not path.is_file():
@@ -76,7 +70,7 @@ def _parse(path: Path) -> ModelProto:
     if b"version https://git-lfs" in data[:32]:
         raise LfsPointerError("this is a Git LFS pointer, not the model; run `git lfs pull`")
     try:
-        return decode(data)
+        return ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError) as error:
         if data.startswith(FIRST_BYTE):
             raise InputError("the ONNX file is truncated, corrupt or nested too deeply") from error

@@ -12,7 +12,7 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 from rewriter.errors import InputError
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of, subgraphs_in
-from rewriter.graph.serialize import copy_of
+from rewriter.graph.serialize import copy_of, keep_only
 from rewriter.text import fresh
 
 OLDEST_READ, OLDEST_WRITTEN = 7, 9
@@ -44,13 +44,6 @@ def conversion_note(model: Model) -> str | None:
     return f"the model keeps its opset {opset}; a rewrite would have converted it to opset {OLDEST_WRITTEN}"
 
 
-def _drop(proto: NodeProto, attribute: str) -> None:
-    for index, each in enumerate(proto.attribute):
-        if each.name == attribute:
-            del proto.attribute[index]
-            return
-
-
 def _convert(scope: Scope, graph: GraphProto) -> None:
     """Edit `graph`, which is a copy of the scope's."""
     holders: dict[int, NodeProto] = {}
@@ -61,11 +54,11 @@ def _convert(scope: Scope, graph: GraphProto) -> None:
             raise InputError(f"{node!r} has the batch axis of opset 8, which TensorRT does not take; {_ADVICE}")
         if node.op == "BatchNormalization":
             _require_per_channel(scope, node)
-            _drop(proto, "spatial")
+            keep_only(proto.attribute, lambda each: each.name != "spatial")
         if node.op == "Upsample" and node.attribute("scales"):
             holders[place] = _scales(scope.model, node)
             proto.input.append(holders[place].output[0])
-            _drop(proto, "scales")
+            keep_only(proto.attribute, lambda each: each.name != "scales")
     for place in reversed(holders):
         graph.node.insert(place, holders[place])
 

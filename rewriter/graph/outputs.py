@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from onnx import ValueInfoProto, helper
 
 from rewriter.errors import InputError
 from rewriter.graph.inference import derived
 from rewriter.graph.model import Model, Scope
-from rewriter.graph.node import proto_of, reads_of
-from rewriter.graph.serialize import copy_of
+from rewriter.graph.node import Node, proto_of, reads_of
+from rewriter.graph.serialize import copy_of, keep_only, refill
 
 
 def _absent(graph: Scope, name: str) -> InputError:
@@ -38,19 +37,13 @@ def _declaration(model: Model, name: str) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, info.dtype, sizes)
 
 
-def _needed(graph: Scope, outputs: Iterable[str]) -> set[str]:
+def needed_for(nodes: Sequence[Node], outputs: Iterable[str]) -> set[str]:
     """The tensors that the outputs depend on, with all outputs of the nodes that make them."""
     needed = set(outputs)
-    for node in reversed(graph.nodes):
+    for node in reversed(nodes):
         if needed.intersection(node.outputs):
             needed.update(reads_of(node), filter(None, node.outputs))
     return needed
-
-
-def _keep(items: Any, kept: Sequence[bool]) -> None:
-    for index in reversed(range(len(items))):
-        if not kept[index]:
-            del items[index]
 
 
 def cut_at(model: Model, outputs: Sequence[str]) -> Model:
@@ -59,16 +52,15 @@ def cut_at(model: Model, outputs: Sequence[str]) -> Model:
     if names == model.graph.outputs:
         return model
     declarations = [_declaration(model, name) for name in names]
-    needed, weights = _needed(model.graph, names), model.graph.initializers
+    needed, weights = needed_for(model.graph.nodes, names), model.graph.initializers
     proto = copy_of(model.proto)
     graph = proto.graph
-    _keep(graph.node, [not needed.isdisjoint(node.output) for node in graph.node])
-    _keep(graph.initializer, [tensor.name in needed for tensor in graph.initializer])
-    _keep(graph.sparse_initializer, [tensor.values.name in needed for tensor in graph.sparse_initializer])
-    _keep(graph.input, [value.name in needed or value.name not in weights for value in graph.input])
-    _keep(graph.value_info, [value.name in needed and value.name not in names for value in graph.value_info])
-    del graph.output[:]
-    graph.output.extend(declarations)
+    keep_only(graph.node, lambda node: needed.intersection(node.output))
+    keep_only(graph.initializer, lambda tensor: tensor.name in needed)
+    keep_only(graph.sparse_initializer, lambda tensor: tensor.values.name in needed)
+    keep_only(graph.input, lambda value: value.name in needed or value.name not in weights)
+    keep_only(graph.value_info, lambda value: value.name in needed and value.name not in names)
+    refill(graph.output, declarations)
     part = derived(model, proto)
     part.unconverted = model.unconverted
     return part

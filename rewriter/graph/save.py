@@ -17,7 +17,7 @@ from onnx import ModelProto, TensorProto
 
 from rewriter.files import PathLike, entry, is_linked, locked, replacing, require_writable
 from rewriter.graph import data_files, limits
-from rewriter.graph.load import decode, tensors_in
+from rewriter.graph.load import tensors_in
 from rewriter.graph.model import Model
 from rewriter.graph.serialize import Serializer, header, weight_bytes
 from rewriter.graph.tensors import Stored, byte_size, is_external
@@ -28,14 +28,14 @@ _ALIGNMENT = 64
 def to_proto(model: Model) -> ModelProto:
     """A new ModelProto with all weights inside it."""
     if weight_bytes(model) < limits.MAX_PROTOBUF_BYTES // 2:
-        return decode(b"".join(Serializer(model).encode()))
+        return ModelProto.FromString(b"".join(Serializer(model).encode()))
     aside: list[Stored] = []
 
     def place(name: str, tensor: Stored) -> TensorProto:
         aside.append(tensor)
         return _reference(name, tensor, "", len(aside) - 1)
 
-    proto = decode(b"".join(Serializer(model, place).encode()))
+    proto = ModelProto.FromString(b"".join(Serializer(model, place).encode()))
     for tensor in filter(is_external, tensors_in(proto)):
         tensor.raw_data = b"".join(model.storage.chunks(aside[int(tensor.external_data[1].value)]))
         tensor.ClearField("external_data")

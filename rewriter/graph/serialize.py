@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -52,6 +52,19 @@ def copy_of(message: M) -> M:
     copy: Any = type(message)()
     copy.CopyFrom(message)
     return copy  # type: ignore[no-any-return]
+
+
+def keep_only(items: MutableSequence[M], is_kept: Callable[[M], object]) -> None:
+    """Filter a repeated field in place, which copies no message."""
+    for index in reversed(range(len(items))):
+        if not is_kept(items[index]):
+            del items[index]
+
+
+def refill(items: MutableSequence[M], new: Iterable[M]) -> None:
+    """Protobuf allows no assignment to a repeated field of messages."""
+    del items[:]
+    items.extend(new)
 
 
 def _varint(number: int) -> bytes:

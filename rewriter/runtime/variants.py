@@ -11,6 +11,7 @@ from rewriter.graph.arguments import quantizer
 from rewriter.graph.load import tensors_in
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, bodies_of, subgraphs_in
+from rewriter.graph.serialize import refill
 from rewriter.graph.tensors import FLOATS, is_external, numpy_type
 from rewriter.runtime.rounding import Rounding, rounded
 from rewriter.runtime.steps import Replacement, Steps
@@ -46,9 +47,8 @@ def substitute(proto: ModelProto, model: Model, replace: Replacement, wide: bool
             for made in standing if wide else ():
                 _widen_node(made, _widened_types(graph, node, made is not copy))
             nodes += rounded(graph, node, standing, rounding) if rounding else standing
-        del body.node[:], body.value_info[:]  # ONNX Runtime refuses stale shapes and repeated node names
-        body.node.extend(nodes)
-        body.value_info.extend(graph.rank_hints(graph.nodes))
+        refill(body.node, nodes)
+        refill(body.value_info, graph.rank_hints(graph.nodes))  # ONNX Runtime refuses stale shapes and repeated names
         for made in body.node:
             made.ClearField("name")
 

@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 from rewriter.graph.node import Node, reads_of
+from rewriter.graph.outputs import needed_for
 from rewriter.targets.dla.placement import Placement
 from rewriter.targets.dla.verdicts import Prediction
 
@@ -99,12 +100,9 @@ def _ahead_of_the_gpu(main: Sequence[Prediction], repaired: set[Node]) -> list[P
 def _repaired(before: Placement, after: Placement) -> set[Node]:
     """The nodes of the input model that lead to a tensor which the rewritten one computes with no GPU."""
     wanted = {name for each in _ahead_of_the_gpu(after.main, set()) for name in each.node.outputs}
-    found = set()
-    for each in reversed(before.main):
-        if not wanted.isdisjoint(each.node.outputs):
-            found.add(each.node)
-            wanted.update(reads_of(each.node))
-    return found
+    nodes = [each.node for each in before.main]
+    needed = needed_for(nodes, wanted)
+    return {node for node in nodes if needed.intersection(node.outputs)}
 
 
 def suggested_outputs(placement: Placement, rewritten: Placement | None = None) -> list[str]:
