@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 
 class RewriterError(Exception):
@@ -69,3 +69,14 @@ def brief(error: BaseException) -> str:
     """Another library's exception as one line."""
     text = " ".join(without_folders(str(error)).split()) or type(error).__name__
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+
+
+@contextmanager
+def restated(
+    caught: type[Exception] | tuple[type[Exception], ...], what: str, kind: type[RewriterError] = InputError
+) -> Iterator[None]:
+    """Raise another library's exception as ours: `what` went wrong, and then its cause."""
+    try:
+        yield
+    except caught as error:
+        raise kind(f"{what}: {getattr(error, 'strerror', None) or brief(error)}") from error

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rewriter.errors import InputError, brief
+from rewriter.errors import InputError, restated
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,6 +23,7 @@ else:
     import tomli as tomllib
 
 PathLike = str | os.PathLike[str]
+_BAD_PATH = (OSError, RuntimeError, ValueError)  # a name too long, a loop of links, a null byte
 
 
 def read_text(path: PathLike, errors: str = "strict") -> str:
@@ -38,10 +39,8 @@ def read_text(path: PathLike, errors: str = "strict") -> str:
 
 
 def read_json(path: PathLike) -> Any:
-    try:
+    with restated((ValueError, RecursionError), f"{path} is not valid JSON"):
         return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {brief(error)}") from error
 
 
 def parse_toml(text: str) -> dict[str, Any]:
@@ -95,7 +94,7 @@ def require_apart(path: PathLike, kept: Mapping[Path, str]) -> None:
 
 def require_writable(path: PathLike) -> None:
     """Fail now, before minutes of work, if `path` plainly cannot be written."""
-    try:
+    with restated(_BAD_PATH, f"cannot write {path}"):
         target = entry(path)
         if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
             raise InputError(f"cannot write {path}: it is a folder")
@@ -105,8 +104,6 @@ def require_writable(path: PathLike) -> None:
             raise InputError(f"cannot write {path}: it is not a regular file")
         if target.exists() and not target.is_symlink() and is_read_only(target):
             raise InputError(f"cannot write {path}: it is read-only")
-    except (OSError, RuntimeError, ValueError) as error:  # a name too long, a loop of links, a null byte
-        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"cannot write {path}: permission denied")
 

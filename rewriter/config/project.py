@@ -11,7 +11,7 @@ from typing import Any
 
 from rewriter.config.choices import PRECISIONS, TARGETS, share
 from rewriter.config.shapes import parse_shapes
-from rewriter.errors import InputError, brief, unknown
+from rewriter.errors import InputError, restated, unknown
 from rewriter.files import PathLike, from_here, parse_toml, read_text
 
 VERSION = 1
@@ -167,10 +167,8 @@ def _settings(table: Mapping[str, Any], model: Path, folder: Path) -> dict[str, 
 def _our_table(path: Path) -> dict[str, Any] | None:
     if not os.path.isfile(path) or not re.search(f"{_TABLE}|{_MISSPELT}", read_text(path, "replace")):
         return None  # another project's file is not ours to judge
-    try:
+    with restated((ValueError, RecursionError), f"{path} is not valid TOML"):
         tools = parse_toml(read_text(path)).get("tool")
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {brief(error)}") from error
     if not isinstance(tools, dict):
         return None
     if _MISSPELT in tools or not isinstance(tools.get(_TABLE, {}), dict):

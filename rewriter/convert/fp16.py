@@ -8,7 +8,7 @@ from rewriter.convert.few_casts import narrow_steps
 from rewriter.convert.flow import Flow
 from rewriter.convert.full_precision import Kept, by_structure
 from rewriter.convert.narrowing import narrowed
-from rewriter.errors import InputError, brief
+from rewriter.errors import restated
 from rewriter.graph.load import load
 from rewriter.graph.serialize import copy_of, header, refill
 
@@ -26,10 +26,8 @@ def _inlined(proto: ModelProto) -> ModelProto:
     bare = ModelProto(
         ir_version=proto.ir_version, opset_import=proto.opset_import, functions=proto.functions, graph=light
     )
-    try:
+    with restated((RuntimeError, checker.ValidationError), "--to-fp16 cannot inline the model's functions"):
         flat = inliner.inline_local_functions(bare)
-    except (RuntimeError, checker.ValidationError) as error:
-        raise InputError(f"--to-fp16 cannot inline the model's functions: {brief(error)}") from error
     copy = copy_of(proto)
     refill(copy.graph.node, flat.graph.node)
     refill(copy.graph.value_info, flat.graph.value_info)

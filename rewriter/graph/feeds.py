@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.errors import InputError, brief, unknown
+from rewriter.errors import InputError, restated, unknown
 from rewriter.files import PathLike, read_json
 from rewriter.graph.inputs import fits, real_inputs, show
 from rewriter.graph.limits import MAX_VERIFIED_ELEMENTS
@@ -39,7 +39,7 @@ def _from_json(value: Any) -> Array:
 
 def read_inputs(path: PathLike) -> list[Feed]:
     """The feeds in an .npz file, or in JSON as Polygraphy's `--save-inputs` writes it. Nothing is unpickled."""
-    try:
+    with restated(_DAMAGE, f"{path} holds no inputs as .npz or Polygraphy's JSON"):
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 if sum(entry.file_size for entry in archive.infolist()) > 8 * MAX_VERIFIED_ELEMENTS:
@@ -51,8 +51,6 @@ def read_inputs(path: PathLike) -> list[Feed]:
         data = read_json(path)
         listed = data if isinstance(data, list) else [data]
         return [{name: _from_json(value) for name, value in feed.items()} for feed in listed]
-    except _DAMAGE as error:
-        raise InputError(f"{path} holds no inputs as .npz or Polygraphy's JSON: {brief(error)}") from error
 
 
 def _fitted(name: str, value: Any, info: Info) -> Array:

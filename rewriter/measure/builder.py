@@ -18,7 +18,7 @@ from polygraphy.backend.trt import util as polygraphy_util
 from polygraphy.logger import G_LOGGER
 
 from rewriter.config.choices import is_strongly_typed
-from rewriter.errors import MeasureError, brief
+from rewriter.errors import MeasureError, restated
 from rewriter.graph.load import as_given, load
 from rewriter.graph.sampling import assume
 from rewriter.graph.save import save, to_proto
@@ -34,11 +34,9 @@ class Builder:
     """One installed TensorRT; `trt` is its module. Given the name of the GPU, builds share a timing cache."""
 
     def __init__(self, engine: str, gpu: str | None = None) -> None:
-        try:
+        with restated(Exception, f"{engine} is installed but does not load; reinstall it", MeasureError):
             self.trt: Any = importlib.import_module(ENGINES[engine])
             self.version = str(self.trt.__version__)
-        except Exception as error:
-            raise MeasureError(f"{engine} is installed but does not load; reinstall it: {brief(error)}") from error
         self.rtx = engine == "tensorrt-rtx"
         major, minor = map(int, self.version.split(".")[:2])
         if not self.rtx and (major, minor) < _OLDEST:
@@ -61,10 +59,8 @@ class Builder:
         for library in libraries:
             if library in self._plugins:
                 continue
-            try:
+            with restated(OSError, "cannot load the plugin library", MeasureError):
                 loaded = ctypes.CDLL(library)  # enough for a library that registers its own plugins
-            except OSError as error:
-                raise MeasureError(f"cannot load the plugin library: {brief(error)}") from error
             registry = self.trt.get_plugin_registry()
             lists_its_plugins = hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators")
             if lists_its_plugins and hasattr(registry, "load_library"):  # from 8.6

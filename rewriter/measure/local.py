@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from rewriter.config.choices import is_strongly_typed
-from rewriter.errors import MeasureError, without_folders
+from rewriter.errors import MeasureError, restated, without_folders
 from rewriter.measure.gate import Gate
 from rewriter.measure.jobs import Job, Timing
 from rewriter.measure.process import (
@@ -161,10 +161,8 @@ class LocalBackend:
         with self._gate.hold(exclusive=False), self._lock:  # a timing pauses only the workers that exist as it begins
             if self._closed:
                 raise MeasureError("the measurement was stopped")
-            try:
+            with restated(OSError, "cannot start a process for TensorRT", MeasureError):
                 worker = Worker(self._module, self._engine)
-            except OSError as error:
-                raise MeasureError(f"cannot start a process for TensorRT: {error.strerror}") from error
             self._all.add(worker)
         try:
             self.identity = worker.receive(START_SECONDS)[1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
-from rewriter.errors import InputError
+from rewriter.errors import InputError, restated
 
 _OWN_FILES = "the engines and their times are kept in temporary files; bench --read-times reads those of your own run"
 _REFUSED = {
@@ -28,10 +28,8 @@ class Command:
     """Given as a list of arguments, or as a string that is split as a shell would split it. No shell sees it."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        try:
+        with restated(ValueError, "cannot split the trtexec command"):
             arguments = shlex.split(command) if isinstance(command, str) else list(command)
-        except ValueError as error:
-            raise InputError(f"cannot split the trtexec command: {error}") from error
         if (
             not arguments
             or not all(isinstance(each, str) and "\0" not in each for each in arguments)
