@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import glob
-import importlib
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -17,55 +15,28 @@ from polygraphy.backend import trt as polygraphy_trt
 from polygraphy.backend.trt import util as polygraphy_util
 from polygraphy.logger import G_LOGGER
 
-from rewriter.config.choices import is_strongly_typed
-from rewriter.errors import MeasureError, restated
+from rewriter.errors import MeasureError
 from rewriter.graph.load import as_given, load
 from rewriter.graph.sampling import assume
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Shape
 from rewriter.measure.jobs import Job
-from rewriter.measure.process import ENGINES
+from rewriter.measure.library import Library
 from rewriter.measure.timing_cache import CacheFile, TimingCache
 
 _OLDEST = (8, 5)
 
 
-class Builder:
-    """One installed TensorRT; `trt` is its module. Given the name of the GPU, builds share a timing cache."""
+class Builder(Library):
+    """Given the name of the GPU, builds share a timing cache."""
 
     def __init__(self, engine: str, gpu: str | None = None) -> None:
-        with restated(Exception, f"{engine} is installed but does not load; reinstall it", MeasureError):
-            self.trt: Any = importlib.import_module(ENGINES[engine])
-            self.version = str(self.trt.__version__)
-        self.rtx = engine == "tensorrt-rtx"
-        major, minor = map(int, self.version.split(".")[:2])
-        if not self.rtx and (major, minor) < _OLDEST:
+        super().__init__(engine)
+        if not self.rtx and self.release < _OLDEST:
             raise MeasureError(f"TensorRT {self.version} is too old; install 8.5 or later, or use --trtexec")
-        self._before_10 = not self.rtx and major < 10
         self.cache_file = None if self.rtx or gpu is None else CacheFile(gpu, self.version)
-        self.strongly_typed = is_strongly_typed(engine, major)
-        self._plugins: set[str] = set()
         G_LOGGER.colors = False
-        # A logger written in Python takes the interpreter's lock inside TensorRT's, which can deadlock two builds.
-        self.logger = polygraphy_util.TRT_LOGGER = self.trt.Logger(self.trt.Logger.ERROR)
-        self._first = self.trt.Builder(self.logger)  # fails early, and keeps shared resources loaded between jobs
-        self.trt.init_libnvinfer_plugins(self.logger, "")
-
-    def load_plugins(self, libraries: Sequence[str]) -> None:
-        if libraries and self.rtx:
-            raise MeasureError(
-                "TensorRT for RTX builds no custom plugins; install trt-rewriter[tensorrt], or use --trtexec"
-            )
-        for library in libraries:
-            if library in self._plugins:
-                continue
-            with restated(OSError, "cannot load the plugin library", MeasureError):
-                loaded = ctypes.CDLL(library)  # enough for a library that registers its own plugins
-            registry = self.trt.get_plugin_registry()
-            lists_its_plugins = hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators")
-            if lists_its_plugins and hasattr(registry, "load_library"):  # from 8.6
-                registry.load_library(library)
-            self._plugins.add(library)
+        polygraphy_util.TRT_LOGGER = self.logger
 
     def parse(self, source: Path | bytes) -> tuple[Any, Any, Any]:
         """A builder, a network, and the parser that owns the network's weights."""

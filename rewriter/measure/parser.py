@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
-import importlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
-from rewriter.config.choices import is_strongly_typed
 from rewriter.measure.channel import Channel, serve
-from rewriter.measure.process import ENGINES
+from rewriter.measure.library import Library
 
 _RESHAPES = ("SHUFFLE", "SQUEEZE", "UNSQUEEZE")
 _NO_GPU = re.compile(r".*catchCudaError.*")  # what TensorRT for RTX adds to every error on a machine without one
@@ -38,48 +34,26 @@ def activation_reshapes(network: Any) -> int:
     return sum(network[index].type.name in _RESHAPES for index in reached)
 
 
-class _Parser:
-    def __init__(self, engine: str) -> None:
-        self._trt: Any = importlib.import_module(ENGINES[engine])
-        self._is_rtx = engine == "tensorrt-rtx"
-        major, minor = map(int, self._trt.__version__.split(".")[:2])
-        self._major, self.release = major, (major, minor)
-        self._strongly_typed = is_strongly_typed(engine, major)
-        self._logger = self._trt.Logger(self._trt.Logger.ERROR)
-        self._builder = self._trt.Builder(self._logger)
-        self._trt.init_libnvinfer_plugins(self._logger, "")
-        self._plugins: set[str] = set()
-
-    def load_plugins(self, libraries: Sequence[str]) -> None:
-        """TensorRT for RTX takes none."""
-        if self._is_rtx:
-            return
-        for library in libraries:
-            if library not in self._plugins:
-                loaded = ctypes.CDLL(library)
-                if hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators"):
-                    self._trt.get_plugin_registry().load_library(library)
-                self._plugins.add(library)
-
+class _Parser(Library):
     def _network(self) -> Any:
-        flags = self._trt.NetworkDefinitionCreationFlag
-        if self._strongly_typed:
+        flags = self.trt.NetworkDefinitionCreationFlag
+        if self.strongly_typed:
             return self._builder.create_network(1 << int(flags.STRONGLY_TYPED))
-        return self._builder.create_network(1 << int(flags.EXPLICIT_BATCH) if self._major < 10 else 0)
+        return self._builder.create_network(1 << int(flags.EXPLICIT_BATCH) if self._before_10 else 0)
 
     def _objection(self, error: Any) -> tuple[int, str, str, str]:
         """The node's place in its graph, its name and operator, and the whole reason on one line."""
         reason = " ".join(_NO_GPU.sub("", error.desc()).split())
         if reason == "false":  # all that the parser says of an operator that it has no importer for
             reason = "the operator is not supported"
-        if self._is_rtx or self._major >= 10:
+        if not self._before_10:
             return error.node(), error.node_name(), error.node_operator(), reason
         return error.node(), "", "", reason
 
     def parse(self, path: str) -> tuple[list[tuple[int, str, str, str]], int | None]:
         """The objections, or else the number of reshapes."""
         network = self._network()
-        parser = self._trt.OnnxParser(network, self._logger)
+        parser = self.trt.OnnxParser(network, self.logger)
         if parser.parse_from_file(path):
             return [], activation_reshapes(network)
         found = [self._objection(parser.get_error(index)) for index in range(parser.num_errors)]
@@ -91,7 +65,7 @@ def main(channel: Channel) -> None:
     channel.send("ready", parser.release)
     while True:
         path, plugins = channel.receive()[1]
-        parser.load_plugins(plugins)
+        parser.load_plugins(() if parser.rtx else plugins)  # TensorRT for RTX takes none
         channel.send("parsed", parser.parse(path))
 
 
