@@ -72,6 +72,8 @@ class Backend(Protocol):
     def run(self, job: Job) -> list[Timing]:
         """One timing for each model. Blocks; up to `workers` calls from different threads proceed at once."""
 
-    def __enter__(self) -> Backend: ...
+    def __enter__(self) -> Backend:
+        return self
 
-    def __exit__(self, *exception: object) -> None: ...
+    def __exit__(self, *exception: object) -> None:
+        """End whatever outlives a job."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from rewriter.config.choices import is_strongly_typed
 from rewriter.errors import MeasureError, restated, without_folders
 from rewriter.measure.gate import Gate
-from rewriter.measure.jobs import Job, Timing
+from rewriter.measure.jobs import Backend, Job, Timing
 from rewriter.measure.process import (
     START_SECONDS,
     Worker,
@@ -38,7 +38,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     """Starts one worker at once, to learn whether the GPU is usable, and the others when they are needed.
 
     Classic TensorRT's builder times kernels on the GPU, so it gets one worker. More, through `workers`, finish sooner
@@ -67,9 +67,6 @@ class LocalBackend:
         self._all: set[Worker] = set()
         self._closed = False
         self._idle = [self._start()]
-
-    def __enter__(self) -> LocalBackend:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:

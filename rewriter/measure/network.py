@@ -118,23 +118,14 @@ def start_parser(target: str) -> None:
             return
 
 
-def _summaries(engine: str, paths: list[Path], plugins: Sequence[str]) -> list[ParseSummary] | None:
-    summaries: list[ParseSummary] = []
-    for path in paths:
-        summary = _parser(engine, os.getpid()).summary(path, plugins)
-        if summary is None:
-            return None
-        summaries.append(summary)
-    return summaries
-
-
 def parse_summary(
     paths: Iterable[PathLike], plugins: Sequence[str] = (), target: str = "tensorrt"
 ) -> list[ParseSummary] | None:
     """One summary for each file; None if no TensorRT is installed that starts on this machine."""
     files = [Path(path).absolute() for path in paths]
     for engine in _engines(target):
-        found = _summaries(engine, files, for_a_worker(plugins))
-        if found is not None:
+        parser = _parser(engine, os.getpid())
+        found = [summary for path in files if (summary := parser.summary(path, for_a_worker(plugins)))]
+        if len(found) == len(files):
             return found
     return None

@@ -20,7 +20,7 @@ from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Info, Shape
 from rewriter.measure.exports import read_profile, read_times
 from rewriter.measure.feeds import matching
-from rewriter.measure.jobs import Job, LayerTime, Timing
+from rewriter.measure.jobs import Backend, Job, LayerTime, Timing
 from rewriter.measure.progress import counting
 from rewriter.measure.timing_cache import CacheFile
 from rewriter.measure.trtexec_command import Command
@@ -72,7 +72,7 @@ class _Subject:
         )
 
 
-class TrtexecBackend:
+class TrtexecBackend(Backend):
     """Every file that the command reads or writes lies under the temporary folder, and is named by its full path."""
 
     workers = 1
@@ -98,12 +98,6 @@ class TrtexecBackend:
         }
         has_own_cache = self._command.has("--timingCacheFile", "--noBuilderCache")
         self._cache = None if is_rtx or has_own_cache else CacheFile(self.identity["gpu"], self.identity["version"])
-
-    def __enter__(self) -> TrtexecBackend:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        """Nothing outlives a job."""
 
     def _probe(self) -> str:
         """The log of a trivial model: it shows that the command works, and on what."""
