@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
-from rewriter.report import html_times
+from rewriter.report import html_times, timing
 from rewriter.report.markup import SHOWN, Markup, folded, join, section, table, tag
 from rewriter.report.outcome import Record
 
-
-def duration(us: float) -> str:
-    return f"{us:.1f} \N{MICRO SIGN}s" if us < 1000 else f"{us / 1000:.3f} ms"
+_MICRO = "\N{MICRO SIGN}"
+duration = functools.partial(timing.duration, micro=_MICRO)
 
 
 def _latency(benchmark: Record) -> Markup:
-    rows = [
-        [
-            tag("code", " ".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in run["shapes"].items())),
-            *map(duration, run["median_us"]),
-            f"{run['speedup']['value']:.2f}x",
-            f"{run['speedup']['low']:.3f} to {run['speedup']['high']:.3f}",
-        ]
-        for run in benchmark["runs"]
-    ]
+    cells = (timing.run_cells(run, _MICRO) for run in benchmark["runs"])
+    rows = [[tag("code", shapes), *figures] for shapes, *figures in cells]
     backend, mismatch = benchmark["backend"], benchmark["mismatch"]
     outputs = {None: "were not compared", True: "agree", False: "DIFFER"}[benchmark["outputs_agree"]]
     distance = "" if mismatch is None else f" (relative L2 error {mismatch:.2g})"

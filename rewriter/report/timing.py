@@ -17,22 +17,25 @@ _KINDS = {
 }
 
 
-def _duration(us: float) -> str:
-    return f"{us:.1f} us" if us < 1000 else f"{us / 1000:.3f} ms"
+def duration(us: float, micro: str = "u") -> str:
+    return f"{us:.1f} {micro}s" if us < 1000 else f"{us / 1000:.3f} ms"
 
 
 def _rate(value: float | None, unit: float) -> str:
     return "-" if value is None else f"{value / unit:.{0 if value >= 100 * unit else 2}f}"
 
 
+def run_cells(run: Mapping[str, Any], micro: str = "u") -> list[str]:
+    """The shapes, each model's time and, of two, the speedup and its interval."""
+    shapes = " ".join(f"{name}:{'x'.join(map(str, shape)) or 'scalar'}" for name, shape in run["shapes"].items())
+    cells = [shapes or "-", *(duration(us, micro) for us in run["median_us"])]
+    if speedup := run["speedup"]:
+        cells += [f"{speedup['value']:.2f}x", f"{speedup['low']:.3f} to {speedup['high']:.3f}"]
+    return cells
+
+
 def _runs(runs: list[Mapping[str, Any]]) -> str:
-    rows = []
-    for run in runs:
-        shapes = " ".join(f"{name}:{'x'.join(map(str, shape)) or 'scalar'}" for name, shape in run["shapes"].items())
-        row = [plain(shapes) or "-", *map(_duration, run["median_us"])]
-        if speedup := run["speedup"]:
-            row += [f"{speedup['value']:.2f}x", f"{speedup['low']:.3f} to {speedup['high']:.3f}"]
-        rows.append(row)
+    rows = map(run_cells, runs)
     return table(["shapes", "A", "B", "speedup", "95% interval"] if runs[0]["speedup"] else ["shapes", "median"], rows)
 
 
@@ -81,7 +84,7 @@ def _profile(profile: Mapping[str, Any], title: str) -> list[str]:
     rows = [
         [
             _label(layer),
-            _duration(layer["us"]),
+            duration(layer["us"]),
             f"{layer['share']:.1%}",
             _rate(layer["flops_per_s"], 1e12),
             _rate(layer["bytes_per_s"], 1e9),
@@ -91,7 +94,7 @@ def _profile(profile: Mapping[str, Any], title: str) -> list[str]:
     ]
     if rest:
         us, share = sum(layer["us"] for layer in rest), sum(layer["share"] for layer in rest)
-        rows.append([f"({len(rest)} more)", _duration(us), f"{share:.1%}", "", "", ""])
+        rows.append([f"({len(rest)} more)", duration(us), f"{share:.1%}", "", "", ""])
     return [f"{title}: {_shares(layers)}.", table(["layer", "time", "share", "TFLOP/s", "GB/s", "Tensor Cores"], rows)]
 
 
