@@ -16,6 +16,7 @@ import numpy as np
 from rewriter.config.choices import PRECISIONS
 from rewriter.errors import InputError, MeasureError, unknown
 from rewriter.files import PathLike
+from rewriter.graph.feeds import checked_inputs
 from rewriter.graph.inputs import Shapes, given_sets, real_inputs, sample_shapes, shape_sets, show, usual_precision
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
@@ -142,8 +143,6 @@ def make_job(
     feeds: Sequence[Mapping[str, Array]] = []
     data = None
     if inputs is not None:
-        from rewriter.graph.feeds import checked_inputs
-
         feeds = checked_inputs(models[0], inputs)
         data = Path(inputs) if isinstance(inputs, str | os.PathLike) else folder / "inputs.npz"
         if data.parent == folder:

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from rewriter.graph.feeds import read_inputs
 from rewriter.graph.tensors import Array, Shape
+from rewriter.measure.jobs import Job
 
 _SMALLEST_SCALE = 1e-3
 
@@ -18,6 +20,12 @@ def matching(feeds: Sequence[Mapping[str, Array]], shapes: Mapping[str, Shape]) 
     """The first of the user's feeds that has these shapes; empty if none has."""
     fits = (feed for feed in feeds if all(tuple(shapes.get(name, a.shape)) == a.shape for name, a in feed.items()))
     return next(fits, {})
+
+
+def feeds_of(job: Job) -> list[Mapping[str, Array]]:
+    """The user's data for each of the job's sets of shapes."""
+    given = [] if job.inputs is None else read_inputs(job.inputs)
+    return [matching(given, shapes) for shapes in job.shapes]
 
 
 def generated(name: str, shape: Shape, dtype: np.dtype[Any]) -> Array:

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnx import TensorProto, helper
@@ -19,7 +19,7 @@ from rewriter.graph.load import load
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Info, Shape
 from rewriter.measure.exports import read_profile, read_times
-from rewriter.measure.feeds import matching
+from rewriter.measure.feeds import feeds_of
 from rewriter.measure.jobs import Backend, Job, LayerTime, Timing
 from rewriter.measure.progress import counting
 from rewriter.measure.timing_cache import CacheFile
@@ -151,14 +151,13 @@ class TrtexecBackend(Backend):
         subject.inputs = real_inputs(model)
         subject.folder.mkdir()
         save(model, subject.folder / "model.onnx")
-        sets = job.shapes or ({},)
-        axes = {name: list(zip(*(each[name] for each in sets), strict=True)) for name in sets[0]}
+        axes = {name: list(zip(*(each[name] for each in job.shapes), strict=True)) for name in job.shapes[0]}
         self._call(
             f"--onnx={subject.folder / 'model.onnx'}",
             f"--saveEngine={subject.folder / 'model.engine'}",
             "--profilingVerbosity=detailed",
             *subject.shapes("--minShapes", {name: tuple(map(min, sizes)) for name, sizes in axes.items()}),
-            *subject.shapes("--optShapes", sets[0]),
+            *subject.shapes("--optShapes", job.shapes[0]),
             *subject.shapes("--maxShapes", {name: tuple(map(max, sizes)) for name, sizes in axes.items()}),
             *subject.data(feed),
             *flags,
@@ -208,12 +207,8 @@ class TrtexecBackend(Backend):
     def run(self, job: Job) -> list[Timing]:
         """Builds each engine once, then alternates between them. A sample is the median of one run of trtexec."""
         self._command.require_room_for(job.plugins)
-        given: Sequence[Mapping[str, Array]] = []
-        if job.inputs is not None:
-            from rewriter.graph.feeds import read_inputs
-
-            given = read_inputs(job.inputs)
-        cases = [(shapes, matching(given, shapes)) for shapes in job.shapes or ({},)]
+        job = replace(job, shapes=job.shapes or ({},))
+        cases = list(zip(job.shapes, feeds_of(job), strict=True))
         with self._lock, tempfile.TemporaryDirectory(prefix="trt-rewriter-", ignore_cleanup_errors=True) as folder:
             subjects = [_Subject(Path(folder, str(i)), samples=[[] for _ in cases]) for i in range(len(job.models))]
             self._build_all(subjects, job, cases[0][1], Path(folder, _CACHE))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -14,7 +14,7 @@ from rewriter.graph.tensors import Array
 from rewriter.measure.channel import Channel, explained, serve
 from rewriter.measure.cuda import Cuda
 from rewriter.measure.engine import Engine
-from rewriter.measure.feeds import matching, mismatch
+from rewriter.measure.feeds import feeds_of, mismatch
 from rewriter.measure.jobs import Job, Timing
 from rewriter.measure.rounds import interleaved
 
@@ -37,12 +37,7 @@ class Run:
         self._channel, self._builder, self._cuda, self._job = channel, builder, cuda, job
         self._engines: dict[int, Engine] = {}
         self.timings = [Timing() for _ in job.models]
-        feeds: Sequence[Mapping[str, Array]] = []
-        if job.inputs is not None:
-            from rewriter.graph.feeds import read_inputs
-
-            feeds = read_inputs(job.inputs)
-        self._feeds = [matching(feeds, shapes) for shapes in job.shapes]
+        self._feeds = feeds_of(job)
 
     @contextmanager
     def _on(self, index: int, profiling: bool = False) -> Iterator[None]:
