@@ -19,7 +19,7 @@ from rewriter.files import PathLike, entry, is_linked, locked, replacing, requir
 from rewriter.graph import data_files, limits
 from rewriter.graph.load import tensors_in
 from rewriter.graph.model import Model
-from rewriter.graph.serialize import Serializer, header, weight_bytes
+from rewriter.graph.serialize import Encoded, Serializer, header, weight_bytes
 from rewriter.graph.tensors import Stored, byte_size, is_external
 
 _ALIGNMENT = 64
@@ -29,18 +29,24 @@ def to_proto(model: Model) -> ModelProto:
     """A new ModelProto with all weights inside it."""
     if weight_bytes(model) < limits.MAX_PROTOBUF_BYTES // 2:
         return ModelProto.FromString(b"".join(Serializer(model).encode()))
+    encoded, aside = _set_aside(model)
+    proto = ModelProto.FromString(b"".join(encoded))
+    for tensor in filter(is_external, tensors_in(proto)):
+        tensor.raw_data = b"".join(model.storage.chunks(aside[int(tensor.external_data[1].value)]))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return proto
+
+
+def _set_aside(model: Model) -> tuple[Encoded, list[Stored]]:
+    """The model without its large tensors, and those. Each leaves a reference whose offset is its number."""
     aside: list[Stored] = []
 
     def place(name: str, tensor: Stored) -> TensorProto:
         aside.append(tensor)
         return _reference(name, tensor, "", len(aside) - 1)
 
-    proto = ModelProto.FromString(b"".join(Serializer(model, place).encode()))
-    for tensor in filter(is_external, tensors_in(proto)):
-        tensor.raw_data = b"".join(model.storage.chunks(aside[int(tensor.external_data[1].value)]))
-        tensor.ClearField("external_data")
-        tensor.ClearField("data_location")
-    return proto
+    return Serializer(model, place).encode(), aside
 
 
 def _reference(name: str, tensor: Stored, location: str, offset: int) -> TensorProto:
@@ -52,13 +58,7 @@ def _reference(name: str, tensor: Stored, location: str, offset: int) -> TensorP
 
 
 def _save_with_data(model: Model, path: Path) -> list[Path]:
-    tensors: list[Stored] = []
-
-    def collect(name: str, tensor: Stored) -> TensorProto:
-        tensors.append(tensor)
-        return TensorProto()
-
-    Serializer(model, collect).encode()
+    _, tensors = _set_aside(model)
     digest, offsets = hashlib.sha256(), [0]
     for tensor in tensors:
         for chunk in model.storage.chunks(tensor):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
 from rewriter.convert.bounds import Bounds
 from rewriter.errors import UnverifiedError
@@ -19,6 +19,7 @@ from rewriter.graph.node import bodies_of
 from rewriter.graph.save import to_proto
 from rewriter.graph.tensors import Shape
 from rewriter.runtime.runner import RunError, Runner, quiet
+from rewriter.runtime.steps import Steps
 from rewriter.verify.accuracy import Outputs, is_float, overall_error
 from rewriter.verify.data import generate
 from rewriter.verify.pair import peak_nodes, peak_of
@@ -71,17 +72,14 @@ def simulated(model: Model, scales: Mapping[str, float]) -> Model:
     """A copy that rounds each tensor with a scale to INT8, but not one that a subgraph reads."""
     graph, proto = model.graph, to_proto(model)
     names = {name for name in scales if not any(map(bodies_of, graph.consumers(name)))}
-    zero = numpy_helper.from_array(np.zeros((), np.int8), _ROUNDED)
-    proto.graph.initializer.append(zero)
     added = []
 
     def add_pair(name: str, source: str, result: str) -> None:
-        scale, wide, integers, back = (f"{name}:{part}" for part in ("scale", "wide", "int8", "back"))
-        proto.graph.initializer.append(numpy_helper.from_array(np.array(scales[name], np.float32), scale))
-        added.append(helper.make_node("Cast", [source], [wide], to=TensorProto.FLOAT))
-        added.append(helper.make_node("QuantizeLinear", [wide, scale, zero.name], [integers]))
-        added.append(helper.make_node("DequantizeLinear", [integers, scale, zero.name], [back]))
-        added.append(helper.make_node("Cast", [back], [result], to=graph.info(name).dtype or TensorProto.FLOAT))
+        steps = Steps(name + _ROUNDED)
+        scale, zero = steps.constant(scales[name]), steps.constant(0, np.int8)
+        integers = steps.op("QuantizeLinear", steps.cast(source), scale, zero)
+        steps.cast(steps.op("DequantizeLinear", integers, scale, zero), graph.info(name).dtype or TensorProto.FLOAT)
+        added.extend(steps.giving(result))
 
     inputs = names.intersection(graph.inputs)
     for name in inputs:

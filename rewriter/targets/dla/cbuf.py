@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from rewriter.graph.geometry import Convolution
@@ -13,17 +14,13 @@ _ATOM_BYTES = 32
 _ENTRY_BYTES = 128
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def banks(conv: Convolution, shape: Shape | None, limits: Mapping[str, int]) -> tuple[int, int]:
     """The banks for weights and for data. A 1D convolution has its length on H; the channels of all groups count."""
     width = shape[3] if shape is not None and len(shape) == 4 else 1
-    atoms = _ceil(conv.inputs * limits["cbuf_element_bytes"], _ATOM_BYTES)
-    entries = _ceil(atoms * _ATOM_BYTES * width, _ENTRY_BYTES) * conv.axes[0].span
+    atoms = math.ceil(conv.inputs * limits["cbuf_element_bytes"] / _ATOM_BYTES)
+    entries = math.ceil(atoms * _ATOM_BYTES * width / _ENTRY_BYTES) * conv.axes[0].span
     size = limits["cbuf_bank_bytes"]
-    return _ceil(_KERNEL_GROUP_BYTES * conv.inputs * conv.taps, size), _ceil(entries * _ENTRY_BYTES, size)
+    return math.ceil(_KERNEL_GROUP_BYTES * conv.inputs * conv.taps / size), math.ceil(entries * _ENTRY_BYTES / size)
 
 
 def excess(conv: Convolution, shape: Shape | None, limits: Mapping[str, int]) -> str:
