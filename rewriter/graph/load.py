@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, TensorProto, load_model_from_string
 
 from rewriter.errors import InputError
 from rewriter.graph import limits, opsets
@@ -70,7 +70,7 @@ def _parse(path: Path) -> ModelProto:
     if b"version https://git-lfs" in data[:32]:
         raise LfsPointerError("this is a Git LFS pointer, not the model; run `git lfs pull`")
     try:
-        return ModelProto.FromString(data)
+        return load_model_from_string(data)
     except (DecodeError, UnicodeDecodeError) as error:
         if data.startswith(FIRST_BYTE):
             raise InputError("the ONNX file is truncated, corrupt or nested too deeply") from error

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, load_model_from_string
 
 from rewriter.files import PathLike, entry, is_linked, locked, replacing, require_writable
 from rewriter.graph import data_files, limits
@@ -28,9 +28,9 @@ _ALIGNMENT = 64
 def to_proto(model: Model) -> ModelProto:
     """A new ModelProto with all weights inside it."""
     if weight_bytes(model) < limits.MAX_PROTOBUF_BYTES // 2:
-        return ModelProto.FromString(b"".join(Serializer(model).encode()))
+        return load_model_from_string(b"".join(Serializer(model).encode()))
     encoded, aside = _set_aside(model)
-    proto = ModelProto.FromString(b"".join(encoded))
+    proto = load_model_from_string(b"".join(encoded))
     for tensor in filter(is_external, tensors_in(proto)):
         tensor.raw_data = b"".join(model.storage.chunks(aside[int(tensor.external_data[1].value)]))
         tensor.ClearField("external_data")

@@ -77,3 +77,4 @@ class Backend(Protocol):
 
     def __exit__(self, *exception: object) -> None:
         """End whatever outlives a job."""
+        return None
