@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Protocol
 
+from rewriter.graph.arguments import Source
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
@@ -13,19 +14,12 @@ from rewriter.graph.operators import CONVOLUTIONS, PRODUCTS, WEIGHTED
 from rewriter.graph.tensors import Array, Info, Shape
 
 
-class View(Protocol):
+class View(Source, Protocol):
     """What scopes, drafts, changes and the objects that passes get can all answer."""
-
-    @property
-    def opset(self) -> int: ...
-
-    def info(self, name: str) -> Info: ...
 
     def sample(self, name: str) -> Shape | None: ...
 
     def is_constant(self, name: str) -> bool: ...
-
-    def constant(self, name: str) -> Array | None: ...
 
     def producer(self, name: str) -> Node | None: ...
 

@@ -212,9 +212,9 @@ class Schedule:
                 trials.trial(self._feed(shapes, kind))
         return True
 
-    def _with_switches(self, shapes: Sized, kind: str, setting: cases.Switches) -> Feed:
+    def _with_switches(self, shapes: Sized, setting: cases.Switches) -> Feed:
         fitted = {name: value.astype(numpy_type(self.inputs[name].dtype)) for name, value in setting.items()}
-        return self._feed(shapes, kind) | fitted
+        return self._feed(shapes, "signed") | fitted
 
     def _switches(self, shapes: Sized) -> None:
         """A branch may take other sizes than the one that ran so far, so those are looked for too."""
@@ -223,8 +223,8 @@ class Schedule:
             fitting = [each for each in others if all(each.get(name) == v.shape for name, v in setting.items())]
             for each in (shapes, *fitting):
                 is_affordable = each is shapes or (each.keys() == shapes.keys() and self._work(each) < _HEAVY)
-                if is_affordable and self.trials.trial(self._with_switches(each, "signed", setting)):
-                    self.trials.trial(self._with_switches(each, "signed", setting))
+                if is_affordable and self.trials.trial(self._with_switches(each, setting)):
+                    self.trials.trial(self._with_switches(each, setting))
                     break
 
     def _sweep(self, shapes: Sized) -> None:
