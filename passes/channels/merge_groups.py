@@ -7,9 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, emit_convolution
+from rewriter.pass_api import Candidate, Context, Convolution, Graph, Node, Refused, Traits, emit_convolution
 from rewriter.pass_api.internal import Array, ConvolutionPass, Offers
 
+from ..common.builds import replacing
 from ..common.traits import only_on_rtx
 
 _WIDTHS = (64, 32, 16, 128)  # channels of a merged group
@@ -36,7 +37,9 @@ class MergeGroups(ConvolutionPass):
         if not any(factors):
             raise Refused("already-wide", f"{conv}: its groups are wide already")
         for factor in filter(None, dict.fromkeys(factors)):
-            groups, build = conv.groups // factor, partial(_build, node, conv, factor)
+            groups = conv.groups // factor
+            weights = partial(regrouped, groups=conv.groups, fewer=groups)
+            build = replacing(node, emit_convolution, replace(conv, groups=groups), node.inputs[0], weights)
             yield Candidate([node], build, f"merge the groups of {conv} into {groups}", {"groups": groups})
 
 
@@ -50,9 +53,3 @@ def regrouped(weights: Array, groups: int, fewer: int) -> Array:
     for i in range(factor):
         merged[:, i, :, i] = blocks[:, i]
     return merged.reshape(len(weights), -1, *weights.shape[2:])
-
-
-def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:
-    wider = replace(conv, groups=conv.groups // factor)
-    weights = partial(regrouped, groups=conv.groups, fewer=wider.groups)
-    edit.replace(node.outputs[0], emit_convolution(edit, node, wider, node.inputs[0], weights))

@@ -13,6 +13,7 @@ import numpy as np
 from rewriter.pass_api import DLAS, Axis, Candidate, Context, Edit, Graph, Node, Refused, Traits, arguments, operators
 from rewriter.pass_api.internal import Dim, NodePass, Offers, counted
 
+from ..common.builds import copy_on, replacing
 from ..common.tensors import is_float
 
 _POOLS = {
@@ -45,7 +46,8 @@ class ChainPools(NodePass):
                 yield Candidate([node], partial(_build, node, chains, True), summary, {"padding": "counted"})
         elif counts and not node.attribute("count_include_pad") and _is_unpadded(graph, node):
             summary = "count the padding of an AveragePool that has none"
-            yield Candidate([node], partial(_count_padding, node), summary, {"padding": "counted"})
+            build = replacing(node, copy_on, node.inputs[0], count_include_pad=1)
+            yield Candidate([node], build, summary, {"padding": "counted"})
 
 
 def _has_whole_windows(node: Node, axis: Axis, length: Dim) -> bool:
@@ -62,10 +64,6 @@ def _is_unpadded(graph: Graph, node: Node) -> bool:
     if axes is None or any(axis.begin or axis.end or axis.same for axis in axes):
         return False
     return all(_has_whole_windows(node, axis, length) for axis, length in zip(axes, lengths, strict=True))
-
-
-def _count_padding(node: Node, edit: Edit) -> None:
-    edit.replace(node.outputs[0], edit.clone(node, node.inputs, count_include_pad=1)[0])
 
 
 def _factors(size: int, most: int) -> list[int] | None:

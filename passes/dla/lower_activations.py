@@ -23,6 +23,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import Array, NodePass, Offers
 
+from ..common.builds import replacing
 from ..common.tensors import is_float
 
 Lowering = Callable[[Edit, Node, str], str]  # writes what a node does to the tensor that it is given
@@ -37,7 +38,7 @@ class LowerActivations(NodePass):
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         data = node.input(0)
         if is_float(graph, data) and not graph.is_constant(data) and (lowering := lowering_of(graph, node)):
-            yield Candidate([node], partial(_build, node, lowering), f"spell {node.op} with simpler operators")
+            yield Candidate([node], replacing(node, lowering, data), f"spell {node.op} with simpler operators")
 
 
 def lowering_of(graph: Graph, node: Node) -> Lowering | None:
@@ -53,10 +54,6 @@ def lowering_of(graph: Graph, node: Node) -> Lowering | None:
         native = bounds is not None and bounds[0] == 0 and (1 <= bounds[1] <= 127 or bounds[1] == math.inf)
         return None if bounds is None or native else partial(_clamp, bounds[0], bounds[1])
     return _SIMPLE.get(node.op)
-
-
-def _build(node: Node, lowering: Lowering, edit: Edit) -> None:
-    edit.replace(node.outputs[0], lowering(edit, node, node.inputs[0]))
 
 
 def _with(edit: Edit, op: str, data: str, value: float) -> str:

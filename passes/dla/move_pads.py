@@ -8,6 +8,7 @@ from functools import partial
 from rewriter.pass_api import DLAS, Axis, Candidate, Context, Convolution, Edit, Graph, Node, Traits, emit_convolution
 from rewriter.pass_api.internal import ConvolutionPass, Offers
 
+from ..common.builds import copy_on, replacing
 from ..common.tensors import overpadded, require_fixed_pads
 from .dilation import spread
 
@@ -32,7 +33,8 @@ class MovePads(ConvolutionPass):
             summary, form = f"surround the kernel of {conv} with zeros", "grow"
         else:
             summary, form = f"fill the dilated kernel of {conv} with zeros", "fill"
-        yield Candidate([node], partial(_fill, node, conv, grown), summary, {"form": form})
+        build = replacing(node, emit_convolution, grown, node.inputs[0], partial(spread, old=conv.axes, new=grown.axes))
+        yield Candidate([node], build, summary, {"form": form})
 
 
 def _grown(axis: Axis) -> Axis:
@@ -45,11 +47,4 @@ def _pad(node: Node, conv: Convolution, limit: int, edit: Edit) -> None:
     amounts = {i + 2: (axis.begin, axis.end) for i, axis in enumerate(conv.axes) if overpadded(axis, limit)}
     axes = tuple(replace(axis, begin=0, end=0) if i + 2 in amounts else axis for i, axis in enumerate(conv.axes))
     data = edit.beneath_quantizers(node.inputs[0], lambda name: edit.pad(name, amounts, len(axes) + 2))
-    edit.replace(
-        node.outputs[0], edit.clone(node, [data, *node.inputs[1:]], **replace(conv, axes=axes).attributes())[0]
-    )
-
-
-def _fill(node: Node, conv: Convolution, filled: Convolution, edit: Edit) -> None:
-    weights = partial(spread, old=conv.axes, new=filled.axes)
-    edit.replace(node.outputs[0], emit_convolution(edit, node, filled, node.inputs[0], weights))
+    edit.replace(node.outputs[0], copy_on(edit, node, data, **replace(conv, axes=axes).attributes()))

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, operators
+from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Graph, Node, Refused, Traits, operators
 from rewriter.pass_api.internal import NodePass, Offers, require_weights
 
+from ..common.builds import replacing
 from ..common.marks import PARTIAL_SUM
 from ..common.splitting import sum_of_kernel_pieces
 from .pieces import input_splits, largest
@@ -48,9 +49,5 @@ def _splits(graph: Graph, node: Node, conv: Convolution, fits: Callable[[Convolu
     else:
         rows = min(range(1, largest(height.kernel, lambda count: channels(count) > 0) + 1), key=pieces)
         count = -(-height.kernel // rows)
-        summary = f"split {conv} into {count} by kernel rows"
-        yield Candidate([node], partial(_build_rows, node, conv, rows, pad), summary, {"form": "rows", "pieces": count})
-
-
-def _build_rows(node: Node, conv: Convolution, rows: int, pad: int, edit: Edit) -> None:
-    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, 0, rows, pad))
+        build = replacing(node, sum_of_kernel_pieces, conv, 0, rows, pad)
+        yield Candidate([node], build, f"split {conv} into {count} by kernel rows", {"form": "rows", "pieces": count})

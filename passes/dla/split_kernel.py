@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Graph, Node, Traits
+from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Graph, Node, Traits
 from rewriter.pass_api.internal import ConvolutionPass, Offers
 
+from ..common.builds import replacing
 from ..common.marks import PARTIAL_SUM
 from ..common.splitting import sum_of_kernel_pieces
 
@@ -23,9 +22,5 @@ class SplitKernel(ConvolutionPass):
         limits, index = context.target.dla_limits, conv.kernel.index(max(conv.kernel))
         count = -(-conv.kernel[index] // limits["kernel"])
         for taps in dict.fromkeys((-(-conv.kernel[index] // count), limits["kernel"])):
-            build = partial(_build, node, conv, index, taps, limits["pad"])
+            build = replacing(node, sum_of_kernel_pieces, conv, index, taps, limits["pad"])
             yield Candidate([node], build, f"split the kernel of {conv} into {count}", {"taps": taps})
-
-
-def _build(node: Node, conv: Convolution, index: int, taps: int, pad: int, edit: Edit) -> None:
-    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, index, taps, pad))

@@ -29,6 +29,7 @@ from rewriter.pass_api import (
 from rewriter.pass_api.internal import Size
 
 from ..common import pointwise
+from ..common.builds import replacing
 from ..common.marks import FOLDED, SCALED
 from ..common.polyphase import Fold, Folded, output_length, resized
 from ..common.splitting import sum_of_kernel_pieces
@@ -106,11 +107,8 @@ def _candidates(region: Sequence[Node], convs: Mapping[Node, Convolution], axis:
         return
     for taps in (16, 32):
         summary = f"split the kernel of {conv} into summed pieces of {taps} taps"
-        yield Candidate([first], partial(_split, first, conv, axis, taps), summary, {"taps": taps}, "split-kernel")
-
-
-def _split(node: Node, conv: Convolution, axis: int, taps: int, edit: Edit) -> None:
-    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, axis, taps))
+        build = replacing(first, sum_of_kernel_pieces, conv, axis, taps)
+        yield Candidate([first], build, summary, {"taps": taps}, "split-kernel")
 
 
 class _Stack:

@@ -21,6 +21,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import geometry_of
 
+from ..common.builds import copy_on
 from ..common.tensors import has_fixed_pads, overpadded, sees_its_input
 
 _PAD = Op("Pad", name="pad", shared=True)
@@ -53,8 +54,8 @@ class FoldPad(Rule):
         node, *between, pad = match.nodes
         data, conv = pad.inputs[0], _padded(edit.graph, geometry_of(edit.graph, node), pad)
         for quantizer in reversed(between):
-            [data] = edit.clone(quantizer, [data, *quantizer.inputs[1:]])
-        return edit.clone(node, [data, *node.inputs[1:]], **conv.attributes())[0]
+            data = copy_on(edit, quantizer, data)
+        return copy_on(edit, node, data, **conv.attributes())
 
 
 def _arrives_as_zero(graph: Graph, pad: Node, quantizers: Sequence[Node]) -> bool:

@@ -24,6 +24,7 @@ from rewriter.pass_api import (
     value_of,
 )
 
+from ..common.builds import replacing
 from ..common.releases import REQUIRED, is_older
 
 Quantizer = arguments.Quantizer
@@ -103,15 +104,16 @@ def _build_floats(before: Quantizer | None, after: Quantizer, edit: Edit) -> Non
     edit.replace(output, edit.literal(floats, output))
 
 
-def _signed_zero(quantizer: Quantizer, edit: Edit) -> str:
-    return edit.store(np.zeros(quantizer.scale.shape, np.int8))
+def _signed(edit: Edit, node: Node, data: str, **attributes: None) -> str:
+    """A quantizer on `data`, with a zero point of 0 in INT8."""
+    zero = edit.store(np.zeros(value_of(edit, node.inputs[1]).shape, np.int8))
+    return edit.clone(node, [data, node.inputs[1], zero], "", **attributes)[0]
 
 
 def _build_signed_weights(after: Quantizer, edit: Edit) -> None:
     node = after.node
     values = (value_of(edit, node.inputs[0]).astype(np.int16) - _UINT8_MIDDLE).astype(np.int8)
-    inputs = [edit.store(values, node.inputs[0]), node.inputs[1], _signed_zero(after, edit)]
-    edit.replace(node.outputs[0], edit.clone(node, inputs)[0])
+    edit.replace(node.outputs[0], _signed(edit, node, edit.store(values, node.inputs[0])))
 
 
 class RepairQuantizers(Pass):
@@ -125,7 +127,9 @@ class RepairQuantizers(Pass):
         if is_older(context.target, _OPTIONAL_ZERO_POINT):
             for each in found:
                 if _is_plain_int8(each) and not each.node.input(2):
-                    yield Candidate([each.node], partial(_build_zero_point, each), "state the zero point")
+                    yield Candidate(
+                        [each.node], replacing(each.node, _signed, each.node.inputs[0]), "state the zero point"
+                    )
         # A model that parses keeps its UINT8 pairs, so that its engine computes what it did.
         if _takes_asymmetric(context.target) or not any(map(_is_refused, found)):
             return
@@ -147,15 +151,9 @@ def _pair(before: Quantizer, after: Quantizer) -> Candidate | Refusal:
     return Candidate(nodes, partial(_build_arithmetic, before, after), summary)
 
 
-def _build_zero_point(quantizer: Quantizer, edit: Edit) -> None:
-    node = quantizer.node
-    edit.replace(node.outputs[0], edit.clone(node, [*node.inputs[:2], _signed_zero(quantizer, edit)])[0])
-
-
 def _build_signed_pair(before: Quantizer, after: Quantizer, edit: Edit) -> None:
-    [data] = edit.clone(before.node, [*before.node.inputs[:2], _signed_zero(before, edit)], output_dtype=None)
-    [data] = edit.clone(after.node, [data, after.node.inputs[1], _signed_zero(after, edit)])
-    edit.replace(after.node.outputs[0], data)
+    data = _signed(edit, before.node, before.node.inputs[0], output_dtype=None)
+    edit.replace(after.node.outputs[0], _signed(edit, after.node, data))
 
 
 def _build_arithmetic(before: Quantizer, after: Quantizer, edit: Edit) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, operators
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, operators
 from rewriter.pass_api.internal import NodePass, Offers
 
+from ..common.builds import copy_on, replacing
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
 from ..common.tensors import is_read
 
@@ -112,8 +113,5 @@ class StateDeconvPads(NodePass):
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         conv = graph.convolution(node) if node.attribute("output_shape") else None
         if conv and len(conv.axes) == 1 and node.attribute("auto_pad", "NOTSET") == "NOTSET":
-            yield Candidate([node], partial(_build_pads, node, conv), f"state the pads of {conv}")
-
-
-def _build_pads(node: Node, conv: Convolution, edit: Edit) -> None:
-    edit.replace(node.outputs[0], edit.clone(node, node.inputs, **conv.attributes())[0])
+            build = replacing(node, copy_on, node.inputs[0], **conv.attributes())
+            yield Candidate([node], build, f"state the pads of {conv}")
