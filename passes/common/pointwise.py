@@ -13,12 +13,10 @@ from .polyphase import Fold
 from .refold import Layout
 from .tensors import has_constants
 
-_POINTWISE = operators.UNARY | operators.QUANTIZERS | operators.BROADCASTING | {"BatchNormalization"}
-
 
 def operands(graph: Graph, node: Node) -> list[str] | None:
     """The inputs that must be folded like the output; None if the node cannot work on folded tensors."""
-    shape = graph.info(node.outputs[0]).shape if node.op in _POINTWISE and len(node.outputs) == 1 else None
+    shape = graph.info(node.outputs[0]).shape if node.op in operators.POINTWISE and len(node.outputs) == 1 else None
     if shape is None or len(shape) < 3 or not isinstance(shape[1], int):
         return None
     if node.op in operators.UNARY or node.op in operators.QUANTIZERS:

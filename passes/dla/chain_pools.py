@@ -16,14 +16,7 @@ from rewriter.pass_api.internal import Dim, NodePass, Offers, counted
 from ..common.builds import copy_on, replacing
 from ..common.tensors import is_float
 
-_POOLS = {
-    "AveragePool": "AveragePool",
-    "GlobalAveragePool": "AveragePool",
-    "ReduceMean": "AveragePool",
-    "MaxPool": "MaxPool",
-    "GlobalMaxPool": "MaxPool",
-    "ReduceMax": "MaxPool",
-}
+_POOLS = dict.fromkeys(operators.MEANS, "AveragePool") | dict.fromkeys(operators.MAXIMA, "MaxPool")
 Chain = list[Axis]  # the windows of successive pools along one axis
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from onnx import numpy_helper
-
-from rewriter.pass_api import Context, Edit, Graph, Match, OneOf, Op, Rule, Traits, operators
+from rewriter.pass_api import Context, Edit, Graph, Match, OneOf, Op, Rule, Traits, arguments, operators
 
 _LAYER = Op(operators.CONVOLUTIONS, name="data", shared=True)
 _PART = Op(("Slice", "Split"), Op(operators.CONVOLUTIONS, shared=True), name="data", shared=True)
@@ -20,8 +18,7 @@ class DropZeros(Rule):
         if not shape or shape != graph.info(match["zeros"]).shape:
             return False
         if source is not None and source.op == "ConstantOfShape":
-            fill = source.attribute("value")
-            return fill is None or not numpy_helper.to_array(fill).any()
+            return not arguments.fill(source).any()
         value = graph.constant(match["zeros"])
         return value is not None and not value.any()
 

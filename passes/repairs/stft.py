@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, value_of
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Refused, operators, value_of
 from rewriter.pass_api.internal import Array, NodePass, Offers
 
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
 
-_REAL_SIGNALS_PARSE = (10, 5)
+_REAL_SIGNALS_PARSE = operators.describe("STFT").first_release
 _ROUNDING = 1e-12  # what is left of the sine of pi, and less than any other value of the basis
 _LONGEST_FRAME = 8192  # samples; the weights grow with the square of this
 

@@ -14,7 +14,6 @@ from ..common.builds import copy_on, replacing
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
 from ..common.tensors import is_read
 
-_TOO_LARGE = {1: 100_000, 2: 100_000, 3: 31_622_777}  # elements of a window, by its rank
 _SKIPS_EMPTY_OUTPUTS = (10, 0)  # older parsers were not tried
 _ALONG_AXES = ("kernel_shape", "strides", "dilations")
 _Window = dict[str, Any]  # the attributes of one pool
@@ -35,7 +34,7 @@ class RepairPools(NodePass):
             yield Candidate(
                 [node], partial(_build, node, [_window(node)]), "drop the MaxPool's unused indices", kind=kind
             )
-        elif len(kernel) in _TOO_LARGE and math.prod(kernel) >= _TOO_LARGE[len(kernel)]:
+        elif math.prod(kernel) > operators.LARGEST_WINDOW.get(len(kernel), math.inf):
             yield _smaller(graph, node, kernel)
 
 
@@ -57,7 +56,7 @@ def _smaller(graph: Graph, node: Node, kernel: Sequence[int]) -> Candidate:
     chain = []
     for axis, length in enumerate(kernel):
         along = _along(window, axis)
-        steps = [along] if length < _TOO_LARGE[len(kernel)] else _in_two_steps(along, axis)
+        steps = [along] if length <= operators.LARGEST_WINDOW[len(kernel)] else _in_two_steps(along, axis)
         if steps is None:
             raise Refused("unsupported-pool", f"no chain of smaller pools has a window of {size} at this stride")
         chain += steps
@@ -81,7 +80,7 @@ def _in_two_steps(window: _Window, axis: int) -> list[_Window] | None:
     if not _is_plain(window) or window["ceil_mode"] or not window["strides"]:
         return None
     kernel, strides = window["kernel_shape"], window["strides"]
-    limit, common = _TOO_LARGE[len(kernel)], math.gcd(kernel[axis], strides[axis])
+    limit, common = operators.LARGEST_WINDOW[len(kernel)] + 1, math.gcd(kernel[axis], strides[axis])
     blocks = (size for size in range(kernel[axis] // limit + 1, min(common + 1, limit)) if common % size == 0)
     block = next(blocks, None)
     if block is None:

@@ -8,15 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Axis, Edit, Graph, Node, arguments, value_of
+from rewriter.pass_api import Axis, Edit, Graph, Node, arguments, operators, value_of
 from rewriter.pass_api.internal import Array
 
 from ..lower_activations import lowering_of, reciprocal
 from ..positions import Level, Levels, Lost, shapes_of
 from .maps import Maps, Writer, runs_of
 
-_ACTIVATIONS = ("Abs", "Clip", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
-_ARITHMETIC = ("Add", "Div", "Max", "Min", "Mul", "Sub")
+_NATIVE = operators.where(lambda each: each.first_dla_release == operators.EVERY_RELEASE and not each.changes_type)
+_ACTIVATIONS = (_NATIVE & operators.UNARY) | {"Clip"}
+_ARITHMETIC = ((_NATIVE & operators.BROADCASTING) - {"PRelu", "Sum"}) | {"Div"}
 _MOST_COPIES = 32  # of a Softmax or a product on one level
 MOST_RUNS = 64  # Slices to gather one operand
 

@@ -10,14 +10,14 @@ from types import MappingProxyType
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, Traits, operators
 from rewriter.pass_api.internal import Array
 
 from ...common.releases import is_older
 from .polynomials import as_norm, has_squares
 from .trace import FLOATS, HALVES, Trace, reduced_axes
 
-_FIRST_OPSET, _FIRST_RELEASE = 17, (8, 6)
+_FIRST_OPSET, _FIRST_RELEASE = 17, operators.describe("LayerNormalization").first_release
 _LARGEST = 2**18  # elements that are normalized together; the operator needs a gain and a bias for each
 _TRANSPOSED = "transposed"
 
@@ -90,20 +90,16 @@ def _proposal(trace: Trace, results: Sequence[str]) -> Candidate | Refusal:
     return Candidate(nodes, build, f"{summary}, between two Transposes", kind=_TRANSPOSED)
 
 
-def _cast(edit: Edit, name: str, dtype: int) -> str:
-    return name if edit.info(name).dtype == dtype else edit.op("Cast", name, to=dtype)
-
-
 def _build(trace: Trace, results: Sequence[str], order: list[int], axis: int, edit: Edit) -> None:
     """With the axes in `order`, those from `axis` on are normalized."""
     for name in results:
         dtype = edit.info(name).dtype
-        data = trace.source if edit.info(trace.source).dtype == dtype else _cast(edit, trace.source, TensorProto.FLOAT)
+        data = trace.source if edit.info(trace.source).dtype == dtype else edit.cast(trace.source, TensorProto.FLOAT)
         norm = as_norm(trace.values[name])
         assert norm is not None
         gain, bias = (each.reshape((1,) * (len(order) - each.ndim) + each.shape).transpose(order) for each in norm)
         result = _normalized(edit, edit.transpose(data, order), axis, trace.epsilon, gain, bias)
-        edit.replace(name, _cast(edit, edit.transpose(result, np.argsort(order).tolist()), dtype))
+        edit.replace(name, edit.cast(edit.transpose(result, np.argsort(order).tolist()), dtype))
 
 
 def _normalized(edit: Edit, data: str, axis: int, epsilon: float | None, gain: Array, bias: Array) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Graph, Node, integers, operators
+from rewriter.pass_api import Graph, Node, arguments, operators
 from rewriter.pass_api.internal import Dim
 
 from . import polynomials
@@ -25,15 +25,8 @@ _MOST_NODES, _MOST_TERMS = 64, 8
 
 def reduced_axes(graph: Graph, node: Node) -> tuple[int, ...]:
     """The axes of a mean or a sum, counted from the front; none for another node, or if they are not known."""
-    rank = graph.info(node.input(0)).rank if node.op in _MEANS else None
-    if not rank:
-        return ()
-    if node.op == "GlobalAveragePool":
-        return tuple(range(2, rank))
-    axes = integers(graph, node, 1, "axes")
-    if axes is None or (not axes and node.attribute("noop_with_empty_axes")):
-        return ()
-    return tuple(sorted({axis % rank for axis in axes or range(rank)}))
+    axes = arguments.axes(graph, node) if node.op in _MEANS else None
+    return tuple(sorted(set(axes or ())))
 
 
 class Trace:
