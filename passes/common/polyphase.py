@@ -217,9 +217,3 @@ def with_explicit_pads(edit: Edit, name: str, conv: Convolution) -> tuple[str, C
             amounts[i + 2] = (half, total - half) if axis.same == "SAME_UPPER" else (total - half, half)
     explicit = replace(conv, axes=tuple(replace(axis, same="") for axis in conv.axes))
     return edit.pad(name, amounts, len(conv.axes) + 2), explicit
-
-
-def output_length(axis: Axis, length: Size, transposed: bool = False) -> Size:
-    if transposed:
-        return length * axis.stride + (axis.span + axis.output_padding - axis.begin - axis.end - axis.stride)
-    return (length + (axis.begin + axis.end - axis.span)) // axis.stride + 1

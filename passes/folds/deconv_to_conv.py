@@ -26,7 +26,7 @@ from rewriter.pass_api.internal import Array, ConvolutionPass, Offers, Size
 
 from ..common.marks import SHUFFLED, UNSHUFFLED
 from ..common.pointwise import unfold_after_activation
-from ..common.polyphase import Folded, output_length
+from ..common.polyphase import Folded
 from ..common.tensors import has_constants
 from ..common.traits import only_on_rtx
 
@@ -58,7 +58,7 @@ def _build(node: Node, conv: Convolution, multiple: int, overlap_add: bool, edit
     strides = [axis.stride for axis in conv.axes]
     folded = Folded.of(conv, [1] * len(strides), strides)
     lengths = edit.sizes(node.inputs[0], len(strides) + 2)[2:]
-    results = [output_length(axis, length, True) for axis, length in zip(conv.axes, lengths, strict=True)]
+    results = [axis.output(length, True) for axis, length in zip(conv.axes, lengths, strict=True)]
     # The blocks of output outnumber the input's positions by a constant.
     surplus = [-((a.begin + a.end + a.stride - a.span - a.output_padding) // a.stride) for a in conv.axes]
     ends = [extra + taps.last for extra, taps in zip(surplus, folded.taps, strict=True)]

@@ -22,7 +22,7 @@ from rewriter.pass_api import (
 from rewriter.pass_api.internal import ConvolutionPass, Dim, Offers
 
 from ..common.marks import FOLDED
-from ..common.polyphase import output_length, resized
+from ..common.polyphase import resized
 from ..common.tensors import is_dequantized
 from ..common.traits import only_on_rtx
 
@@ -69,5 +69,5 @@ def _build(node: Node, conv: Convolution, factor: int, edit: Edit) -> None:
     column = Axis(axis.kernel, 1, axis.dilation // factor, axis.begin // factor, axis.end // factor)
     folded = replace(conv, axes=(column, Axis()))
     result = emit_convolution(edit, node, folded, data, lambda array: array.reshape(*array.shape[:3], 1))
-    result = edit.reshape(result, [batch, conv.outputs, output_length(column, rows) * factor, *unit])
-    edit.replace(node.outputs[0], edit.slice(result, {2: (0, output_length(axis, length))}))
+    result = edit.reshape(result, [batch, conv.outputs, column.output(rows) * factor, *unit])
+    edit.replace(node.outputs[0], edit.slice(result, {2: (0, axis.output(length))}))

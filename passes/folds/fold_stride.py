@@ -12,7 +12,7 @@ from rewriter.pass_api.internal import ConvolutionPass, Offers, Size, round_up
 
 from ..common.marks import FOLDED, UNSHUFFLED
 from ..common.pointwise import unfold_after_activation
-from ..common.polyphase import Folded, output_length, resized, with_explicit_pads
+from ..common.polyphase import Folded, resized, with_explicit_pads
 from ..common.traits import only_on_rtx
 
 _THIN = 32  # input channels of a group, above which a strided convolution already has a fast kernel
@@ -81,7 +81,7 @@ def _build(node: Node, conv: Convolution, width: int, multiple: int, least: int,
         most: list[int] = []
         sizes = edit.sizes(data, len(inputs) + 2)[2:]
         for axis, taps, a, b, length in zip(explicit.axes, folded.taps, inputs, outputs, sizes, strict=True):
-            results.append(output_length(axis, length))
+            results.append(axis.output(length))
             reach = (results[-1] + b - 1) // b + taps.last
             beyond = reach - (length + a - 1) // a
             ends.append(max(beyond, 0) if isinstance(beyond, int) else 0)

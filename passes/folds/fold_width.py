@@ -31,7 +31,7 @@ from rewriter.pass_api.internal import Size
 from ..common import pointwise
 from ..common.builds import replacing
 from ..common.marks import FOLDED, SCALED
-from ..common.polyphase import Fold, Folded, output_length, resized
+from ..common.polyphase import Fold, Folded, resized
 from ..common.splitting import sum_of_kernel_pieces
 from ..common.tensors import sees_its_input
 from ..common.traits import only_on_rtx
@@ -162,7 +162,7 @@ class _Stack:
         edit, source, along = self.edit, node.inputs[0], conv.axes[self.axis]
         self.channels[source] = conv.inputs
         data, before = self.carrier.carried(source), self.length(source)
-        after = self.lengths[node.outputs[0]] = [output_length(*each) for each in zip(conv.axes, before, strict=True)]
+        after = self.lengths[node.outputs[0]] = [axis.output(n) for axis, n in zip(conv.axes, before, strict=True)]
         length, blocks = before[self.axis], self.blocks(before)[self.axis]
         # The tail must be zero where it stands for padding, and finite everywhere: zero weights multiply it.
         if source in self.inner and blocks * self.factor != length and (along.end or not self.finite):

@@ -15,7 +15,7 @@ from rewriter.pass_api.internal import Array, Size, has_weights
 
 from ..common import pointwise
 from ..common.marks import FOLDED
-from ..common.polyphase import Fold, output_length
+from ..common.polyphase import Fold
 from ..common.refold import Layout, refolded
 from ..common.tensors import has_fixed_pads, sees_its_input
 
@@ -148,7 +148,7 @@ def _convolved(edit: Edit, node: Node, conv: Convolution, data: Held, block: Blo
     name = refolded(edit, node, conv, data.name, data.layout, block, kept)
     blocks = edit.sizes(data.name, len(block) + 2)[2:]
     sides = zip(conv.axes, blocks, data.layout.factors, strict=True)
-    lengths = [output_length(axis, count * factor, conv.transposed) for axis, count, factor in sides]
+    lengths = [axis.output(count * factor, conv.transposed) for axis, count, factor in sides]
     return Held(name, Layout.of(positions.shape, conv.outputs), lengths)
 
 

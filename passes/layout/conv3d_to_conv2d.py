@@ -20,7 +20,7 @@ from rewriter.pass_api import (
 from rewriter.pass_api.internal import ConvolutionPass, Offers, Size
 
 from ..common.pointwise import follower
-from ..common.polyphase import output_length, with_explicit_pads
+from ..common.polyphase import with_explicit_pads
 
 _MOST_TAPS = 64
 
@@ -44,7 +44,7 @@ def _build(node: Node, conv: Convolution, edit: Edit) -> None:
     def stack(data: str) -> str:
         data = edit.pad(with_explicit_pads(edit, data, conv)[0], {2: (depth.begin, depth.end)}, 5)
         batch, _, length, height, width = edit.sizes(data, 5)
-        planes = output_length(replace(depth, begin=0, end=0), length)
+        planes = replace(depth, begin=0, end=0, same="").output(length)
         leading.extend((batch, planes))
         taps = []
         for start in range(0, depth.span, depth.dilation):

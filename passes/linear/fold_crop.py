@@ -41,7 +41,6 @@ def _trimmed(axis: Axis, length: Dim | None, cut: slice) -> Axis | None:
     """The window that gives only the outputs within `cut`, for an input of this length."""
     if isinstance(length, int):
         outputs = axis.output(length)
-        assert isinstance(outputs, int)
         kept = range(outputs)[cut]
         end = max(axis.end - (outputs - kept.stop) * axis.stride, 0)
         result = replace(axis, begin=axis.begin - kept.start * axis.stride, end=end)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from rewriter.graph.dims import Dim
 from rewriter.graph.disputes import of_axis
@@ -13,6 +13,8 @@ from rewriter.graph.node import Node, remembered
 from rewriter.graph.operators import CONVOLUTIONS
 from rewriter.graph.tensors import Info
 from rewriter.graph.windows import Stated, stated
+
+_Length = TypeVar("_Length", bound=Any)  # a number, a symbolic dimension, or a size that the graph computes
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +37,12 @@ class Axis:
     def span(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
-    def output(self, length: Dim, transposed: bool = False) -> Dim:
+    def output(self, length: _Length, transposed: bool = False) -> _Length:
         if transposed:
-            return (length - 1) * self.stride + self.span + self.output_padding - self.begin - self.end
+            return length * self.stride + (self.span + self.output_padding - self.begin - self.end - self.stride)
         if self.same:
-            return (length + self.stride - 1) // self.stride
-        return (length + self.begin + self.end - self.span) // self.stride + 1
+            return (length + (self.stride - 1)) // self.stride
+        return (length + (self.begin + self.end - self.span)) // self.stride + 1
 
 
 def _padding(op: str, axis: Stated, length: Dim | None) -> tuple[int, int] | None:
