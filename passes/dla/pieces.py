@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
@@ -25,11 +26,7 @@ Bounds = Sequence[int]  # from 0 to the number of channels
 
 def largest(count: int, fits: Callable[[int], bool]) -> int:
     """The largest number up to `count` that fits; 0 if none does."""
-    low, high = 0, count
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low
+    return bisect.bisect_left(range(1, count + 1), True, key=lambda number: not fits(number))
 
 
 def even_bounds(count: int, most: int, unit: int = 1) -> list[int]:
@@ -55,19 +52,15 @@ def joined(edit: Edit, parts: Sequence[str]) -> str:
     return parts[0] if len(parts) == 1 else edit.op("Concat", *parts, axis=1)
 
 
+def output_piece(edit: Edit, node: Node, conv: Convolution, channels: Array) -> str:
+    """Some channels of an ungrouped convolution's output."""
+    weights, bias = (partial(np.take, indices=channels, axis=axis) for axis in (int(conv.transposed), 0))
+    return emit_convolution(edit, node, replace(conv, outputs=len(channels)), node.inputs[0], weights, bias)
+
+
 def output_pieces(edit: Edit, node: Node, conv: Convolution, bounds: Bounds) -> list[str]:
-    """An ungrouped convolution's output, in runs of channels."""
-    return [
-        emit_convolution(
-            edit,
-            node,
-            replace(conv, outputs=stop - start),
-            node.inputs[0],
-            partial(_take, int(conv.transposed), start, stop),
-            partial(_take, 0, start, stop),
-        )
-        for start, stop in itertools.pairwise(bounds)
-    ]
+    """All of them, in runs."""
+    return [output_piece(edit, node, conv, np.arange(*run)) for run in itertools.pairwise(bounds)]
 
 
 def _concat_bounds(graph: Graph, node: Node | None) -> list[int] | None:

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import (
-    DLAS,
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Refused,
-    Traits,
-    emit_convolution,
-    operators,
-)
-from rewriter.pass_api.internal import Array, NodePass, Offers, require_weights
+from rewriter.pass_api import DLAS, Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, operators
+from rewriter.pass_api.internal import NodePass, Offers, require_weights
 
 from ..common.marks import PARTIAL_SUM
 from ..common.tensors import is_read
+from .pieces import output_piece
 from .positions import Level, Levels, Lost, laid_out, moved
 
 
@@ -67,13 +55,6 @@ def _candidate(graph: Graph, node: Node, conv: Convolution, reshape: Node, cuts:
     return Candidate([node, reshape, *cuts], partial(_build, node, conv, pieces), summary)
 
 
-def _take(channels: Array, axis: int, array: Array) -> Array:
-    return array.take(channels, axis)
-
-
 def _build(node: Node, conv: Convolution, pieces: Mapping[str, Level], edit: Edit) -> None:
     for name, level in pieces.items():
-        channels = level.planes.reshape(-1)
-        weights, bias = partial(_take, channels, 1 if conv.transposed else 0), partial(_take, channels, 0)
-        piece = emit_convolution(edit, node, replace(conv, outputs=channels.size), node.inputs[0], weights, bias)
-        edit.replace(name, laid_out(edit, level, [piece]))
+        edit.replace(name, laid_out(edit, level, [output_piece(edit, node, conv, level.planes.reshape(-1))]))
