@@ -176,10 +176,13 @@ class Folded:
             unordered[..., start : start + step, :] = slab
         return result.reshape(conv.outputs * self.result.count, -1, *(sizes[i] for i in kernel))
 
-    def emit(self, edit: Edit, node: Node, data: str, ends: Sequence[int], inputs: int = 0, outputs: int = 0) -> str:
-        """The convolution on folded `data`, with `ends` as its end pads, and zero weights up to the given channels."""
+    def axes(self, ends: Sequence[int]) -> tuple[Axis, ...]:
+        """With these end pads."""
+        return tuple(taps.axis(end) for taps, end in zip(self.taps, ends, strict=True))
+
+    def emit(self, edit: Edit, node: Node, data: str, axes: tuple[Axis, ...], inputs: int = 0, outputs: int = 0) -> str:
+        """The convolution on folded `data`, with zero weights up to the given channels."""
         real_inputs, real_outputs = self.conv.inputs * self.source.count, self.conv.outputs * self.result.count
-        axes = tuple(taps.axis(end) for taps, end in zip(self.taps, ends, strict=True))
         conv = Convolution(inputs or real_inputs, outputs or real_outputs, self.conv.groups, axes)
 
         def weights(array: Array) -> Array:

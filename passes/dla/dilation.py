@@ -10,6 +10,8 @@ import numpy as np
 from rewriter.pass_api import Axis, Refused
 from rewriter.pass_api.internal import Array
 
+from ..linear.maps import taps_within
+
 _MOST_GROWTH = 9  # of the weights and the arithmetic: a 3x3 kernel with a dilation of 4
 _SMALL = 2**16  # weights
 
@@ -23,9 +25,6 @@ def spread(array: Array, old: Sequence[Axis], new: Sequence[Axis]) -> Array:
     if math.prod(shape) > max(_MOST_GROWTH * array.size, _SMALL):
         raise Refused("too-large", f"zeros between its taps would make {math.prod(shape) // array.size} times the work")
     result = np.zeros(shape, array.dtype)
-    taps = []
-    for before, after in zip(old, new, strict=True):
-        first, step = max(after.begin - before.begin, 0), before.dilation // after.dilation
-        taps.append(slice(first, first + (before.kernel - 1) * step + 1, step))
-    result[(slice(None), slice(None), *taps)] = array
+    offsets = [max(after.begin - before.begin, 0) for before, after in zip(old, new, strict=True)]
+    result[taps_within(old, new, offsets)] = array
     return result

@@ -66,7 +66,8 @@ def _build(node: Node, conv: Convolution, multiple: int, overlap_add: bool, edit
         blocks = [length + extra for length, extra in zip(lengths, surplus, strict=True)]
         result = _overlap_add(edit, node, folded, ends, blocks)
     else:
-        result = folded.emit(edit, node, node.inputs[0], [max(end, 0) for end in ends], 0, folded.aligned(multiple)[1])
+        axes = folded.axes([max(end, 0) for end in ends])
+        result = folded.emit(edit, node, node.inputs[0], axes, 0, folded.aligned(multiple)[1])
     unfold_after_activation(edit, node, result, folded.result, conv.outputs, results)
 
 

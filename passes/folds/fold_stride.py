@@ -92,7 +92,7 @@ def _build(node: Node, conv: Convolution, width: int, multiple: int, least: int,
         return edit.pad(data, {1: (0, channels - conv.inputs * folded.source.count)})
 
     data = edit.beneath_quantizers(node.inputs[0], fold)
-    result = folded.emit(edit, node, data, ends, channels, padded)
+    result = folded.emit(edit, node, data, folded.axes(ends), channels, padded)
     if width == 1 and padded == conv.outputs:
         edit.replace(node.outputs[0], result)
     else:

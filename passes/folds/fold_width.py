@@ -174,7 +174,7 @@ class _Stack:
             end = n + taps.last - have
             most = (each.begin + each.end - each.span + self.factor) // self.factor + taps.last
             ends.append(max(end if isinstance(end, int) else most, 0))
-        return folded.emit(edit, node, data, ends)
+        return folded.emit(edit, node, data, folded.axes(ends))
 
     def cropped(self, name: str, twin: str) -> str:
         """Without the blocks that a convolution makes beyond the end."""

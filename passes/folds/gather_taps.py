@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,11 +22,11 @@ from rewriter.pass_api import (
     Refused,
     Traits,
     convolutions,
-    emit_convolution,
 )
-from rewriter.pass_api.internal import Array, Size, round_up
+from rewriter.pass_api.internal import Size, round_up
 
 from ..common.marks import FOLDED, UNSHUFFLED
+from ..common.polyphase import Fold, Folded, Taps
 from ..common.tensors import is_dequantized, require_small_pads
 from .stages import Block, label
 
@@ -103,20 +102,6 @@ def _factored(axis: Axis, taps: int, length: Size) -> tuple[Axis, Axis]:
     return gathering, Axis(kernel // taps, axis.stride // stride, taps // stride, before, after)
 
 
-def _weights(block: Block, channels: int, array: Array) -> Array:
-    """With the taps of each block in the input channels, and zeros up to whole blocks and to `channels`."""
-    outputs, inputs, *kernel = array.shape
-    rank = len(block)
-    zero_taps = [(0, -size % taps) for size, taps in zip(kernel, block, strict=True)]
-    array = np.pad(array, [(0, 0), (0, 0), *zero_taps])
-    blocks = [size // taps for size, taps in zip(array.shape[2:], block, strict=True)]
-    split = [size for pair in zip(blocks, block, strict=True) for size in pair]
-    outer, inner = range(2, 2 * rank + 2, 2), range(3, 2 * rank + 2, 2)
-    used = inputs * math.prod(block)
-    array = array.reshape(outputs, inputs, *split).transpose(0, 1, *inner, *outer).reshape(outputs, used, *blocks)
-    return np.pad(array, [(0, 0), (0, channels - used), *[(0, 0)] * rank])
-
-
 def _build(convs: Mapping[Node, Convolution], block: Block, edit: Edit) -> None:
     node, conv = next(iter(convs.items()))
     source = node.inputs[0]
@@ -126,6 +111,8 @@ def _build(convs: Mapping[Node, Convolution], block: Block, edit: Edit) -> None:
     channels = round_up(used, _ALIGNMENT)
     ones = edit.literal(np.eye(channels, used).reshape(channels, conv.inputs, *block), source)
     gathered = edit.op("Conv", source, ones, **Convolution(conv.inputs, channels, 1, first).attributes())
+    # The weights are those of a layer whose stride is the block, on an input that is folded by it.
+    taps = tuple(Taps.of(Axis(size, n), n, 1, False) for size, n in zip(conv.kernel, block, strict=True))
     for node, conv in convs.items():
-        rest = replace(conv, inputs=channels, axes=second)
-        edit.replace(node.outputs[0], emit_convolution(edit, node, rest, gathered, partial(_weights, block, channels)))
+        folded = Folded(conv, Fold(block, 0), Fold((1,) * len(block), 1), taps)
+        edit.replace(node.outputs[0], folded.emit(edit, node, gathered, second, channels))

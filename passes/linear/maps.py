@@ -60,10 +60,10 @@ def _pitch(axis: Axis) -> int:
     return axis.dilation if axis.kernel > 1 else 0
 
 
-def _taps(part: Convolution, whole: Convolution, offsets: Sequence[int]) -> tuple[slice, ...]:
+def taps_within(part: Sequence[Axis], whole: Sequence[Axis], offsets: Sequence[int]) -> tuple[slice, ...]:
     """Where the weights of `part` lie among those of `whole`, if its window starts `offsets` positions later."""
     cuts = [slice(None), slice(None)]
-    for own, axis, offset in zip(part.axes, whole.axes, offsets, strict=True):
+    for own, axis, offset in zip(part, whole, offsets, strict=True):
         start, step = offset // axis.dilation, _pitch(own) // axis.dilation or 1
         cuts.append(slice(start, start + step * own.kernel, step))
     return tuple(cuts)
@@ -103,7 +103,7 @@ def _chained_values(first: Map, second: Map, conv: Convolution, edit: Edit) -> V
     for tap in np.ndindex(second.conv.kernel):
         offsets = [i * b.dilation * a.stride for i, a, b in zip(tap, first.conv.axes, second.conv.axes, strict=True)]
         mixed = mixing[(..., *tap)] @ rows
-        weights[_taps(first.conv, conv, offsets)] += mixed.reshape(conv.outputs, -1, *first.conv.kernel)
+        weights[taps_within(first.conv.axes, conv.axes, offsets)] += mixed.reshape(conv.outputs, -1, *first.conv.kernel)
     passed_on = mixing.reshape(*mixing.shape[:3], -1).sum(3) @ inner_bias.reshape(groups, -1, 1)
     return weights, outer_bias + passed_on.reshape(-1)
 
@@ -127,6 +127,8 @@ def _summed_values(terms: Sequence[Map], conv: Convolution, edit: Edit) -> Value
     for term in terms:
         own_weights, own_bias = term.values(edit)
         offsets = [axis.begin - own.begin for axis, own in zip(conv.axes, term.conv.axes, strict=True)]
-        weights[_taps(term.conv, conv, offsets)] += regrouped(own_weights, term.conv.groups, conv.groups)
+        weights[taps_within(term.conv.axes, conv.axes, offsets)] += regrouped(
+            own_weights, term.conv.groups, conv.groups
+        )
         bias += own_bias
     return weights, bias
