@@ -7,6 +7,8 @@ import numpy as np
 from rewriter.pass_api import Edit, Graph, Node, value_of
 from rewriter.pass_api.internal import Array
 
+from .tensors import is_per_channel
+
 Affine = tuple[Array | float, Array | float]  # a scale and a shift, for each channel or for all
 
 
@@ -20,11 +22,7 @@ def is_affine(graph: Graph, node: Node, data: str, channels: int, rank: int) -> 
         return inference and [graph.info(name).static for name in node.inputs[1:]] == [(channels,)] * 4
     if node.op not in ("Add", "Sub", "Mul", "Div") or (node.op == "Div" and node.inputs[0] != data):
         return False
-    shape = graph.info(others[0]).static
-    if shape is None or len(shape) > rank:
-        return False
-    shape = (1,) * (rank - len(shape)) + shape
-    return shape[1] in (1, channels) and set(shape[:1] + shape[2:]) == {1}
+    return is_per_channel(graph, others[0], rank) and graph.info(others[0]).size in (1, channels)
 
 
 def affine_of(edit: Edit, node: Node, data: str) -> Affine:

@@ -11,7 +11,7 @@ import numpy as np
 from rewriter.pass_api import Edit, Graph, Node, arguments, is_weight, operators
 from rewriter.pass_api.internal import Array, is_expanded
 
-from .tensors import channels_of
+from .tensors import channels_of, size_along
 
 _ALONG_AXES = operators.POOLS | operators.GLOBAL_POOLS | operators.REDUCTIONS | operators.SOFTMAXES | {"Slice"}
 
@@ -67,11 +67,8 @@ class Channelwise:
 def _arithmetic(graph: Graph, node: Node, rank: int, channels: int) -> Channelwise | None:
     data, constants = [], {}
     for place, name in enumerate(node.inputs):
-        shape = graph.info(name).shape
-        if shape is None:
-            return None
-        size = shape[1 - rank] if len(shape) >= rank - 1 else 1
-        if size == channels and len(shape) == rank and not is_weight(graph, name):
+        size = size_along(graph, name, 1 - rank)
+        if size == channels and graph.info(name).rank == rank and not is_weight(graph, name):
             data.append(place)
         elif size == channels != 1 and graph.is_constant(name) and not is_expanded(graph, name):
             constants[place] = 1 - rank

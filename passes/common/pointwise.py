@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rewriter.pass_api import Edit, Graph, Node, is_weight, operators
-from rewriter.pass_api.internal import Array, Size
+from rewriter.pass_api.internal import Size
 
+from .channelwise import Channelwise
 from .polyphase import Fold
 from .refold import Layout
-from .tensors import has_constants
+from .tensors import has_constants, is_per_channel, size_along
 
 
 def operands(graph: Graph, node: Node) -> list[str] | None:
@@ -26,14 +27,10 @@ def operands(graph: Graph, node: Node) -> list[str] | None:
         return [node.inputs[0]] if has_constants(graph, node) else None
     found = []
     for name in node.inputs:
-        dims = graph.info(name).shape
-        if dims is None:
-            return None
-        dims = (1,) * (len(shape) - len(dims)) + dims
         if is_weight(graph, name) or graph.info(name).size == 1:
-            if any(d != 1 for d in (dims[0], *dims[2:])):
+            if not is_per_channel(graph, name, len(shape)):
                 return None
-        elif dims[1:] == shape[1:] and graph.info(name).rank == len(shape):
+        elif (graph.info(name).shape or ())[1:] == shape[1:]:
             found.append(name)
         else:
             return None
@@ -42,24 +39,13 @@ def operands(graph: Graph, node: Node) -> list[str] | None:
 
 def emit(edit: Edit, node: Node, fold: Fold | Layout, folded: Callable[[str], str], surplus: int = 0) -> str:
     """The node on folded operands, which end in `surplus` channels whose values do not matter."""
-    carried = operands(edit.graph, node) or ()
-    axis = 0 if node.op == "BatchNormalization" else -1 - len(fold.factors)
-
-    def spread(array: Array) -> Array:
-        if not surplus:
-            return fold.per_channel(array, axis)
-        ends = [(0, 0)] * array.ndim
-        ends[axis] = (0, surplus)
-        return np.pad(fold.per_channel(array, axis), ends, "edge")
-
-    def convert(name: str) -> str:
-        if name in carried:
-            return folded(name)
-        if not name or (edit.info(name).size == 1 and node.op != "BatchNormalization"):
-            return name
-        return edit.weight(name, spread)
-
-    return edit.clone(node, [convert(name) for name in node.inputs])[0]
+    carried, axis = operands(edit.graph, node) or (), -1 - len(fold.factors)
+    data = tuple(place for place, name in enumerate(node.inputs) if name in carried)
+    constants = {place: axis for place, name in enumerate(node.inputs) if edit.info(name).size != 1}
+    if node.op == "BatchNormalization":
+        constants = dict.fromkeys(range(len(node.inputs)), 0)
+    order = fold.per_channel(np.arange(size_along(edit.graph, node.outputs[0], axis)))
+    return Channelwise(node, data, constants).emit(edit, np.pad(order, (0, surplus), "edge"), folded)
 
 
 def follower(graph: Graph, name: str) -> Node | None:

@@ -72,11 +72,9 @@ class Fold:
         split = edit.transpose(edit.reshape(name, [sizes[i] for i in order]), np.argsort(order).tolist())
         return edit.reshape(split, [batch, channels, *(n * f for n, f in zip(lengths, self.factors, strict=True))])
 
-    def per_channel(self, array: Array, axis: int = 0) -> Array:
+    def per_channel(self, array: Array) -> Array:
         """A per-channel constant for the folded channels."""
-        size = array.shape[axis]
-        sources = np.arange(size).reshape(self.groups or size, 1, -1).repeat(self.count, 1)
-        return np.take(array, sources.reshape(-1), axis)
+        return array.reshape(self.groups or len(array), 1, -1).repeat(self.count, 1).reshape(-1)
 
 
 @dataclass(frozen=True, eq=False)

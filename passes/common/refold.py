@@ -56,10 +56,9 @@ class Layout:
         """For each folded channel, an index into the flattened (position, channel) that it holds."""
         return np.unique(self.places, return_index=True)[1]
 
-    def per_channel(self, array: Array, axis: int = 0) -> Array:
+    def per_channel(self, array: Array) -> Array:
         """A per-channel constant for the folded channels."""
-        sources: Array = self.contents % array.shape[axis]
-        return np.take(array, sources, axis)
+        return array.take(self.contents % len(array))
 
 
 def _steps(axis: Axis, a: int, b: int, transposed: bool) -> tuple[int, int]:

@@ -26,6 +26,21 @@ def channels_of(graph: Graph, name: str) -> int:
     return shape[1] if 3 <= len(shape) <= 5 and isinstance(shape[1], int) else 0
 
 
+def size_along(graph: Graph, name: str, axis: int) -> int:
+    """Along an axis counted from the end, which broadcasting may add; 0 if it is not fixed."""
+    shape = graph.info(name).shape
+    if shape is None:
+        return 0
+    size = shape[axis] if len(shape) >= -axis else 1
+    return size if isinstance(size, int) else 0
+
+
+def is_per_channel(graph: Graph, name: str, rank: int) -> bool:
+    """Whether a tensor, broadcast to this rank, has a fixed shape and varies along the channels at most."""
+    info = graph.info(name)
+    return info.rank in range(rank + 1) and info.size == size_along(graph, name, 1 - rank)
+
+
 def has_quantizer(nodes: Iterable[Node | None]) -> bool:
     return any(node is not None and node.op in operators.QUANTIZERS for node in nodes)
 

@@ -21,7 +21,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import Array, NodePass, Offers
 
-from ..common.tensors import has_constants, is_float
+from ..common.tensors import has_constants, is_float, is_per_channel
 
 
 class GemmToConv(NodePass):
@@ -40,11 +40,6 @@ class GemmToConv(NodePass):
         yield Candidate(chain, partial(_build, chain, context.target.dla_limits["kernel"]), summary)
 
 
-def _per_column(graph: Graph, name: str) -> bool:
-    shape = graph.info(name).static
-    return graph.is_constant(name) and shape is not None and shape[:-1] in ((), (1,))
-
-
 def _refusal(graph: Graph, node: Node) -> Refused | None:
     if not has_constants(graph, node):
         return Refused("weights-not-constant", "its second operand or its bias is quantized or not constant")
@@ -52,7 +47,7 @@ def _refusal(graph: Graph, node: Node) -> Refused | None:
         return Refused("not-fully-connected", "it does not multiply a batch of vectors by a matrix")
     if not is_float(graph, node.input(0)):
         return Refused("not-fully-connected", "its type is neither FP32 nor FP16")
-    if node.input(2) and not _per_column(graph, node.inputs[2]):
+    if node.input(2) and not is_per_channel(graph, node.inputs[2], 2):
         return Refused("not-fully-connected", "its bias differs between the rows")
     return None
 
@@ -68,7 +63,7 @@ def _follows(graph: Graph, node: Node, previous: Node) -> bool:
     if node.op == "Softmax":
         return arguments.axes(graph, node) == [1]
     if node.op in ("Add", "Sub", "Mul", "Div", "PRelu"):
-        return all(_per_column(graph, name) for name in others)
+        return all(is_per_channel(graph, name, 2) for name in others)
     return node.op in ("BatchNormalization", "Dropout") or (node.op in operators.UNARY and node.op != "Cast")
 
 

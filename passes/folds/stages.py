@@ -8,10 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from rewriter.pass_api import Convolution, Edit, Graph, Node, operators
-from rewriter.pass_api.internal import Array, Size, has_weights
+from rewriter.pass_api.internal import Size, has_weights
 
 from ..common import pointwise
 from ..common.marks import FOLDED
@@ -143,40 +141,39 @@ class Held:
     lengths: Sequence[Size] = ()
 
 
-def _convolved(edit: Edit, node: Node, conv: Convolution, data: Held, block: Block, positions: Array) -> Held:
-    kept = Layout.of(block, conv.outputs).places.reshape(-1, conv.outputs)[positions].reshape(-1)
-    name = refolded(edit, node, conv, data.name, data.layout, block, kept)
+def _convolved(edit: Edit, node: Node, conv: Convolution, data: Held, block: Block, chosen: tuple[slice, ...]) -> Held:
+    kept = Layout.of(block, conv.outputs).places[chosen]
+    name = refolded(edit, node, conv, data.name, data.layout, block, kept.reshape(-1))
     blocks = edit.sizes(data.name, len(block) + 2)[2:]
     sides = zip(conv.axes, blocks, data.layout.factors, strict=True)
     lengths = [axis.output(count * factor, conv.transposed) for axis, count, factor in sides]
-    return Held(name, Layout.of(positions.shape, conv.outputs), lengths)
+    return Held(name, Layout.of(kept.shape[:-1], conv.outputs), lengths)
 
 
-def _emitted(edit: Edit, stage: Stage, source: str, data: Held, positions: Array) -> Held:
-    """The stage's nodes, for some `positions` of each block."""
-    held = {source: data}
+def emitted(edit: Edit, stage: Stage, source: str, data: Held, chosen: tuple[slice, ...] = ()) -> Held:
+    """The stage's nodes on `data`, which holds the tensor `source`, for all positions of a block or the `chosen`."""
+    held, result = {source: data}, data
     for node in stage.nodes:
         if conv := edit.graph.convolution(node):
-            result = _convolved(edit, node, conv, held[node.inputs[0]], stage.block, positions)
+            result = _convolved(edit, node, conv, held[node.inputs[0]], stage.block, chosen)
         else:
             first = next(held[name] for name in node.inputs if name in held)
             twin = pointwise.emit(edit, node, first.layout, lambda name: held[name].name)
             result = Held(twin, first.layout, first.lengths)
         held[node.outputs[0]] = result
-    return held[stage.nodes[-1].outputs[0]]
+    return result
 
 
 def _through(edit: Edit, stage: Stage, source: str, data: Held) -> Held:
-    positions = np.arange(math.prod(stage.block)).reshape(stage.block)
     if stage.pool is None:
-        return _emitted(edit, stage, source, data, positions)
+        return emitted(edit, stage, source, data)
     # A copy of the layer for each place in the pool's window, since slicing the channels of one would cost copies.
     kernel, strides = stage.pool.attribute("kernel_shape"), stage.pool.attribute("strides")
     window = [size if factor > 1 else 1 for size, factor in zip(kernel, stage.block, strict=True)]
     parts = []
     for place in itertools.product(*map(range, window)):
-        chosen = positions[tuple(slice(start, None, size) for start, size in zip(place, window, strict=True))]
-        parts.append(_emitted(edit, stage, source, data, chosen))
+        chosen = tuple(slice(start, None, size) for start, size in zip(place, window, strict=True))
+        parts.append(emitted(edit, stage, source, data, chosen))
     name = functools.reduce(functools.partial(edit.op, "Max"), [part.name for part in parts])
     kernel, strides = ([n // size for n, size in zip(each, window, strict=True)] for each in (kernel, strides))
     if max(*kernel, *strides) > 1:

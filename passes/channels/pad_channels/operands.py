@@ -7,9 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Edit, Graph, Node, is_weight
+from rewriter.pass_api import Edit, Node, is_weight
 from rewriter.pass_api.internal import is_expanded
 
+from ...common.tensors import size_along
 from .analysis import Analysis, Port, Step
 from .fillers import filler_after, is_finite
 from .spaces import Layouts, Space, unify
@@ -24,19 +25,10 @@ class _Operands:
     fillers: list[float | None] = field(default_factory=list)
 
 
-def _size_along(graph: Graph, name: str, axis: int) -> int:
-    """Along an axis counted from the end, which broadcasting may add; 0 if it is not fixed."""
-    shape = graph.info(name).shape
-    if shape is None:
-        return 0
-    size = shape[axis] if len(shape) >= -axis else 1
-    return size if isinstance(size, int) else 0
-
-
 def _read(analysis: Analysis, node: Node, lead: Port, joins: bool) -> _Operands | None:
     graph, found = analysis.graph, _Operands()
     for place, name in enumerate(node.inputs):
-        size = _size_along(graph, name, lead.axis)
+        size = size_along(graph, name, lead.axis)
         if not size:
             return None
         is_only_channel = lead.space.size == 1 and name in analysis.ports

@@ -10,9 +10,9 @@ import numpy as np
 from rewriter.pass_api import Axis, Convolution, Edit, Node, Refused, emit_convolution
 from rewriter.pass_api.internal import Array, require_weights
 
-from ...common import pointwise
 from ...common.refold import Layout, refolded
 from ...common.tensors import has_quantizer
+from ..stages import Held, Stage, emitted
 from ..upsampling import NextLayer
 from .patterns import Shuffle
 
@@ -32,10 +32,7 @@ def _spread(array: Array, layout: Layout) -> Array:
 
 def _applied(edit: Edit, nodes: Sequence[Node], source: str, twin: str, layout: Layout) -> str:
     """Pointwise nodes that follow the tensor `source`, on its twin."""
-    twins = {source: twin}
-    for node in nodes:
-        twin = twins[node.outputs[0]] = pointwise.emit(edit, node, layout, twins.__getitem__)
-    return twin
+    return emitted(edit, Stage(tuple(nodes), layout.factors), source, Held(twin, layout)).name
 
 
 def fold_into_next(shuffle: Shuffle, found: NextLayer, edit: Edit) -> None:
