@@ -108,7 +108,7 @@ class _Trace:
         return np.concatenate([self._sources[part] for part in parts])
 
 
-def _existing(name: str, writer: Writer) -> str:
+def _existing(name: str, edit: Edit) -> str:
     return name
 
 

@@ -17,7 +17,8 @@ from ..pieces import joined
 @dataclass(frozen=True, eq=False)
 class Map:
     first: int  # the number of its first plane
-    write: Callable[[Writer], str]
+    write: Callable[..., str]  # gets the edit, and an NCHW tensor for each operand
+    operands: tuple[Array, ...]  # the planes of each
 
 
 class Maps:
@@ -27,10 +28,10 @@ class Maps:
         self.all: list[Map] = []
         self._next = 0
 
-    def add(self, channels: int, write: Callable[[Writer], str]) -> Array:
+    def add(self, channels: int, write: Callable[..., str], *operands: Array) -> Array:
         """The planes of a new map."""
         first = self._next
-        self.all.append(Map(first, write))
+        self.all.append(Map(first, write, operands))
         self._next += channels + 1
         return np.arange(first, first + channels)
 
@@ -53,7 +54,7 @@ class Writer:
 
     def written(self, source: Map) -> str:
         if source not in self._names:
-            self._names[source] = source.write(self)
+            self._names[source] = source.write(self.edit, *map(self.gathered, source.operands))
         return self._names[source]
 
     def gathered(self, planes: Array) -> str:

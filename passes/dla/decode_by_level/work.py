@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,9 +11,10 @@ import numpy as np
 from rewriter.pass_api import Axis, Edit, Graph, Node, arguments, operators, value_of
 from rewriter.pass_api.internal import Array
 
+from ...common.builds import copy_on
 from ..lower_activations import lowering_of, reciprocal
 from ..positions import Level, Levels, Lost, shapes_of
-from .maps import Maps, Writer, runs_of
+from .maps import Maps, runs_of
 
 _NATIVE = operators.where(lambda each: each.first_dla_release == operators.EVERY_RELEASE and not each.changes_type)
 _ACTIVATIONS = (_NATIVE & operators.UNARY) | {"Clip"}
@@ -22,6 +23,7 @@ _MOST_COPIES = 32  # of a Softmax or a product on one level
 MOST_RUNS = 64  # Slices to gather one operand
 
 Layer = Callable[[Edit, str], str]  # writes a layer on an NCHW tensor
+Arrange = Callable[[Array], Array]  # lays a constant out like the planes that it meets
 
 
 def computed(graph: Graph, node: Node, known: Mapping[str, Levels], maps: Maps) -> Levels:
@@ -32,11 +34,11 @@ def computed(graph: Graph, node: Node, known: Mapping[str, Levels], maps: Maps) 
     if node.op in _ARITHMETIC and len(node.inputs) == 2:
         if node.op == "Div" and node.inputs[1] in known:
             raise Lost
-        result = _elementwise(node, known, maps, partial(_arithmetic, node))
+        result = _elementwise(node, known, maps)
     elif node.inputs[0] not in known or any(name in known for name in node.inputs[1:]):
         raise Lost
     elif node.op in _ACTIVATIONS or lowering_of(graph, node):
-        result = _elementwise(node, known, maps, partial(_activation, node))
+        result = _elementwise(node, known, maps)
     else:
         data = known[node.inputs[0]]
         result = _along(data, maps, *_across_planes(graph, node, data))
@@ -47,11 +49,7 @@ def computed(graph: Graph, node: Node, known: Mapping[str, Levels], maps: Maps) 
     return result
 
 
-Arrange = Callable[[Array], Array]  # lays a constant out like the planes that it meets
-Elementwise = Callable[[Edit, Mapping[str, str], Arrange], str]
-
-
-def _elementwise(node: Node, known: Mapping[str, Levels], maps: Maps, emit: Elementwise) -> Levels:
+def _elementwise(node: Node, known: Mapping[str, Levels], maps: Maps) -> Levels:
     operands = {name: known[name] for name in node.inputs if name in known}
     first, *others = operands.values()
     if not all(map(first.is_aligned_with, others)):
@@ -60,18 +58,14 @@ def _elementwise(node: Node, known: Mapping[str, Levels], maps: Maps, emit: Elem
     for index, part in enumerate(first.parts):
         spread = np.broadcast_arrays(*(each.parts[index].planes for each in operands.values()))
         order = np.argsort(spread[0], axis=None, kind="stable")  # as they lie in their maps, which takes fewer Slices
-        planes = {name: each.reshape(-1)[order] for name, each in zip(operands, spread, strict=True)}
-        if any(len(runs_of(each)) > MOST_RUNS for each in planes.values()):
+        planes = [each.reshape(-1)[order] for each in spread]
+        if any(len(runs_of(each)) > MOST_RUNS for each in planes):
             raise Lost
         arrange = partial(_arranged, part.with_planes(spread[0]), first.axis, start, order)
-        made = maps.add(order.size, partial(_write_elementwise, emit, planes, arrange))
+        made = maps.add(order.size, partial(_on_maps, node, list(operands), arrange), *planes)
         results.append(made[np.argsort(order)].reshape(spread[0].shape))
         start += part.shape[first.axis or 0]
     return first.with_planes(results)
-
-
-def _write_elementwise(emit: Elementwise, planes: Mapping[str, Array], arrange: Arrange, writer: Writer) -> str:
-    return emit(writer.edit, {name: writer.gathered(each) for name, each in planes.items()}, arrange)
 
 
 def _arranged(level: Level, axis: int | None, start: int, order: Array, constant: Array) -> Array:
@@ -88,18 +82,14 @@ def _arranged(level: Level, axis: int | None, start: int, order: Array, constant
     return full.transpose(0, 1, 3, 2).reshape(batch, -1, *level.grid).take(order, 1)
 
 
-def _arithmetic(node: Node, edit: Edit, operands: Mapping[str, str], arrange: Arrange) -> str:
+def _on_maps(node: Node, names: Sequence[str], arrange: Arrange, edit: Edit, *data: str) -> str:
+    """An elementwise node, with the NCHW tensors `data` in place of its inputs `names`."""
     if node.op == "Div":
-        factor = edit.store(arrange(reciprocal(edit, node.inputs[1])), node.inputs[1])
-        return edit.op("Mul", operands[node.inputs[0]], factor)
-    return edit.clone(node, [operands.get(name) or edit.weight(name, arrange) for name in node.inputs])[0]
-
-
-def _activation(node: Node, edit: Edit, operands: Mapping[str, str], arrange: Arrange) -> str:
-    data = operands[node.inputs[0]]
-    if lowering := lowering_of(edit.graph, node):
-        return lowering(edit, node, data)
-    return edit.clone(node, [data, *node.inputs[1:]])[0]
+        return edit.op("Mul", data[0], edit.store(arrange(reciprocal(edit, node.inputs[1])), node.inputs[1]))
+    if node.op in _ARITHMETIC:
+        operands = dict(zip(names, data, strict=True))
+        return edit.clone(node, [operands.get(name) or edit.weight(name, arrange) for name in node.inputs])[0]
+    return (lowering_of(edit.graph, node) or copy_on)(edit, node, data[0])
 
 
 def _across_planes(graph: Graph, node: Node, data: Levels) -> tuple[int, int, Layer]:
@@ -128,13 +118,9 @@ def _along(data: Levels, maps: Maps, axis: int, count: int, layer: Layer) -> Lev
         groups = rows.reshape(-1, rows.shape[-1])
         if len(groups) > _MOST_COPIES or any(len(runs_of(group)) > MOST_RUNS for group in groups):
             raise Lost
-        made = [maps.add(count, partial(_write_layer, layer, group)) for group in groups]
+        made = [maps.add(count, layer, group) for group in groups]
         results.append(np.moveaxis(np.reshape(made, (*rows.shape[:-1], count)), -1, axis))
     return data.with_planes(results)
-
-
-def _write_layer(layer: Layer, planes: Array, writer: Writer) -> str:
-    return layer(writer.edit, writer.gathered(planes))
 
 
 def _softmax(node: Node, edit: Edit, data: str) -> str:
