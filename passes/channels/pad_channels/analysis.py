@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from rewriter.pass_api import Edit, Graph, Node
 
@@ -37,6 +37,18 @@ class Step:
     def spaces(self) -> list[Space]:
         """Ask only once the walk is over, as spaces are merged until then."""
         return [port.space.root for port in (*self.inputs.values(), *self.outputs.values())]
+
+
+def copying(node: Node, inputs: dict[str, Port], result: Port, constants: Mapping[int, Port]) -> Step:
+    """The step of a node that stays as it is, but for the `constants`, by place, which get their fillers."""
+
+    def rewrite(layouts: Layouts, edit: Edit, operands: list[str]) -> list[str]:
+        for place, port in constants.items():
+            spread = partial(layouts(port.space).spread, axis=port.axis, fill=port.filler or 0)
+            operands[place] = edit.weight(operands[place], spread)
+        return edit.clone(node, operands)
+
+    return Step(inputs, {node.outputs[0]: result}, rewrite)
 
 
 @dataclass

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from rewriter.pass_api import Edit, Node, arguments, operators
 
 from ...common.channelwise import mixed_axes
 from ...common.tensors import has_constants
-from .analysis import Analysis, Port, Step
+from .analysis import Analysis, Port, Step, copying
 from .fillers import FP16_MAX, filler_after, is_finite
 from .operands import operands_step
 from .spaces import Layouts, Space, unify
@@ -23,14 +22,8 @@ def _through(node: Node, source: Port, result: Port, spread: Sequence[float] = (
     """The first input and the output are padded. `spread` has the fill of each per-channel constant that follows."""
     if len(node.outputs) != 1 or not is_finite(result.filler):
         return None
-
-    def rewrite(layouts: Layouts, edit: Edit, operands: list[str]) -> list[str]:
-        for i, fill in enumerate(spread[: len(operands) - 1], 1):
-            if operands[i]:
-                operands[i] = edit.weight(operands[i], partial(layouts(source.space).spread, axis=-1, fill=fill))
-        return edit.clone(node, operands)
-
-    return Step({node.inputs[0]: source}, {node.outputs[0]: result}, rewrite)
+    constants = {place: Port(source.space, -1, fill) for place, fill in enumerate(spread, 1) if node.input(place)}
+    return copying(node, {node.inputs[0]: source}, result, constants)
 
 
 def _unary(analysis: Analysis, node: Node, port: Port) -> Step | None:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Edit, Node, is_weight
+from rewriter.pass_api import Node, is_weight
 from rewriter.pass_api.internal import is_expanded
 
 from ...common.tensors import size_along
-from .analysis import Analysis, Port, Step
+from .analysis import Analysis, Port, Step, copying
 from .fillers import filler_after, is_finite
-from .spaces import Layouts, Space, unify
+from .spaces import Space, unify
 
 
 @dataclass
@@ -78,11 +77,4 @@ def operands_step(analysis: Analysis, node: Node) -> Step | None:
         space = lead.space
     else:
         return None
-
-    def rewrite(layouts: Layouts, edit: Edit, inputs: list[str]) -> list[str]:
-        for place, port in constants.items():
-            spread = partial(layouts(port.space).spread, axis=port.axis, fill=port.filler or 0)
-            inputs[place] = edit.weight(inputs[place], spread)
-        return edit.clone(node, inputs)
-
-    return Step(ports, {node.outputs[0]: Port(space, lead.axis, filler)}, rewrite)
+    return copying(node, ports, Port(space, lead.axis, filler), constants)
