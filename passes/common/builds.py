@@ -17,6 +17,6 @@ def replacing(
     return lambda edit: edit.replace(node.outputs[0], write(edit, node, *args, **kwargs))
 
 
-def copy_on(edit: Edit, node: Node, data: str, **attributes: Any) -> str:
+def copy_on(edit: Edit, node: Node, /, data: str, **attributes: Any) -> str:
     """The result of a copy of a node, which reads `data` as its first input."""
     return edit.clone(node, [data, *node.inputs[1:]], **attributes)[0]

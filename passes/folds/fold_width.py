@@ -107,8 +107,8 @@ def _candidates(region: Sequence[Node], convs: Mapping[Node, Convolution], axis:
         return
     for taps in (16, 32):
         summary = f"split the kernel of {conv} into summed pieces of {taps} taps"
-        build = replacing(first, sum_of_kernel_pieces, conv, axis, taps)
-        yield Candidate([first], build, summary, {"taps": taps}, "split-kernel")
+        split = replacing(first, sum_of_kernel_pieces, conv, axis, taps)
+        yield Candidate([first], split, summary, {"taps": taps}, "split-kernel")
 
 
 class _Stack:

@@ -104,7 +104,7 @@ def _build_floats(before: Quantizer | None, after: Quantizer, edit: Edit) -> Non
     edit.replace(output, edit.literal(floats, output))
 
 
-def _signed(edit: Edit, node: Node, data: str, **attributes: None) -> str:
+def _signed(edit: Edit, node: Node, /, data: str, **attributes: None) -> str:
     """A quantizer on `data`, with a zero point of 0 in INT8."""
     zero = edit.store(np.zeros(value_of(edit, node.inputs[1]).shape, np.int8))
     return edit.clone(node, [data, node.inputs[1], zero], "", **attributes)[0]

@@ -39,10 +39,12 @@ class Axis:
 
     def output(self, length: _Length, transposed: bool = False) -> _Length:
         if transposed:
-            return length * self.stride + (self.span + self.output_padding - self.begin - self.end - self.stride)
-        if self.same:
-            return (length + (self.stride - 1)) // self.stride
-        return (length + (self.begin + self.end - self.span)) // self.stride + 1
+            length = length * self.stride + (self.span + self.output_padding - self.begin - self.end - self.stride)
+        elif self.same:
+            length = (length + (self.stride - 1)) // self.stride
+        else:
+            length = (length + (self.begin + self.end - self.span)) // self.stride + 1
+        return length
 
 
 def _padding(op: str, axis: Stated, length: Dim | None) -> tuple[int, int] | None:
