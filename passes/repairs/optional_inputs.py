@@ -6,21 +6,17 @@ from functools import partial
 
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, arguments
+from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, arguments, operators
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED
-
-# For each operator, the last input, which the parser reads even if its name is empty.
-_ALWAYS_READ = {"Conv": 2, "Gemm": 2, "Slice": 4, "Split": 1, "Squeeze": 1, "Trilu": 1}
-_ALWAYS_READ |= {"QuantizeLinear": 2, "DequantizeLinear": 2}
 
 
 class RepairOptionalInputs(NodePass):
     summary = "State the axes of a Slice, and drop an empty name at the end of the inputs, where the parser needs it"
     traits = REQUIRED
     traits_by_kind = UNLESS_PARSED
-    ops = _ALWAYS_READ
+    ops = operators.ALWAYS_READ
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         axes = arguments.axes(graph, node) if node.op == "Slice" and node.input(1) and not node.input(3) else None
@@ -28,7 +24,7 @@ class RepairOptionalInputs(NodePass):
             is_parsed = len(node.inputs) == 3 and graph.info(node.inputs[1]).dtype == TensorProto.INT32
             kind = PARSED if is_parsed else ""
             yield Candidate([node], partial(_build, node, {"axes": axes}), "state the axes of the Slice", kind=kind)
-        elif node.inputs[_ALWAYS_READ[node.op] :] == ("",):
+        elif node.inputs[operators.ALWAYS_READ[node.op] :] == ("",):
             yield Candidate([node], partial(_build, node, {}), f"drop the empty input of the {node.op}")
 
 

@@ -243,6 +243,8 @@ MOVES = of_kind(Kind.RESHAPE, Kind.MOVE) | {"Identity"}  # each element of the r
 MAXIMA = (POOLS | GLOBAL_POOLS | REDUCTIONS) & where(lambda operator: operator.keeps_scale)
 MEANS = where(lambda operator: operator.averages)
 RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
+# For each operator, the last input, which TensorRT's parser reads even if its name is empty.
+ALWAYS_READ = {"Conv": 2, "Gemm": 2, "Slice": 4, "Split": 1, "Squeeze": 1, "Trilu": 1} | dict.fromkeys(QUANTIZERS, 2)
 
 
 @functools.cache

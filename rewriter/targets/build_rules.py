@@ -27,12 +27,6 @@ _MISSING_TYPES = ("INT16", "UINT16", "UINT32", "UINT64", "STRING", "COMPLEX64", 
 _TYPE_NAMES = {TensorProto.DataType.Value(name): name for name in _MISSING_TYPES}
 _RESIZE_GRIDS = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
 _INTERPOLATED_AXES = {"linear": 3, "cubic": 2}  # the last ones
-# For each operator, the last input, which the parser reads even if its name is empty.
-_ALWAYS_READ = {
-    **dict.fromkeys(("Split", "Squeeze", "Trilu"), 1),
-    **dict.fromkeys(("Conv", "Gemm", *operators.QUANTIZERS), 2),
-    "Slice": 4,
-}
 _MOST_ELEMENTS, _MOST_AXES, _LARGEST_K = 2**31 - 1, 8, 3840
 _SYMMETRIC = "quantize to Q/DQ nodes with symmetric INT8 (in ONNX Runtime: quantize_static, ActivationSymmetric, QInt8)"
 
@@ -269,7 +263,7 @@ def of_node(side: Side, node: Node, target: Target) -> Iterator[Blocker]:
     yield from missing
     if node.op in _BY_OPERATOR:
         yield from _BY_OPERATOR[node.op](side, node)
-    if node.op in _ALWAYS_READ and node.inputs[_ALWAYS_READ[node.op] :] == ("",):
+    if node.op in operators.ALWAYS_READ and node.inputs[operators.ALWAYS_READ[node.op] :] == ("",):
         yield Blocker("attribute", f"TensorRT's {node.op} takes no empty name as its last input", "leave the name out")
     if node.op in operators.QUANTIZERS:
         yield from _quantizer(side, node, target)
