@@ -7,12 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Refused, Traits, operators, value_of
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Graph, Node, Traits, operators
 from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.affine import affine_of, is_affine
 from ..common.marks import SCALED
 from ..common.tensors import require_constants
+from .layers import rounded, values_of
+from .maps import Values
 
 
 class FoldAffine(NodePass):
@@ -35,21 +37,18 @@ class FoldAffine(NodePass):
             yield Candidate([node, *chain], partial(_build, node, conv, chain), summary)
 
 
-def _build(node: Node, conv: Convolution, chain: Sequence[Node], edit: Edit) -> None:
+def _folded(node: Node, conv: Convolution, chain: Sequence[Node], edit: Edit) -> Values:
+    weights, bias = values_of(node, conv, edit)
     scale, name = np.ones(conv.outputs), node.outputs[0]
-    bias = value_of(edit, node.inputs[2]).astype(np.float64) if node.input(2) else np.zeros(conv.outputs)
-    weights = value_of(edit, node.inputs[1])
-    with np.errstate(all="ignore"):
-        for each in chain:
-            factor, shift = affine_of(edit, each, name)
-            scale, bias, name = scale * factor, bias * factor + shift, each.outputs[0]
-        if conv.transposed:
-            factors = scale.reshape(conv.groups, 1, -1, 1)
-            scaled = weights.reshape(conv.groups, conv.inputs // conv.groups, -1, conv.taps) * factors
-        else:
-            scaled = weights.reshape(conv.outputs, -1) * scale[:, None]
-        folded = [scaled.reshape(weights.shape).astype(weights.dtype), bias.astype(weights.dtype)]
-    if not all(np.isfinite(array).all() for array in folded):
-        raise Refused("out-of-range", "the folded weights would not be finite in their type")
-    stored = [edit.store(folded[0], node.inputs[1]), edit.store(folded[1], node.input(2) or f"{node.name}/bias")]
-    edit.replace(name, edit.clone(node, [node.inputs[0], *stored])[0])
+    for each in chain:
+        factor, shift = affine_of(edit, each, name)
+        scale, bias, name = scale * factor, bias * factor + shift, each.outputs[0]
+    rows = conv.inputs // conv.groups if conv.transposed else 1  # of a group's weights, ahead of its outputs
+    scaled = weights.reshape(conv.groups, rows, conv.outputs // conv.groups, -1) * scale.reshape(conv.groups, 1, -1, 1)
+    return scaled.reshape(weights.shape), bias
+
+
+def _build(node: Node, conv: Convolution, chain: Sequence[Node], edit: Edit) -> None:
+    weights, bias = rounded(edit, node, partial(_folded, node, conv, chain))
+    stored = [edit.store(weights, node.inputs[1]), edit.store(bias, node.input(2) or f"{node.name}/bias")]
+    edit.replace(chain[-1].outputs[0], edit.clone(node, [node.inputs[0], *stored])[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -35,7 +35,7 @@ def is_open(node: Node) -> bool:
     return len(node.made_by) == node.marks.count(MERGED) + node.marks.count(KEPT_APART)
 
 
-def _convolution(node: Node, conv: Convolution, edit: Edit) -> Values:
+def values_of(node: Node, conv: Convolution, edit: Edit) -> Values:
     bias = value_of(edit, node.inputs[2]) if node.input(2) else np.zeros(conv.outputs)
     return value_of(edit, node.inputs[1]).astype(np.float64), bias.astype(np.float64)
 
@@ -64,7 +64,7 @@ def _pad_axes(graph: Graph, node: Node) -> Sequence[Axis] | None:
 def _map_of(graph: Graph, node: Node, source: str) -> Map | None:
     if node.op == "Conv":
         conv = graph.convolution(node)
-        return None if conv is None else Map(conv, bool(node.input(2)), partial(_convolution, node, conv))
+        return None if conv is None else Map(conv, bool(node.input(2)), partial(values_of, node, conv))
     channels, rank = channels_of(graph, source), graph.info(source).rank or 0
     if not channels:
         return None
@@ -89,19 +89,20 @@ def layer_of(graph: Graph, node: Node | None) -> Layer | None:
     return Layer(node, source, found)
 
 
+def rounded(edit: Edit, like: Node, values: Callable[[Edit], Values]) -> Values:
+    """In the type of a layer's weights."""
+    dtype = value_of(edit, like.inputs[1]).dtype
+    with np.errstate(all="ignore"):
+        weights, bias = (array.astype(dtype) for array in values(edit))
+    if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
+        raise Refused("out-of-range", "the new weights would not be finite in their type")
+    return weights, bias
+
+
 def emit(edit: Edit, like: Node, source: str, merged: Map) -> str:
     """A copy of the Conv `like` that computes `merged`."""
-
-    @cache
-    def rounded() -> Values:
-        dtype = value_of(edit, like.inputs[1]).dtype
-        with np.errstate(all="ignore"):
-            weights, bias = (array.astype(dtype) for array in merged.values(edit))
-        if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
-            raise Refused("out-of-range", "the merged weights would not be finite in their type")
-        return weights, bias
-
-    inputs = [source, edit.computed(like.inputs[1], weight_shape(merged.conv), lambda: rounded()[0])]
+    values = cache(partial(rounded, edit, like, merged.values))
+    inputs = [source, edit.computed(like.inputs[1], weight_shape(merged.conv), lambda: values()[0])]
     if merged.has_bias:
-        inputs.append(edit.computed(like.input(2) or like.inputs[1], [merged.conv.outputs], lambda: rounded()[1]))
+        inputs.append(edit.computed(like.input(2) or like.inputs[1], [merged.conv.outputs], lambda: values()[1]))
     return edit.clone(like, inputs, **merged.conv.attributes())[0]
