@@ -11,7 +11,7 @@ from rewriter.pass_api.internal import Dim, NodePass, Offers, product, quotient
 _RELAYOUTS = operators.RESHAPES | {"Transpose"}
 _LONGEST = 12
 # A factor of an axis: its size, and its stride in the run's first tensor. Both may be symbolic.
-_Factor = tuple[Dim, Dim]
+Factor = tuple[Dim, Dim]
 
 
 class CancelRelayouts(NodePass):
@@ -36,14 +36,17 @@ def _cancelling_run(graph: Graph, last: Node) -> list[Node] | None:
     return None
 
 
-def _regrouped(factors: list[_Factor], shape: Sequence[Dim]) -> list[list[_Factor]] | None:
-    """The factors of each axis of `shape`; None if an axis cuts across a factor unevenly."""
-    pending, axes = factors[::-1], list[list[_Factor]]()
+def regrouped(factors: Sequence[Factor], shape: Sequence[Dim], blocks: bool = False) -> list[list[Factor]] | None:
+    """The factors of each axis that a Reshape to `shape` makes; None if an axis cuts across a factor unevenly."""
+    pending, axes = [factor for factor in reversed(factors) if factor[0] != 1], list[list[Factor]]()
     for wanted in shape:
         axes.append([])
         while wanted != 1:
             size, stride = pending.pop() if pending else (0, 0)
-            if size != 0 and (rest := quotient(wanted, size)) is not None:
+            following = pending[-1][0] if pending and blocks else None
+            # With `blocks`, a dynamic length may be cut into (length // n, n): the Reshape fails unless n divides it.
+            is_cut = not isinstance(wanted, int) and isinstance(following, int) and wanted // following == size
+            if size != 0 and (rest := following if is_cut else quotient(wanted, size)) is not None:
                 axes[-1].append((size, stride))
                 wanted = rest
             elif size != 0 and (inner := quotient(size, wanted)) is not None:
@@ -52,12 +55,12 @@ def _regrouped(factors: list[_Factor], shape: Sequence[Dim]) -> list[list[_Facto
                 wanted = 1
             else:
                 return None
-    return axes
+    return None if pending else axes
 
 
-def _joined(factors: Sequence[_Factor]) -> list[_Factor]:
+def _joined(factors: Sequence[Factor]) -> list[Factor]:
     """With neighbours that are contiguous in memory made one."""
-    result: list[_Factor] = []
+    result: list[Factor] = []
     for size, stride in factors:
         if result and result[-1][1] == size * stride:
             size = size * result.pop()[0]
@@ -67,10 +70,10 @@ def _joined(factors: Sequence[_Factor]) -> list[_Factor]:
 
 def _keeps_order(graph: Graph, run: Sequence[Node]) -> bool:
     shapes = [graph.info(node.inputs[0]).shape for node in run]
-    factors: list[_Factor] = [(product(shapes[0] or ()), 1)]
+    factors: list[Factor] = [(product(shapes[0] or ()), 1)]
     for node, shape in zip(run, shapes, strict=True):
         if node.op == "Transpose":
-            axes = None if shape is None or 0 in shape else _regrouped(factors, shape)
+            axes = None if shape is None or 0 in shape else regrouped(factors, shape)
             if axes is None:
                 return False
             factors = _joined([factor for i in arguments.permutation(graph, node) for factor in axes[i]])

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rewriter.pass_api import Graph, Node, Op, arguments
-from rewriter.pass_api.internal import Dim, matches_at, quotient
+from rewriter.pass_api.internal import matches_at, product
 
 from ...common.channelwise import joins_channels
 from ...common.refold import Layout
 from ...common.tensors import channels_of
+from ...layout.cancel_relayouts import Factor, regrouped
 
 _SHUFFLE = Op("Reshape", Op("Transpose", Op("Reshape", shared=True), shared=True))
 
@@ -47,31 +47,10 @@ def _operator(graph: Graph, node: Node) -> Shuffle | None:
     return Shuffle((node,), node.inputs[0], layout, unfolds)
 
 
-def _grouped(pieces: Sequence[int], sizes: Sequence[Dim], shape: Sequence[Dim]) -> list[list[int]] | None:
-    """For each axis of `shape`, the run of `pieces` that a Reshape makes of it. `sizes` are the pieces' lengths."""
-    pending = [piece for piece in pieces if sizes[piece] != 1]
-    groups: list[list[int]] = []
-    for length in shape:
-        groups.append([])
-        rest: Dim | None = length
-        while rest != 1:
-            if rest is None or not pending:
-                return None
-            piece = pending.pop(0)
-            groups[-1].append(piece)
-            inner = sizes[pending[0]] if pending else None
-            # A dynamic length cut into (length // n, n): the Reshape itself fails unless n divides it.
-            if not isinstance(rest, int) and isinstance(inner, int) and inner > 0 and rest // inner == sizes[piece]:
-                rest = inner
-            else:
-                rest = quotient(rest, sizes[piece])
-    return None if pending else groups
-
-
-def _layout(folded: list[list[int]], plain: list[list[int]], sizes: Sequence[Dim]) -> Layout | None:
+def _layout(folded: list[list[Factor]], plain: list[list[Factor]]) -> Layout | None:
     """The layout, if the two groupings differ only in that the innermost pieces of the lengths are in the channels."""
     batch, channels, *lengths = folded
-    known = {piece: size for piece in channels if isinstance(size := sizes[piece], int)}
+    known = {piece: size for piece in channels if isinstance(size := piece[0], int)}
     if batch != plain[0] or len(known) < len(channels):
         return None
     positions = []
@@ -93,12 +72,12 @@ def _reshapes(graph: Graph, last: Node) -> Shuffle | None:
     before, sizes, after = (graph.info(name).shape for name in (first.inputs[0], first.outputs[0], last.outputs[0]))
     if before is None or sizes is None or after is None or 0 in sizes or not 3 <= len(before) == len(after) <= 5:
         return None
-    pieces = range(len(sizes))
-    source = _grouped(pieces, sizes, before)
-    result = _grouped(arguments.permutation(graph, middle), sizes, after)
-    if source is None or result is None:
+    pieces = [(size, product(sizes[axis + 1 :])) for axis, size in enumerate(sizes)]
+    source = regrouped(pieces, before, blocks=True)
+    result = regrouped([pieces[axis] for axis in arguments.permutation(graph, middle)], after, blocks=True)
+    if source is None or result is None or not set(pieces).issuperset(itertools.chain(*source, *result)):
         return None
-    for unfolds, layout in ((True, _layout(source, result, sizes)), (False, _layout(result, source, sizes))):
+    for unfolds, layout in ((True, _layout(source, result)), (False, _layout(result, source))):
         if layout is not None:
             return Shuffle((last, middle, first), first.inputs[0], layout, unfolds)
     return None
