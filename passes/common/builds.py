@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
 from rewriter.pass_api import Edit, Node
+from rewriter.pass_api.internal import Array
 
 P = ParamSpec("P")
 
@@ -20,3 +21,8 @@ def replacing(
 def copy_on(edit: Edit, node: Node, /, data: str, **attributes: Any) -> str:
     """The result of a copy of a node, which reads `data` as its first input."""
     return edit.clone(node, [data, *node.inputs[1:]], **attributes)[0]
+
+
+def taking(indices: Sequence[int] | Array, axis: int = 0) -> Callable[[Array], Array]:
+    """The rearrangement that keeps these slices of a constant."""
+    return lambda array: array.take(indices, axis)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import partial
-
-import numpy as np
 
 from rewriter.pass_api import Edit, Graph, Node, arguments, is_weight, operators
 from rewriter.pass_api.internal import Array, is_expanded
 
+from .builds import taking
 from .tensors import channels_of, size_along
 
 _ALONG_AXES = operators.POOLS | operators.GLOBAL_POOLS | operators.REDUCTIONS | operators.SOFTMAXES | {"Slice"}
@@ -54,7 +52,7 @@ class Channelwise:
             if place in self.data:
                 inputs.append(carried(name))
             elif name and place in self.constants:
-                inputs.append(edit.weight(name, partial(np.take, indices=order, axis=self.constants[place])))
+                inputs.append(edit.weight(name, taking(order, self.constants[place])))
             else:
                 inputs.append(plain(name))
         if tuple(inputs) == self.node.inputs:

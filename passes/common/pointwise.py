@@ -60,8 +60,7 @@ def unfold_after_activation(
     edit: Edit, node: Node, folded: str, fold: Fold, channels: int, lengths: Sequence[Size]
 ) -> None:
     """Replace a convolution's output. Surplus channels are cut, and the rest unfolded, only after its followers."""
-    name, real, width = node.outputs[0], channels * fold.count, edit.sizes(folded)[1]
-    assert isinstance(width, int)
+    name, real, width = node.outputs[0], channels * fold.count, size_along(edit, folded, -1 - len(fold.factors))
     while reader := follower(edit.graph, name):
         folded, name = emit(edit, reader, fold, {name: folded}.__getitem__, width - real), reader.outputs[0]
     plain = fold.unfold(edit, edit.slice(folded, {1: (0, real)}), channels)

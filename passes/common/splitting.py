@@ -6,8 +6,8 @@ import functools
 from dataclasses import replace
 
 from rewriter.pass_api import Convolution, Edit, Node, emit_convolution
-from rewriter.pass_api.internal import Array
 
+from .builds import taking
 from .polyphase import with_explicit_pads
 
 
@@ -43,10 +43,8 @@ def sum_of_kernel_pieces(
             size = edit.sizes(padded(data), rank)[index + 2]
             return edit.slice(padded(data), {index + 2: (max(-before, 0), size + min(after, 0))})
 
-        def weights(array: Array, start: int = start, stop: int = stop) -> Array:
-            return array[(slice(None),) * (index + 2) + (slice(start, stop),)]
-
         others[index] = replace(axis, kernel=stop - start, begin=max(before, 0), end=max(after, 0), same="")
         data, piece = edit.beneath_quantizers(node.inputs[0], cut), replace(conv, axes=tuple(others))
+        weights = taking(range(start, stop), index + 2)
         pieces.append(emit_convolution(edit, node, piece, data, weights, None if start else lambda bias: bias))
     return functools.reduce(lambda a, b: edit.op("Add", a, b), pieces)

@@ -26,9 +26,9 @@ def channels_of(graph: Graph, name: str) -> int:
     return shape[1] if 3 <= len(shape) <= 5 and isinstance(shape[1], int) else 0
 
 
-def size_along(graph: Graph, name: str, axis: int) -> int:
+def size_along(view: Graph | Edit, name: str, axis: int) -> int:
     """Along an axis counted from the end, which broadcasting may add; 0 if it is not fixed."""
-    shape = graph.info(name).shape
+    shape = view.info(name).shape
     if shape is None:
         return 0
     size = shape[axis] if len(shape) >= -axis else 1

@@ -21,6 +21,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import Array, NodePass, Offers
 
+from ..common.builds import copy_on
 from ..common.tensors import has_constants, is_float, is_per_channel
 
 
@@ -108,7 +109,7 @@ def _build(chain: list[Node], kernel: int, edit: Edit) -> None:
             inputs = [image if n == name else edit.weight(n, lambda a: a.reshape(1, -1, 1, 1)) for n in node.inputs]
             image = edit.clone(node, inputs)[0]
         else:
-            image = edit.clone(node, [image, *node.inputs[1:]])[0]
+            image = copy_on(edit, node, image)
         name = node.outputs[0]
     last = name
     while (reader := graph.sole_consumer(last)) and reader.op in operators.RESHAPES:  # as in squeeze-and-excite

@@ -15,6 +15,7 @@ import numpy as np
 from rewriter.pass_api import Candidate, Convolution, Edit, Graph, Node, Refused, emit_convolution, operators
 from rewriter.pass_api.internal import Array, has_weights, round_up
 
+from ..common.builds import taking
 from ..common.channelwise import channelwise, joins_channels
 from ..common.tensors import channels_of
 
@@ -37,10 +38,6 @@ def even_bounds(count: int, most: int, unit: int = 1) -> list[int]:
     return [n * unit for n in (*range(0, count, step), count)]
 
 
-def _take(axis: int, start: int, stop: int, array: Array) -> Array:
-    return array.take(range(start, stop), axis)
-
-
 def _sliced(edit: Edit, name: str, bounds: Bounds) -> list[str]:
     def cut(run: tuple[int, int], data: str) -> str:
         return edit.slice(data, {1: run})
@@ -54,7 +51,7 @@ def joined(edit: Edit, parts: Sequence[str]) -> str:
 
 def output_piece(edit: Edit, node: Node, conv: Convolution, channels: Array) -> str:
     """Some channels of an ungrouped convolution's output."""
-    weights, bias = (partial(np.take, indices=channels, axis=axis) for axis in (int(conv.transposed), 0))
+    weights, bias = taking(channels, int(conv.transposed)), taking(channels)
     return emit_convolution(edit, node, replace(conv, outputs=len(channels)), node.inputs[0], weights, bias)
 
 
@@ -126,11 +123,11 @@ def _build(node: Node, conv: Convolution, bounds: Bounds, slices: bool, edit: Ed
     results = []
     for data, (start, stop) in zip(parts, itertools.pairwise(bounds), strict=True):
         if conv.groups == 1:
-            piece, weights = replace(conv, inputs=stop - start), partial(_take, 1, start, stop)
+            piece, weights = replace(conv, inputs=stop - start), taking(range(start, stop), 1)
             results.append(emit_convolution(edit, node, piece, data, weights, None if start else lambda bias: bias))
         else:
             first, last = (bound * conv.outputs // conv.inputs for bound in (start, stop))
-            groups, rows = (stop - start) * conv.groups // conv.inputs, partial(_take, 0, first, last)
+            groups, rows = (stop - start) * conv.groups // conv.inputs, taking(range(first, last))
             piece = replace(conv, inputs=stop - start, outputs=last - first, groups=groups)
             results.append(emit_convolution(edit, node, piece, data, rows, rows))
     total = joined(edit, results) if conv.groups > 1 else functools.reduce(partial(edit.op, "Add"), results)

@@ -33,7 +33,7 @@ from ..common.builds import replacing
 from ..common.marks import FOLDED, SCALED
 from ..common.polyphase import Fold, Folded, resized
 from ..common.splitting import sum_of_kernel_pieces
-from ..common.tensors import sees_its_input
+from ..common.tensors import sees_its_input, size_along
 from ..common.traits import only_on_rtx
 
 _THIN = 32  # channels of a group, on either side
@@ -140,13 +140,11 @@ class _Stack:
 
     def enter(self, name: str, data: str) -> str:
         self.lengths.setdefault(name, self.length(data))
-        channels = self.channels.get(name) or self.edit.sizes(name)[1]
-        assert isinstance(channels, int)
+        channels = self.channels.get(name) or size_along(self.edit, name, -1 - len(self.fold.factors))
         return self.folded(data, channels, self.length(name))
 
     def leave(self, name: str, twin: str) -> str:
-        channels = self.edit.sizes(twin)[1]
-        assert isinstance(channels, int)
+        channels = size_along(self.edit, twin, -1 - len(self.fold.factors))
         plain = self.fold.unfold(self.edit, twin, channels // self.factor)
         return self.edit.slice(plain, {self.axis + 2: (0, self.length(name)[self.axis])})
 

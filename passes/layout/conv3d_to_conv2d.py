@@ -19,6 +19,7 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import ConvolutionPass, Offers, Size
 
+from ..common.builds import copy_on
 from ..common.pointwise import follower
 from ..common.polyphase import with_explicit_pads
 
@@ -58,6 +59,6 @@ def _build(node: Node, conv: Convolution, edit: Edit) -> None:
     result = emit_convolution(edit, node, flat, data, lambda array: array.reshape(conv.outputs, -1, *flat.kernel))
     name = node.outputs[0]
     while (reader := follower(edit.graph, name)) and reader.op in operators.UNARY | operators.QUANTIZERS:
-        result, name = edit.clone(reader, [result, *reader.inputs[1:]])[0], reader.outputs[0]
+        result, name = copy_on(edit, reader, result), reader.outputs[0]
     result = edit.reshape(result, [*leading, *edit.sizes(result)[1:]])
     edit.replace(name, edit.requantized(name, edit.transpose(result, [0, 2, 1, 3, 4])))
