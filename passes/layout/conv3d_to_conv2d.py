@@ -19,8 +19,9 @@ from rewriter.pass_api import (
 )
 from rewriter.pass_api.internal import ConvolutionPass, Offers, Size
 
+from ..common.builds import copy_on
 from ..common.pointwise import follower
-from ..common.polyphase import output_length, with_explicit_pads
+from ..common.polyphase import with_explicit_pads
 
 _MOST_TAPS = 64
 
@@ -44,7 +45,7 @@ def _build(node: Node, conv: Convolution, edit: Edit) -> None:
     def stack(data: str) -> str:
         data = edit.pad(with_explicit_pads(edit, data, conv)[0], {2: (depth.begin, depth.end)}, 5)
         batch, _, length, height, width = edit.sizes(data, 5)
-        planes = output_length(replace(depth, begin=0, end=0), length)
+        planes = replace(depth, begin=0, end=0, same="").output(length)
         leading.extend((batch, planes))
         taps = []
         for start in range(0, depth.span, depth.dilation):
@@ -58,6 +59,6 @@ def _build(node: Node, conv: Convolution, edit: Edit) -> None:
     result = emit_convolution(edit, node, flat, data, lambda array: array.reshape(conv.outputs, -1, *flat.kernel))
     name = node.outputs[0]
     while (reader := follower(edit.graph, name)) and reader.op in operators.UNARY | operators.QUANTIZERS:
-        result, name = edit.clone(reader, [result, *reader.inputs[1:]])[0], reader.outputs[0]
+        result, name = copy_on(edit, reader, result), reader.outputs[0]
     result = edit.reshape(result, [*leading, *edit.sizes(result)[1:]])
     edit.replace(name, edit.requantized(name, edit.transpose(result, [0, 2, 1, 3, 4])))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Edit, Graph, Node, is_weight
+from rewriter.pass_api import Node, is_weight
 from rewriter.pass_api.internal import is_expanded
 
-from .analysis import Analysis, Port, Step
+from ...common.tensors import size_along
+from .analysis import Analysis, Port, Step, copying
 from .fillers import filler_after, is_finite
-from .spaces import Layouts, Space, unify
+from .spaces import Space, unify
 
 
 @dataclass
@@ -24,19 +24,10 @@ class _Operands:
     fillers: list[float | None] = field(default_factory=list)
 
 
-def _size_along(graph: Graph, name: str, axis: int) -> int:
-    """Along an axis counted from the end, which broadcasting may add; 0 if it is not fixed."""
-    shape = graph.info(name).shape
-    if shape is None:
-        return 0
-    size = shape[axis] if len(shape) >= -axis else 1
-    return size if isinstance(size, int) else 0
-
-
 def _read(analysis: Analysis, node: Node, lead: Port, joins: bool) -> _Operands | None:
     graph, found = analysis.graph, _Operands()
     for place, name in enumerate(node.inputs):
-        size = _size_along(graph, name, lead.axis)
+        size = size_along(graph, name, lead.axis)
         if not size:
             return None
         is_only_channel = lead.space.size == 1 and name in analysis.ports
@@ -86,11 +77,4 @@ def operands_step(analysis: Analysis, node: Node) -> Step | None:
         space = lead.space
     else:
         return None
-
-    def rewrite(layouts: Layouts, edit: Edit, inputs: list[str]) -> list[str]:
-        for place, port in constants.items():
-            spread = partial(layouts(port.space).spread, axis=port.axis, fill=port.filler or 0)
-            inputs[place] = edit.weight(inputs[place], spread)
-        return edit.clone(node, inputs)
-
-    return Step(ports, {node.outputs[0]: Port(space, lead.axis, filler)}, rewrite)
+    return copying(node, ports, Port(space, lead.axis, filler), constants)
