@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import hashlib
 import itertools
 import json
 import os
@@ -16,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rewriter.errors import InputError, brief
+from rewriter.errors import InputError, restated
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,6 +23,7 @@ else:
     import tomli as tomllib
 
 PathLike = str | os.PathLike[str]
+_BAD_PATH = (OSError, RuntimeError, ValueError)  # a name too long, a loop of links, a null byte
 
 
 def read_text(path: PathLike, errors: str = "strict") -> str:
@@ -39,10 +39,8 @@ def read_text(path: PathLike, errors: str = "strict") -> str:
 
 
 def read_json(path: PathLike) -> Any:
-    try:
+    with restated((ValueError, RecursionError), f"{path} is not valid JSON"):
         return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {brief(error)}") from error
 
 
 def parse_toml(text: str) -> dict[str, Any]:
@@ -96,7 +94,7 @@ def require_apart(path: PathLike, kept: Mapping[Path, str]) -> None:
 
 def require_writable(path: PathLike) -> None:
     """Fail now, before minutes of work, if `path` plainly cannot be written."""
-    try:
+    with restated(_BAD_PATH, f"cannot write {path}"):
         target = entry(path)
         if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
             raise InputError(f"cannot write {path}: it is a folder")
@@ -106,8 +104,6 @@ def require_writable(path: PathLike) -> None:
             raise InputError(f"cannot write {path}: it is not a regular file")
         if target.exists() and not target.is_symlink() and is_read_only(target):
             raise InputError(f"cannot write {path}: it is read-only")
-    except (OSError, RuntimeError, ValueError) as error:  # a name too long, a loop of links, a null byte
-        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
     if not os.access(target.parent, os.W_OK):
         raise InputError(f"cannot write {path}: permission denied")
 
@@ -133,14 +129,14 @@ def _give_name(stream: BinaryIO, path: Path) -> None:
             os.fsync(copy.fileno())
 
 
-def _sync_folder(folder: Path) -> None:
-    """Make a renaming durable before the next file relies on it. Not every system can."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+@contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    """A folder's descriptor. Windows gives none."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def cache_folder() -> Path:
@@ -152,19 +148,17 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[bool]:
-    """Wait until no other process or thread of this user holds the path. Gives False where there can be no lock.
+def locked(folder: Path) -> Iterator[bool]:
+    """Wait until no other process or thread holds the folder. Gives False where the system cannot lock it.
 
-    Paths share 256 lock files in the cache folder, so none is left beside a model, and a holder must take no second.
+    The lock is on the folder itself, so it needs no file and holds between users.
     """
-    from filelock import FileLock
+    from filelock import lock_descriptor
 
-    lock = cache_folder() / "locks" / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:2]
     with ExitStack() as stack:
         held = False
-        with suppress(OSError, NotImplementedError):
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            held = stack.enter_context(FileLock(lock)).is_locked
+        with suppress(OSError):
+            held = lock_descriptor(stack.enter_context(_opened(folder)))
         yield held
 
 
@@ -188,7 +182,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         if target.exists():
             temporary.chmod(stat.S_IMODE(target.stat().st_mode) | stat.S_IWUSR)
         temporary.replace(target)
-        _sync_folder(target.parent)
+        with suppress(OSError), _opened(target.parent) as folder:
+            os.fsync(folder)  # makes the renaming durable before the next file relies on it, where the system can
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
     finally:

@@ -72,11 +72,9 @@ class Fold:
         split = edit.transpose(edit.reshape(name, [sizes[i] for i in order]), np.argsort(order).tolist())
         return edit.reshape(split, [batch, channels, *(n * f for n, f in zip(lengths, self.factors, strict=True))])
 
-    def per_channel(self, array: Array, axis: int = 0) -> Array:
+    def per_channel(self, array: Array) -> Array:
         """A per-channel constant for the folded channels."""
-        size = array.shape[axis]
-        sources = np.arange(size).reshape(self.groups or size, 1, -1).repeat(self.count, 1)
-        return np.take(array, sources.reshape(-1), axis)
+        return array.reshape(self.groups or len(array), 1, -1).repeat(self.count, 1).reshape(-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,10 +174,13 @@ class Folded:
             unordered[..., start : start + step, :] = slab
         return result.reshape(conv.outputs * self.result.count, -1, *(sizes[i] for i in kernel))
 
-    def emit(self, edit: Edit, node: Node, data: str, ends: Sequence[int], inputs: int = 0, outputs: int = 0) -> str:
-        """The convolution on folded `data`, with `ends` as its end pads, and zero weights up to the given channels."""
+    def axes(self, ends: Sequence[int]) -> tuple[Axis, ...]:
+        """With these end pads."""
+        return tuple(taps.axis(end) for taps, end in zip(self.taps, ends, strict=True))
+
+    def emit(self, edit: Edit, node: Node, data: str, axes: tuple[Axis, ...], inputs: int = 0, outputs: int = 0) -> str:
+        """The convolution on folded `data`, with zero weights up to the given channels."""
         real_inputs, real_outputs = self.conv.inputs * self.source.count, self.conv.outputs * self.result.count
-        axes = tuple(taps.axis(end) for taps, end in zip(self.taps, ends, strict=True))
         conv = Convolution(inputs or real_inputs, outputs or real_outputs, self.conv.groups, axes)
 
         def weights(array: Array) -> Array:
@@ -217,9 +218,3 @@ def with_explicit_pads(edit: Edit, name: str, conv: Convolution) -> tuple[str, C
             amounts[i + 2] = (half, total - half) if axis.same == "SAME_UPPER" else (total - half, half)
     explicit = replace(conv, axes=tuple(replace(axis, same="") for axis in conv.axes))
     return edit.pad(name, amounts, len(conv.axes) + 2), explicit
-
-
-def output_length(axis: Axis, length: Size, transposed: bool = False) -> Size:
-    if transposed:
-        return length * axis.stride + (axis.span + axis.output_padding - axis.begin - axis.end - axis.stride)
-    return (length + (axis.begin + axis.end - axis.span)) // axis.stride + 1

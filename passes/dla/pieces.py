@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
@@ -14,6 +15,7 @@ import numpy as np
 from rewriter.pass_api import Candidate, Convolution, Edit, Graph, Node, Refused, emit_convolution, operators
 from rewriter.pass_api.internal import Array, has_weights, round_up
 
+from ..common.builds import taking
 from ..common.channelwise import channelwise, joins_channels
 from ..common.tensors import channels_of
 
@@ -25,11 +27,7 @@ Bounds = Sequence[int]  # from 0 to the number of channels
 
 def largest(count: int, fits: Callable[[int], bool]) -> int:
     """The largest number up to `count` that fits; 0 if none does."""
-    low, high = 0, count
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low
+    return bisect.bisect_left(range(1, count + 1), True, key=lambda number: not fits(number))
 
 
 def even_bounds(count: int, most: int, unit: int = 1) -> list[int]:
@@ -38,10 +36,6 @@ def even_bounds(count: int, most: int, unit: int = 1) -> list[int]:
     aligned = (round_up(even, alignment // math.gcd(alignment, unit)) for alignment in _ALIGNMENTS)
     step = next(each for each in aligned if each <= most)
     return [n * unit for n in (*range(0, count, step), count)]
-
-
-def _take(axis: int, start: int, stop: int, array: Array) -> Array:
-    return array.take(range(start, stop), axis)
 
 
 def _sliced(edit: Edit, name: str, bounds: Bounds) -> list[str]:
@@ -55,19 +49,15 @@ def joined(edit: Edit, parts: Sequence[str]) -> str:
     return parts[0] if len(parts) == 1 else edit.op("Concat", *parts, axis=1)
 
 
+def output_piece(edit: Edit, node: Node, conv: Convolution, channels: Array) -> str:
+    """Some channels of an ungrouped convolution's output."""
+    weights, bias = taking(channels, int(conv.transposed)), taking(channels)
+    return emit_convolution(edit, node, replace(conv, outputs=len(channels)), node.inputs[0], weights, bias)
+
+
 def output_pieces(edit: Edit, node: Node, conv: Convolution, bounds: Bounds) -> list[str]:
-    """An ungrouped convolution's output, in runs of channels."""
-    return [
-        emit_convolution(
-            edit,
-            node,
-            replace(conv, outputs=stop - start),
-            node.inputs[0],
-            partial(_take, int(conv.transposed), start, stop),
-            partial(_take, 0, start, stop),
-        )
-        for start, stop in itertools.pairwise(bounds)
-    ]
+    """All of them, in runs."""
+    return [output_piece(edit, node, conv, np.arange(*run)) for run in itertools.pairwise(bounds)]
 
 
 def _concat_bounds(graph: Graph, node: Node | None) -> list[int] | None:
@@ -133,11 +123,11 @@ def _build(node: Node, conv: Convolution, bounds: Bounds, slices: bool, edit: Ed
     results = []
     for data, (start, stop) in zip(parts, itertools.pairwise(bounds), strict=True):
         if conv.groups == 1:
-            piece, weights = replace(conv, inputs=stop - start), partial(_take, 1, start, stop)
+            piece, weights = replace(conv, inputs=stop - start), taking(range(start, stop), 1)
             results.append(emit_convolution(edit, node, piece, data, weights, None if start else lambda bias: bias))
         else:
             first, last = (bound * conv.outputs // conv.inputs for bound in (start, stop))
-            groups, rows = (stop - start) * conv.groups // conv.inputs, partial(_take, 0, first, last)
+            groups, rows = (stop - start) * conv.groups // conv.inputs, taking(range(first, last))
             piece = replace(conv, inputs=stop - start, outputs=last - first, groups=groups)
             results.append(emit_convolution(edit, node, piece, data, rows, rows))
     total = joined(edit, results) if conv.groups > 1 else functools.reduce(partial(edit.op, "Add"), results)
