@@ -1,4 +1,4 @@
-"""What rewriting costs in time and memory; docs/scale.md has the results.
+"""What rewriting costs in time and memory; docs/benchmarks.md has the results.
 
     python benchmarks/scale.py [--repeat N] [--peers] [MODEL ...]
 

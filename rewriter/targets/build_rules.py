@@ -1,4 +1,4 @@
-"""What TensorRT's parser and builder refuse, node by node. docs/building.md has the evidence for each rule."""
+"""What TensorRT's parser and builder refuse, node by node. docs/building.md has the sources."""
 
 from __future__ import annotations
 

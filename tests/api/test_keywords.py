@@ -15,7 +15,7 @@ from samples import FORCED, command, ragged, refused, write
 import rewriter
 from rewriter.commands import build_parser
 
-# As docs/usage.md has them.
+# As docs/settings-reference.md has them.
 RENAMED = {"shape": "shapes", "dla_limit": "dla_limits", "no_verify": "verify"}
 RENAMED |= dict.fromkeys(("min_shapes", "opt_shapes", "max_shapes"), "shapes")
 OF_THE_TERMINAL = {"help", "traceback", "verbose", "format"}

@@ -43,6 +43,23 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
 
 
+def test_the_hand_written_pages_have_at_most_18000_words():
+    """Counted as by `wc -w`. The pages with "reference" in their names are generated."""
+    words = {page.name: len(page.read_text().split()) for page in PAGES if "reference" not in page.name}
+    assert sum(words.values()) <= 18_000, words
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"](docs/{page.name})" not in readme] == []
+
+
+def test_the_code_names_only_pages_that_exist():
+    folders = ("rewriter", "passes", "benchmarks", "examples", "tests")
+    text = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    assert [name for name in re.findall(r"(?<![/\w])docs/[\w-]+\.md", text) if not (ROOT / name).exists()] == []
+
+
 def stored_results(engine):
     results = chart.Results()
     for path in sorted((ROOT / "benchmarks" / "results").glob(f"{engine}*.json")):
