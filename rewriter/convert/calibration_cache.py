@@ -1,4 +1,12 @@
-"""The text of a TensorRT calibration cache. docs/int8.md gives the sources of its format."""
+"""The text of a TensorRT calibration cache, as docs/int8.md describes it.
+
+The sources are trtexec's reader, NVIDIA's writer, one of its caches, and the macro that numbers releases from 10 on:
+
+https://github.com/NVIDIA/TensorRT/blob/147005ffe1dc447bec8af9601539a9d464ca77fd/samples/common/sampleEngines.cpp
+https://github.com/NVIDIA/Deep-Learning-Accelerator-SW/blob/178a41231d4a6782847faa38322a48a8da46518e/tools/qdq-translator/utils.py
+https://github.com/NVIDIA-AI-IOT/cuDLA-samples/blob/781c5153b91ea6393f3f6eec8872c9d6c9518b90/data/model/qat2ptq.cache
+https://github.com/NVIDIA/TensorRT/blob/147005ffe1dc447bec8af9601539a9d464ca77fd/include/NvInferRuntimeBase.h
+"""
 
 from __future__ import annotations
 

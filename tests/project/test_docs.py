@@ -3,6 +3,7 @@
 import contextlib
 import re
 import statistics
+import sys
 
 import chart
 import onnx
@@ -12,6 +13,8 @@ from onnx_text import parsed
 from samples import ROOT
 
 import rewriter
+from rewriter.api.examples import run_example
+from rewriter.engine import discovery
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 EXAMPLES = {
@@ -31,6 +34,20 @@ def test_an_example_runs(name, tmp_path, monkeypatch):
     needs_a_gpu = "bench(" in EXAMPLES[name] or "tune=True" in EXAMPLES[name]
     with contextlib.suppress(rewriter.MeasureError) if needs_a_gpu else contextlib.nullcontext():
         exec(compile(EXAMPLES[name], name, "exec"), {"__name__": "example"})
+
+
+def test_the_rule_in_the_guide_needs_only_its_file_and_its_entry_point(tmp_path, monkeypatch, request):
+    [entry_point] = re.findall(r"(?m)^drop-second-relu = .*", (ROOT / "docs" / "writing-a-pass.md").read_text())
+    info = tmp_path / "my_package-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-package\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[trt_rewriter.passes]\n" + entry_point.replace('"', ""))
+    (tmp_path / "my_package.py").write_text(EXAMPLES["writing-a-pass.md-1"].partition("\nmodel = ")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: sys.modules.pop("my_package", None))
+    rule = discovery.select(["merges"])["drop-second-relu"]
+    before, after = run_example("drop-second-relu", rule, rule.example)
+    assert (len(before.graph.node), len(after.graph.node)) == (2, 1)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
