@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,30 +12,36 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
-    Pass,
-    Refusal,
     Traits,
-    convolutions,
     emit_convolution,
 )
+from rewriter.pass_api.internal import ConvolutionPass, Offers
 
 from .dilation import spread
 
 
-class CropDeconv(Pass):
+class CropDeconv(ConvolutionPass):
+    """The DLA takes a ConvTranspose only without padding and dilation. Dilation and output padding become zeros in the
+    kernel, unless that makes over 9 times the work and over 65,536 weights.
+    """
+
     summary = "Rewrite a padded or dilated ConvTranspose as a plain one and a Slice, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-deconv-pad",))
+    example = Example(
+        "float[1,16,8,8] x",
+        before="y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(x, float[16,8,4,4])",
+        after="a = ConvTranspose<strides=[2,2]>(x, float[16,8,4,4]); y = Slice(a, [1,1], [17,17], [2,3])",
+    )
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, _is_wanted)):
-            yield Candidate([node], partial(_build, node, conv), f"crop {conv} instead of padding it")
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return conv.transposed and any(axis != _plain(axis) for axis in conv.axes)
 
-
-def _is_wanted(conv: Convolution) -> bool:
-    return conv.transposed and any(axis != _plain(axis) for axis in conv.axes)
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        yield Candidate([node], partial(_build, node, conv), f"crop {conv} instead of padding it")
 
 
 def _plain(axis: Axis) -> Axis:

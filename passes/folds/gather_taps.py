@@ -11,25 +11,25 @@ from functools import partial
 import numpy as np
 
 from rewriter.pass_api import (
-    Array,
     Axis,
     Candidate,
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
     Refusal,
-    Size,
+    Refused,
     Traits,
     convolutions,
     emit_convolution,
-    round_up,
 )
+from rewriter.pass_api.internal import Array, Size, round_up
 
-from ..common.marks import UNSHUFFLED
-from ..common.traits import FOLDED
+from ..common.marks import FOLDED, UNSHUFFLED
+from ..common.tensors import is_dequantized, require_small_pads
 from .stages import Block, label
 
 _THIN = 4  # input channels
@@ -45,23 +45,33 @@ def _is_wanted(conv: Convolution) -> bool:
 
 
 class GatherTaps(Pass):
+    """A layer with at most 4 input channels cannot fill the Tensor Cores. A small Conv with weights of 0 and 1 gathers
+    neighbouring samples into channels, and the layer runs on those. Unlike `fold-stride`, this needs no shuffle or Pad,
+    each of which is a kernel of its own. Layers with the same window, such as the two halves of an STFT, share the
+    gathering layer. On the DLA, both strides can be within the limit where their product is not. Layers with Q/DQ nodes
+    are refused.
+    """
+
     summary = "Gather neighbouring positions into the channels by a small Conv: filter banks, stems, patch embeddings"
     traits = Traits(repairs=("dla-stride",), least_gain_us=3, marks=(FOLDED, UNSHUFFLED))
+    example = Example(
+        "float[1,1,4096] x",
+        before="y = Conv<strides=[128]>(x, float[514,1,512])",
+        after="a = Conv<strides=[8]>(x, float[8,1,8]); y = Conv<strides=[16]>(a, float[514,8,64])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         families: dict[tuple[str, tuple[Axis, ...]], dict[Node, Convolution]] = defaultdict(dict)
         for node, conv in (yield from convolutions(graph, _is_wanted)):
             if FOLDED in node.marks or not _blocks(conv):
                 continue
-            source = graph.definition(node.inputs[0])
-            if not graph.is_constant(node.inputs[1]) or (source and source.op == "DequantizeLinear"):
-                yield Refusal(node, "quantization-would-change", f"{conv}: the gathering layer would have no scales")
-            elif any(axis.same for axis in conv.axes):
-                yield Refusal(node, "unknown-geometry", f"{conv}: its padding depends on a dynamic length")
-            elif any(max(axis.begin, axis.end) >= axis.span for axis in conv.axes):
-                yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
-            else:
+            try:
+                if not graph.is_constant(node.inputs[1]) or is_dequantized(graph, node.inputs[0]):
+                    raise Refused("quantization-would-change", f"{conv}: the gathering layer would have no scales")
+                require_small_pads(conv)
                 families[node.inputs[0], conv.axes][node] = conv
+            except Refused as refused:
+                yield Refusal(node, refused.code, str(refused))
         for convs in families.values():  # siblings, such as the real and imaginary filters of an STFT, gather once
             conv = next(iter(convs.values()))
             what = str(conv) if len(convs) == 1 else f"{len(convs)} siblings of {conv}"

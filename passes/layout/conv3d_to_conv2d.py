@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,16 +10,15 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
-    Pass,
-    Refusal,
-    Size,
+    Refused,
     Traits,
-    convolutions,
     emit_convolution,
     operators,
 )
+from rewriter.pass_api.internal import ConvolutionPass, Offers, Size
 
 from ..common.pointwise import follower
 from ..common.polyphase import output_length, with_explicit_pads
@@ -28,16 +26,26 @@ from ..common.polyphase import output_length, with_explicit_pads
 _MOST_TAPS = 64
 
 
-class Conv3dToConv2d(Pass):
+class Conv3dToConv2d(ConvolutionPass):
+    """The DLA has no 3D convolution, and old TensorRT releases run it without the Tensor Cores. The depth moves into
+    the batch, and the slices that the kernel spans are stacked in the channels, so the input is copied once for each.
+    """
+
     summary = "Rewrite Conv3d as Conv2d, for the DLA and for old TensorRT releases"
     traits = Traits(repairs=("dla-conv3d",), proven_on=(), doubt="it loses on current GPUs")
+    example = Example(
+        "float[1,8,4,16,16] x",
+        before="y = Conv(x, float[16,8,2,3,3])",
+        after="... g = Concat<axis=3>(c, f); h = Reshape(g, [3,16,16,16]); i = Conv(h, float[16,16,3,3]) ...",
+    )
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, lambda conv: len(conv.axes) == 3 and not conv.transposed)):
-            if conv.kernel[0] > _MOST_TAPS:
-                yield Refusal(node, "too-large", f"{conv}: the input would be copied once for each depth tap")
-            else:
-                yield Candidate([node], partial(_build, node, conv), f"{conv} as a 2D convolution")
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return len(conv.axes) == 3 and not conv.transposed
+
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        if conv.kernel[0] > _MOST_TAPS:
+            raise Refused("too-large", f"{conv}: the input would be copied once for each depth tap")
+        yield Candidate([node], partial(_build, node, conv), f"{conv} as a 2D convolution")
 
 
 def _build(node: Node, conv: Convolution, edit: Edit) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -12,43 +12,48 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
-    Pass,
-    Refusal,
     Refused,
     Traits,
+    operators,
     value_of,
-    weights_refusal,
 )
+from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.affine import affine_of, is_affine
-from ..common.traits import SCALED
+from ..common.marks import SCALED
+from ..common.tensors import require_constants
 
 
-class FoldAffine(Pass):
+class FoldAffine(NodePass):
+    """The constants must be scalars, or have one value for each channel. On a DLA this saves layers, and the bias of a
+    ConvTranspose is always folded there. Quantized weights are refused.
+    """
+
     summary = "Fold constant Mul, Div, Add, Sub and BatchNormalization into the convolution before them"
     traits = Traits(
         repairs=("dla-deconv-bias",), proven_on=(), doubt="TensorRT usually fuses these nodes itself", marks=(SCALED,)
     )
+    ops = operators.CONVOLUTIONS
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = Conv(x, float[32,16,1,1]); b = Mul(a, 0.5); y = Add(b, float[32,1,1])",
+        after="y = Conv(x, float[32,16,1,1], float[32])",
+    )
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in graph.nodes:
-            if (conv := graph.convolution(node)) is None:
-                continue
-            chain, name, rank = [], node.outputs[0], len(conv.axes) + 2
-            while (reader := graph.sole_consumer(name)) and is_affine(graph, reader, name, conv.outputs, rank):
-                chain.append(reader)
-                name = reader.outputs[0]
-            if not chain:
-                continue
-            if refusal := weights_refusal(graph, node):
-                yield refusal
-            elif not all(graph.is_constant(name) for name in node.inputs[1:] if name):
-                yield Refusal(node, "quantization-would-change", f"{conv}: its weights are quantized")
-            else:
-                summary = f"fold {', '.join(each.op for each in chain)} into {conv}"
-                yield Candidate([node, *chain], partial(_build, node, conv, chain), summary)
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        if (conv := graph.convolution(node)) is None:
+            return
+        chain, name, rank = [], node.outputs[0], len(conv.axes) + 2
+        while (reader := graph.sole_consumer(name)) and is_affine(graph, reader, name, conv.outputs, rank):
+            chain.append(reader)
+            name = reader.outputs[0]
+        if chain:
+            require_constants(graph, node)
+            summary = f"fold {', '.join(each.op for each in chain)} into {conv}"
+            yield Candidate([node, *chain], partial(_build, node, conv, chain), summary)
 
 
 def _build(node: Node, conv: Convolution, chain: Sequence[Node], edit: Edit) -> None:
