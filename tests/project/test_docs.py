@@ -3,6 +3,7 @@
 import contextlib
 import re
 import statistics
+import sys
 
 import chart
 import onnx
@@ -12,6 +13,8 @@ from onnx_text import parsed
 from samples import ROOT
 
 import rewriter
+from rewriter.api.examples import run_example
+from rewriter.engine import discovery
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 EXAMPLES = {
@@ -33,6 +36,20 @@ def test_an_example_runs(name, tmp_path, monkeypatch):
         exec(compile(EXAMPLES[name], name, "exec"), {"__name__": "example"})
 
 
+def test_the_rule_in_the_guide_needs_only_its_file_and_its_entry_point(tmp_path, monkeypatch, request):
+    [entry_point] = re.findall(r"(?m)^drop-second-relu = .*", (ROOT / "docs" / "writing-a-pass.md").read_text())
+    info = tmp_path / "my_package-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-package\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[trt_rewriter.passes]\n" + entry_point.replace('"', ""))
+    (tmp_path / "my_package.py").write_text(EXAMPLES["writing-a-pass.md-1"].partition("\nmodel = ")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: sys.modules.pop("my_package", None))
+    rule = discovery.select(["merges"])["drop-second-relu"]
+    before, after = run_example("drop-second-relu", rule, rule.example)
+    assert (len(before.graph.node), len(after.graph.node)) == (2, 1)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", page.read_text()):
@@ -41,6 +58,23 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
+
+
+def test_the_hand_written_pages_have_at_most_18000_words():
+    """Counted as by `wc -w`. The pages with "reference" in their names are generated."""
+    words = {page.name: len(page.read_text().split()) for page in PAGES if "reference" not in page.name}
+    assert sum(words.values()) <= 18_000, words
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"](docs/{page.name})" not in readme] == []
+
+
+def test_the_code_names_only_pages_that_exist():
+    folders = ("rewriter", "passes", "benchmarks", "examples", "tests")
+    text = "".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    assert [name for name in re.findall(r"(?<![/\w])docs/[\w-]+\.md", text) if not (ROOT / name).exists()] == []
 
 
 def stored_results(engine):
