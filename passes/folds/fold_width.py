@@ -30,11 +30,12 @@ from rewriter.pass_api import (
 from rewriter.pass_api.internal import Size
 
 from ..common import pointwise
+from ..common.builds import replacing
 from ..common.marks import FOLDED, would_undo
-from ..common.polyphase import Fold, Folded, output_length, resized
+from ..common.polyphase import Fold, Folded, resized
 from ..common.splitting import sum_of_kernel_pieces
 from ..common.stored_plans import parts_stacks
-from ..common.tensors import sees_its_input
+from ..common.tensors import sees_its_input, size_along
 from ..common.traits import only_on_rtx
 
 _THIN = 32  # channels of a group, on either side
@@ -122,11 +123,8 @@ def _candidates(region: Sequence[Node], convs: Mapping[Node, Convolution], axis:
         return
     for taps in (16, 32):
         summary = f"split the kernel of {conv} into summed pieces of {taps} taps"
-        yield Candidate([first], partial(_split, first, conv, axis, taps), summary, {"taps": taps}, "split-kernel")
-
-
-def _split(node: Node, conv: Convolution, axis: int, taps: int, edit: Edit) -> None:
-    edit.replace(node.outputs[0], sum_of_kernel_pieces(edit, node, conv, axis, taps))
+        split = replacing(first, sum_of_kernel_pieces, conv, axis, taps)
+        yield Candidate([first], split, summary, {"taps": taps}, "split-kernel")
 
 
 class _Stack:
@@ -158,13 +156,11 @@ class _Stack:
 
     def enter(self, name: str, data: str) -> str:
         self.lengths.setdefault(name, self.length(data))
-        channels = self.channels.get(name) or self.edit.sizes(name)[1]
-        assert isinstance(channels, int)
+        channels = self.channels.get(name) or size_along(self.edit, name, -1 - len(self.fold.factors))
         return self.folded(data, channels, self.length(name))
 
     def leave(self, name: str, twin: str) -> str:
-        channels = self.edit.sizes(twin)[1]
-        assert isinstance(channels, int)
+        channels = size_along(self.edit, twin, -1 - len(self.fold.factors))
         plain = self.fold.unfold(self.edit, twin, channels // self.factor)
         return self.edit.slice(plain, {self.axis + 2: (0, self.length(name)[self.axis])})
 
@@ -180,7 +176,7 @@ class _Stack:
         edit, source, along = self.edit, node.inputs[0], conv.axes[self.axis]
         self.channels[source] = conv.inputs
         data, before = self.carrier.carried(source), self.length(source)
-        after = self.lengths[node.outputs[0]] = [output_length(*each) for each in zip(conv.axes, before, strict=True)]
+        after = self.lengths[node.outputs[0]] = [axis.output(n) for axis, n in zip(conv.axes, before, strict=True)]
         length, blocks = before[self.axis], self.blocks(before)[self.axis]
         # The tail must be zero where it stands for padding, and finite everywhere: zero weights multiply it.
         if source in self.inner and blocks * self.factor != length and (along.end or not self.finite):
@@ -192,7 +188,7 @@ class _Stack:
             end = n + taps.last - have
             most = (each.begin + each.end - each.span + self.factor) // self.factor + taps.last
             ends.append(max(end if isinstance(end, int) else most, 0))
-        return folded.emit(edit, node, data, ends)
+        return folded.emit(edit, node, data, folded.axes(ends))
 
     def cropped(self, name: str, twin: str) -> str:
         """Without the blocks that a convolution makes beyond the end."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from rewriter.pass_api import Edit, Node, arguments, operators
 
 from ...common.channelwise import mixed_axes
 from ...common.tensors import has_constants
-from .analysis import Analysis, Port, Step
+from .analysis import Analysis, Port, Step, copying
 from .fillers import FP16_MAX, filler_after, is_finite
 from .operands import operands_step
 from .spaces import Layouts, Space, unify
@@ -23,14 +22,8 @@ def _through(node: Node, source: Port, result: Port, spread: Sequence[float] = (
     """The first input and the output are padded. `spread` has the fill of each per-channel constant that follows."""
     if len(node.outputs) != 1 or not is_finite(result.filler):
         return None
-
-    def rewrite(layouts: Layouts, edit: Edit, operands: list[str]) -> list[str]:
-        for i, fill in enumerate(spread[: len(operands) - 1], 1):
-            if operands[i]:
-                operands[i] = edit.weight(operands[i], partial(layouts(source.space).spread, axis=-1, fill=fill))
-        return edit.clone(node, operands)
-
-    return Step({node.inputs[0]: source}, {node.outputs[0]: result}, rewrite)
+    constants = {place: Port(source.space, -1, fill) for place, fill in enumerate(spread, 1) if node.input(place)}
+    return copying(node, {node.inputs[0]: source}, result, constants)
 
 
 def _unary(analysis: Analysis, node: Node, port: Port) -> Step | None:
@@ -67,7 +60,11 @@ def _quantizer(analysis: Analysis, node: Node, port: Port) -> Step | None:
 def _along_other_axes(analysis: Analysis, node: Node, port: Port) -> Step | None:
     graph, place, operator = analysis.graph, _place(analysis, node, port), operators.describe(node.op)
     axes, keeps_zero = mixed_axes(graph, node), operator.keeps_zero
-    if not axes or place in axes or (node.op in operators.POOLS | operators.GLOBAL_POOLS and place != 1):
+    if axes is None or (not axes and node.op not in operators.RESIZES):
+        return None
+    if node.op == "Slice" and not arguments.listed(graph, node, "axes"):  # a repair states them first
+        return None
+    if place in axes or (node.op in operators.POOLS | operators.GLOBAL_POOLS and place != 1):
         return None
     if node.op == "Pad":
         fill = arguments.padding(graph, node).fill
@@ -119,7 +116,7 @@ def _shape(analysis: Analysis, node: Node, port: Port) -> Step | None:
 
 
 def _transpose(analysis: Analysis, node: Node, port: Port) -> Step | None:
-    order = arguments.permutation(analysis.graph, node)
+    order = node.attribute("perm")
     if not order:
         return None
     rank = len(order)
