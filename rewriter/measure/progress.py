@@ -49,6 +49,7 @@ def waiting(label: str, shown: bool) -> Iterator[None]:
         return
     from tqdm import tqdm
 
-    bar = tqdm(desc=label, bar_format="{desc} [{elapsed}]", leave=False, delay=_PATIENCE_SECONDS, miniters=0)
+    size = {"ncols": 80, "nrows": 24}  # tqdm shows nothing on a terminal that reports no size, as in a container
+    bar = tqdm(desc=label, bar_format="{desc} [{elapsed}]", leave=False, delay=_PATIENCE_SECONDS, miniters=0, **size)
     with bar, _ticking(lambda: bar.update(0)):
         yield
