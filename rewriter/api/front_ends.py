@@ -6,6 +6,7 @@ A rewrite would move it onto Tensor Cores, where TensorRT rounds FP32 to the 11 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from onnx import TensorProto
 
@@ -53,6 +54,8 @@ def sparing_front_ends(model: Model, choose: Chooser) -> Chooser:
         if decision and decision.change and not decision.change.traits.required and reshapes_one(decision.change):
             message = "this front end stays in FP32, which the new layers would round to TF32"
             return Decision(CODE, message, decision.candidate)
+        if decision and decision.hope:
+            return replace(decision, hope=replace(decision.hope, bars=(*decision.hope.bars, reshapes_one)))
         return decision
 
     return chosen

@@ -145,9 +145,11 @@ def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
 def rewrite(run: Run, keep_cutouts: bool) -> None:
     if run.settings.static:
         fold_shape_arithmetic(run.model)
-    choose = run.calibration.following(run.model, run.choose) if run.calibration else run.choose
+    choose = run.choose
     if not isinstance(run.choose, Replay) and (run.settings.to_fp16 or keeps_the_files_types(run.judge.target)):
         choose = sparing_front_ends(run.model, choose)
+    if run.calibration:
+        choose = run.calibration.following(run.model, choose)
     drops: list[bool] = []  # for each step
 
     def watched(site: Site) -> Decision | None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rewriter.engine.site import Chooser, Decision, Site
+from rewriter.engine.site import Chooser, Decision, Hope, Site
 from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
@@ -77,6 +77,9 @@ class _ByCost:
         self._written: dict[Site, dict[int, Change]] = {}  # the last best candidate that was written in full
 
     def __call__(self, site: Site) -> Decision | None:
+        return site.agreed or self._alone(site)
+
+    def _alone(self, site: Site) -> Decision | None:
         ranked = self._ranked(site)
         whole = self._written.pop(site, {})
         declined: Decision | None = None
@@ -84,7 +87,7 @@ class _ByCost:
             candidate, verdict = site.candidates[each.number], each.verdict
             if not verdict.pays:
                 is_refused = each is not ranked[0] and declined is None  # every better one has proved not to be legal
-                return None if is_refused else declined or _decision(verdict, candidate)
+                return None if is_refused else declined or self._unpaid(site, ranked)
             if rival := self._better_rival(site, each):
                 return Decision(
                     "better-alternative", f"{verdict.message}, but {rival} is estimated to save more", candidate
@@ -98,6 +101,16 @@ class _ByCost:
             if change:
                 declined = declined or _decision(verdict, candidate)
         return declined
+
+    def _unpaid(self, site: Site, ranked: list[_Judged]) -> Decision:
+        """For a site of which no candidate pays."""
+        decision = _decision(ranked[0].verdict, site.candidates[ranked[0].number])
+        hopeful = [(site.candidates[each.number], each.verdict) for each in ranked if each.verdict.hope]
+        if not hopeful:
+            return decision
+        first = next((each for each in hopeful if each[1].is_harmless), None)
+        later, _ = max(hopeful, key=lambda each: each[1].hope)
+        return replace(decision, hope=Hope(first, later, self._judge))
 
     def _ranked(self, site: Site) -> list[_Judged]:
         """The legal candidates, best first."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rewriter.engine.proposals import Proposals, Rivals
 from rewriter.engine.site import Chooser, Site, blame
+from rewriter.engine.together import Together
 from rewriter.errors import InputError, PassError
 from rewriter.graph.change import Change
 from rewriter.graph.commit import commit, validate
@@ -46,6 +48,7 @@ class _Run:
         self.seen: dict[str, int] = {}  # how many steps there were when each pass last began
         self.applied: list[Remark] = []
         self.declined: dict[str, list[Remark]] = {}
+        self.together = Together(model, passes, context)
 
     def remark(self, kind: str, name: str, code: str, message: str, nodes: list[Node]) -> Remark:
         origins = tuple(dict.fromkeys(origin for node in nodes for origin in origins_of(node)))
@@ -54,6 +57,7 @@ class _Run:
 
     def sweep(self, name: str, number: int) -> None:
         declined = self.declined[name] = []
+        self.together.declined[name] = []
         names = list(self.passes)
         later = names[names.index(name) + 1 :]
         for scope in reversed(self.model.scopes()):  # inner scopes first: an outer change may remove them
@@ -83,6 +87,7 @@ class _Run:
         remark = self.remark("applied" if decision.change else "missed", name, decision.code, message, nodes)
         if decision.change is None:
             self.declined[name].append(remark)
+            self.together.declined[name].append((site, decision.hope))
             return
         self.apply(site, decision.change)
         self.applied.append(remark)
@@ -137,11 +142,12 @@ def run(
     for number, name in dict.fromkeys((step.round, step.pass_name) for step in planned if step.pass_name in serving):
         state.sweep(name, number)
     first = max((step.round for step in planned), default=0)
-    for number in range(first, first + MAX_ROUNDS):
+    rounds = itertools.count(first)
+    for number in itertools.islice(rounds, MAX_ROUNDS):
         for name in serving:
             if seen.get(name) != len(steps):
                 seen[name] = len(steps)
                 state.sweep(name, number)
-        if all(count == len(steps) for count in seen.values()):
+        if all(count == len(steps) for count in seen.values()) and not state.together.settle(rounds, state.settle):
             return state.finish()
     raise PassError(f"pass '{steps[-1].pass_name}' still changes the model after {MAX_ROUNDS} rounds")

@@ -20,6 +20,7 @@ from rewriter.pass_api.contract import Candidate, Pass, traits_of
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph, scope_of
 from rewriter.pass_api.target import Target
+from rewriter.targets.base import Judge, Verdict
 
 
 @contextmanager
@@ -52,6 +53,7 @@ class Site:
     target: Target
     refusal: Refused | None = None
     rivals: Callable[[Collection[Node]], Iterable[list[Site]]] = _no_rivals  # by later pass, its sites on these nodes
+    agreed: Decision | None = None  # what was decided for it together with other sites
 
     @property
     def id(self) -> str:
@@ -108,6 +110,22 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Hope:
+    """Declined candidates that `judge` may yet take together with others, none of which may meet one of the `bars`.
+
+    `first` is the one to begin a group with, if any, and `later` the one to try after another change.
+    """
+
+    first: tuple[Candidate, Verdict] | None
+    later: Candidate
+    judge: Judge
+    bars: tuple[Callable[[Change], bool], ...] = ()
+
+    def is_barred(self, change: Change) -> bool:
+        return any(bar(change) for bar in self.bars)
+
+
+@dataclass(frozen=True)
 class Decision:
     """What a chooser made of a site. `change` is None if nothing is to be applied."""
 
@@ -115,6 +133,7 @@ class Decision:
     message: str
     candidate: Candidate | None = None
     change: Change | None = None
+    hope: Hope | None = None
 
 
 Chooser = Callable[[Site], Decision | None]  # None: no candidate was legal

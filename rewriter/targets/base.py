@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -27,6 +27,8 @@ class Verdict:
     gain_us: float = 0.0  # the estimated saving, where the judge estimates times
     before_us: float = 0.0  # the estimated time of the work that the change replaces
     context: tuple[Node, ...] = ()  # the nodes beside the change that the verdict depends on
+    hope: float = 0.0  # for a change that does not pay: above 0 if it may with others, and the higher the likelier
+    is_harmless: bool = False  # whether it has hope and loses so little that it is worth trying as the first of those
 
 
 def _unneeded(change: Change, verdict: Verdict) -> Verdict:
@@ -34,7 +36,7 @@ def _unneeded(change: Change, verdict: Verdict) -> Verdict:
     size = sum(array.nbytes for array in change.constants.values())
     if size > _MOST_UNNEEDED_BYTES:
         message = f"the parser takes the original, and the new weights would add {size / 1e6:.1f} MB to the file"
-        return replace(verdict, pays=False, code="not-needed", message=message)
+        return replace(verdict, pays=False, code="not-needed", message=message, hope=0, is_harmless=False)
     return replace(verdict, pays=True, code="neutral", message="it costs nothing, and lets other rewrites apply")
 
 
@@ -59,6 +61,11 @@ class Judge(ABC):
     @abstractmethod
     def weigh(self, change: Change) -> Verdict:
         """Compare the nodes that a change removes with those that it adds."""
+
+    def together(self, end: Change, members: Sequence[Change]) -> Verdict:
+        """Weigh the `end` that several changes come to. Each is one of the graph that those before it leave."""
+        repairs = dict.fromkeys(code for member in members for code in member.traits.repairs)
+        return self.weigh(replace(end, traits=Traits(repairs=tuple(repairs))))
 
     def estimate_us(self, model: Model) -> float | None:
         """For a GPU: the estimated time of the whole model, if there is one."""

@@ -90,7 +90,7 @@ class SiteChooser:
         if decision.change is None and (evidence.timed or evidence.failed):
             self.losers.add(_place(site))
         dropped = [f"dropped {dict(each.params)} [{trial.problem}]: {trial.detail}" for each, trial in evidence.failed]
-        return replace(decision, message="; ".join([decision.message, *dropped]))
+        return replace(decision, message="; ".join([decision.message, *dropped]), hope=None)  # sites are timed alone
 
     def _ruled(self, site: Site, candidates: list[Candidate]) -> Decision | None:
         def rivals(nodes: Collection[Node]) -> Iterator[list[Site]]:

@@ -29,6 +29,7 @@ _REPAIRS = ("deconv-pad", "deconv-groups", "pad", "kernel", "channels", "cbuf-gr
 # The weight of a GPU layer. A bare reshape is lighter, and lighter still than the pair hidden around a 1D convolution.
 _RESHAPE, _LAYER, _HIDDEN_PAIR = 1, 2, 3
 _NODES_PER_LAYER = 8  # a further convolution counts as this many other nodes
+_MORE_LAYERS = 1  # on the GPU, that an edit may leave for those which are judged together with it
 _PIECE = "partial-sum"  # the mark of a split's pieces; a repair that has begun is finished
 
 # The share of the model's FLOPs that must move for each further subgraph, and for each further GPU node.
@@ -107,6 +108,18 @@ _NO_GAIN = _Opinion(False, "dla-no-gain", "predicted to move no work onto the DL
 _PLACED = _Opinion(True, "dla-placed", "predicted to move it onto the DLA")
 
 
+def _hope(scope: Scope, old: _Tally, new: _Tally) -> float:
+    """Further edits can make one pay only if it concerns a fallback, and strands no work. More work, more hope."""
+    if scope is not scope.model.graph or new.stranded > old.stranded:
+        return 0
+    return 1 + old.placed + old.stranded if any(each.place == "gpu" for each in old.nodes) else 0
+
+
+def opened_by(verdict: Verdict) -> float:
+    """The subgraphs that an edit adds, from its rank."""
+    return -verdict.rank[1]
+
+
 class Scales:
     def __init__(self, dla: Hardware) -> None:
         self.dla = dla
@@ -122,7 +135,9 @@ class Scales:
         # Alternatives rank by the work moved, then by what they leave to do, then by their size and their arithmetic.
         moved = (old.stranded - new.stranded) / (old.stranded + 1)
         rank = moved, -opened, old.gpu - new.gpu, -len(new.repairs), old.size - new.size, -new.placed
-        return Verdict(opinion.pays, rank, opinion.code, opinion.message)
+        hope = _hope(change.scope, old, new)
+        is_harmless = hope > 0 and new.gpu <= old.gpu + _MORE_LAYERS * _LAYER
+        return Verdict(opinion.pays, rank, opinion.code, opinion.message, hope=hope, is_harmless=is_harmless)
 
     def _weigh(self, change: Change, old: _Tally, new: _Tally) -> tuple[_Opinion, int]:
         """The opinion, and the number of subgraphs that the edit adds."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rewriter.graph.change import Change
@@ -15,7 +16,7 @@ from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.dla import cbuf
 from rewriter.targets.dla.hardware import Hardware
-from rewriter.targets.dla.judge import Scales
+from rewriter.targets.dla.judge import Scales, opened_by
 from rewriter.targets.dla.placement import freezing_advice, place
 from rewriter.targets.dla.rules import RULES
 from rewriter.targets.dla.summary import described
@@ -34,6 +35,13 @@ class DlaJudge(Judge):
 
     def weigh(self, change: Change) -> Verdict:
         return self._scales(change)
+
+    def together(self, end: Change, members: Sequence[Change]) -> Verdict:
+        """They must add no subgraph: groups that are judged side by side could together pass the limit."""
+        verdict = super().together(end, members)
+        if verdict.pays and opened_by(verdict) > 0:
+            return replace(verdict, pays=False, code="dla-no-gain", message="predicted to add a DLA subgraph")
+        return verdict
 
     def placement(self, model: Model) -> dict[str, Any]:
         return described(place(model, self.hardware))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rewriter.graph.change import Change
 from rewriter.graph.model import Infos, Model, Scope
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.sampling import at_other_shapes
+from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.gpu.classic import Classic
@@ -18,6 +20,7 @@ from rewriter.targets.gpu.slow_card import doubt_on_a_slow_card
 
 _MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
 _WORTH_TUNING_US = 2.0  # an estimated gain that is too unsure to take is named if it is at least this large
+_LEAST_GAIN_OF_A_MEMBER_US = 1.0  # so that changes which each save too little do not pay by their number
 _DOMINANT = 0.2  # the share of a model's time from which a single layer is named
 _UNKNOWN = Verdict(False, (0,), "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
 
@@ -58,6 +61,23 @@ class GpuJudge(Judge):
         doubt = next(filter(None, doubts), None)
         return _worth_tuning(verdict, f"{verdict.message}, but {doubt}") if doubt else verdict
 
+    def together(self, end: Change, members: Sequence[Change]) -> Verdict:
+        """The end must clear the widest of the margins and the sum of the least gains, and no member be in doubt."""
+        traits = [member.traits for member in members]
+        strictest = Traits(
+            proven_on=None if all(map(self._is_proven, traits)) else (),
+            margin=max(map(_margin, traits)),
+            least_gain_us=sum(max(each.least_gain_us, _LEAST_GAIN_OF_A_MEMBER_US) for each in traits),
+        )
+        verdict = self.weigh(replace(end, traits=strictest))
+        for member in members if verdict.pays else ():
+            if doubt := self._doubt(member, self._engine.affected(member)):
+                return _worth_tuning(verdict, f"{verdict.message}, but {doubt}")
+        return verdict
+
+    def _is_proven(self, traits: Traits) -> bool:
+        return traits.proven_on is None or self.target.name in traits.proven_on
+
     def _doubt(self, change: Change, context: list[Node]) -> str | None:
         """Classic TensorRT is also that of a Jetson."""
         is_classic = isinstance(self._engine, Classic)
@@ -71,16 +91,19 @@ class GpuJudge(Judge):
         before, after = differing(before, after), differing(after, before)
         old, new = sum(before.values()), sum(after.values())
         gain, traits = old - new, change.traits
-        figures = f"estimated {old:.1f} us before and {new:.1f} us after"
+        figures, margin = _figures(old, new), _margin(traits)
         verdict = Verdict(False, (gain,), "not-profitable", figures, gain, old)
-        margin = _MARGIN if traits.margin is None else traits.margin
+        if self._is_proven(traits):
+            is_harmless = gain > -NOTHING_US
+            hope = max(_at_best(before, after, margin), NOTHING_US if is_harmless else 0)
+            verdict = replace(verdict, hope=hope, is_harmless=is_harmless)
         if gain <= traits.least_gain_us or self._engine.is_doubtful(gain, before, after, margin):
             is_notable = gain > max(_WORTH_TUNING_US, traits.least_gain_us, margin / 2 * old)
             return _worth_tuning(verdict, f"{figures}, which is too close to be sure") if is_notable else verdict
-        if traits.proven_on is not None and self.target.name not in traits.proven_on:
+        if not self._is_proven(traits):
             return _worth_tuning(verdict, traits.doubt or "it was not seen to be faster on this engine")
         message = "it removes work and adds none" if old < NOTHING_US else figures
-        return replace(verdict, pays=True, code="pays", message=message)
+        return replace(verdict, pays=True, code="pays", message=message, hope=0, is_harmless=False)
 
     def _costs_now(self, scope: Scope, nodes: list[Node]) -> Costs | None:
         """The alternatives of a site mostly replace the same nodes, so the last answer is kept."""
@@ -115,6 +138,28 @@ class GpuJudge(Judge):
             if time > 0:
                 shares[f"the layer '{names[identity]}'" if is_dominant else work.value] += time / total
         return sorted(shares.items(), key=lambda item: -item[1])
+
+
+def _margin(traits: Traits) -> float:
+    return _MARGIN if traits.margin is None else traits.margin
+
+
+def _at_best(before: Costs, after: Costs, margin: float) -> float:
+    """What a change would save if others took away the copies and reformats that it leaves; 0 if that is too little."""
+    old = sum(before.values())
+    gain = old - sum(time for (_, work), time in after.items() if work not in (Work.COPIES, Work.REFORMATS))
+    return gain if gain > max(margin * old, _LEAST_GAIN_OF_A_MEMBER_US) else 0
+
+
+def _figures(old: float, new: float) -> str:
+    """The times are those of the work that differs: what both sides have, such as a layer that stays, is in neither."""
+    if max(old, new) < NOTHING_US:
+        return "estimated to make no difference"
+    if new < NOTHING_US:
+        return f"estimated to remove {old:.1f} us of work and to add none"
+    if old < NOTHING_US:
+        return f"estimated to add {new:.1f} us of work and to remove none"
+    return f"the work that changes is estimated at {old:.1f} us before and {new:.1f} us after"
 
 
 def _worth_tuning(verdict: Verdict, doubt: str) -> Verdict:
