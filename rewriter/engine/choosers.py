@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from rewriter.engine.site import Chooser, Decision, Hope, Site
+from rewriter.engine.site import Chooser, Decision, Hope, Site, Weighed
 from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
@@ -105,11 +105,11 @@ class _ByCost:
     def _unpaid(self, site: Site, ranked: list[_Judged]) -> Decision:
         """For a site of which no candidate pays."""
         decision = _decision(ranked[0].verdict, site.candidates[ranked[0].number])
-        hopeful = [(site.candidates[each.number], each.verdict) for each in ranked if each.verdict.hope]
+        hopeful = [Weighed(site.candidates[each.number], each.verdict) for each in ranked if each.verdict.hope]
         if not hopeful:
             return decision
-        first = next((each for each in hopeful if each[1].is_harmless), None)
-        later, _ = max(hopeful, key=lambda each: each[1].hope)
+        first = next((each for each in hopeful if each.verdict.is_harmless), None)
+        later = max(hopeful, key=lambda each: each.verdict.hope)
         return replace(decision, hope=Hope(first, later, self._judge))
 
     def _ranked(self, site: Site) -> list[_Judged]:

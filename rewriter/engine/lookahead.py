@@ -11,7 +11,7 @@ from rewriter.engine.proposals import propose
 from rewriter.engine.site import Hope, Site
 from rewriter.errors import PassError
 from rewriter.graph.change import Change
-from rewriter.graph.model import Model, Scope
+from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, bodies_of, signature_of
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.trial import Excerpt
@@ -23,9 +23,10 @@ _RINGS, _ENOUGH_AROUND = 3, 16  # an excerpt grows by whole rings, until it has 
 _MOST_READERS = 16  # a tensor with more does not make its readers neighbours
 _MOST_NODES = 24  # that a member lists; a larger region is costly to try, and seldom needs help
 # Effort is counted in nodes judged, so that no result depends on the machine's speed. A search may spend only so much
-# in vain, and a little more for each node of the model.
-_LEAST_EFFORT, _EFFORT_PER_NODE = 60, 0.125
-_EFFORT_TO_ASK = 20  # of asking all passes about an excerpt
+# in vain, and a little more for each declined candidate, which keeps it a small share of what the run spends.
+_LEAST_EFFORT, _EFFORT_PER_CANDIDATE = 60, 0.4
+_EFFORT_TO_ASK, _EFFORT_TO_REFUSE = 20, 5  # to ask all passes about an excerpt; to find that a candidate is not legal
+_ALWAYS_TRIED = 4  # followers of a change, whatever effort is left
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class Group:
     verdict: Verdict
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Start:
     """A declined candidate to begin a group with."""
 
@@ -108,30 +109,37 @@ def _key(site: Site, candidate: Candidate) -> Hashable:
     return site.pass_name, site.id, tuple(candidate.params.items())
 
 
+def _starts(hopes: Sequence[tuple[Site, Hope]]) -> list[_Start]:
+    """The likeliest first. The best sign is that another pass has hopes for the same node. The passes take turns."""
+    wishes: dict[Node, set[str]] = defaultdict(set)
+    for site, hope in hopes:
+        for node in hope.later.candidate.nodes:
+            wishes[node].add(site.pass_name)
+    starts = [_Start(site, hope, hope.first.candidate, hope.first.verdict) for site, hope in hopes if hope.first]
+    turns: Counter[tuple[bool, str]] = Counter()
+    places: dict[_Start, tuple[bool, int]] = {}
+    for start in sorted(starts, key=lambda each: -each.verdict.hope):
+        if _is_small(start.candidate):
+            name = start.site.pass_name
+            is_alone = all(wishes[node] <= {name} for node in start.candidate.nodes)
+            turns[is_alone, name] += 1
+            places[start] = is_alone, turns[is_alone, name]
+    return sorted(places, key=lambda start: places[start])
+
+
 class Lookahead:
     """One search of a model that does not change meanwhile, and in which no change pays alone."""
 
     def __init__(
-        self, model: Model, passes: Mapping[str, Pass], context: Context, declined: Sequence[tuple[Site, Hope | None]]
+        self, passes: Mapping[str, Pass], context: Context, declined: Sequence[tuple[Site, Hope | None]]
     ) -> None:
         self._passes, self._context = passes, context
         hopes = [(site, hope) for site, hope in declined if hope]
-        self._hopeful = {_key(site, hope.later) for site, hope in hopes}
-        self._hopeless = {_key(site, each) for site, _ in declined for each in site.candidates} - self._hopeful
-        wishes: dict[Node, set[str]] = defaultdict(set)
-        for site, hope in hopes:
-            for node in hope.later.nodes:
-                wishes[node].add(site.pass_name)
-
-        def promise(start: _Start) -> tuple[bool, float]:
-            """The best sign is that another pass has hopes for the same node."""
-            is_shared = any(wishes[node] - {start.site.pass_name} for node in start.candidate.nodes)
-            return is_shared, start.verdict.hope
-
-        starts = [_Start(site, hope, *hope.first) for site, hope in hopes if hope.first]
-        self._untried = sorted((each for each in starts if _is_small(each.candidate)), key=promise, reverse=True)
+        self._hopeful = {_key(site, hope.later.candidate): hope.later.verdict.hope for site, hope in hopes}
+        self._declined = {_key(site, each) for site, _ in declined for each in site.candidates}
+        self._untried = _starts(hopes)
         self._fruitless: set[Hashable] = set()
-        self._effort_left = _LEAST_EFFORT + _EFFORT_PER_NODE * model.node_count()
+        self._effort_left = _LEAST_EFFORT + _EFFORT_PER_CANDIDATE * len(self._declined)
 
     def groups(self, beside: Sequence[Group]) -> list[Group]:
         """Further groups that pay. They keep clear of each other and of those given, so that all verdicts hold."""
@@ -179,13 +187,16 @@ class Lookahead:
         return None
 
     def _options(self, excerpt: Excerpt, group: Group) -> Iterator[Group]:
-        for site, candidate in self._followers(excerpt):
-            if self._effort_left > 0 and (longer := self._extended(excerpt, group, site, candidate, sketch=True)):
-                self._effort_left -= len(longer.end.removed) + len(longer.end.added)
+        for number, (site, candidate) in enumerate(self._followers(excerpt)):
+            if self._effort_left <= 0 and number >= _ALWAYS_TRIED:
+                return
+            longer = self._extended(excerpt, group, site, candidate, sketch=True)
+            self._effort_left -= len(longer.end.removed) + len(longer.end.added) if longer else _EFFORT_TO_REFUSE
+            if longer:
                 yield longer
 
     def _followers(self, excerpt: Excerpt) -> list[tuple[Site, Candidate]]:
-        """The candidates that had hope, on or next to the group's nodes, and then those that are new on them."""
+        """The hopeful candidates on or next to the group's nodes, best first, and then the new ones on them."""
         self._effort_left -= _EFFORT_TO_ASK
         made = set(excerpt.new_nodes())
         near = made.union(_ring(excerpt.scope, made, made))
@@ -195,9 +206,9 @@ class Lookahead:
                 key = _key(site, candidate)
                 if key in self._hopeful and not near.isdisjoint(candidate.nodes):
                     hopeful.append((site, candidate))
-                elif key not in self._hopeless and not made.isdisjoint(candidate.nodes):
+                elif key not in self._declined and not made.isdisjoint(candidate.nodes):
                     new.append((site, candidate))
-        return hopeful + new
+        return sorted(hopeful, key=lambda each: -self._hopeful[_key(*each)]) + new
 
     def _sites(self, excerpt: Excerpt) -> Iterator[Site]:
         for name, rewrite in self._passes.items():

@@ -110,14 +110,20 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Weighed:
+    candidate: Candidate
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
 class Hope:
     """Declined candidates that `judge` may yet take together with others, none of which may meet one of the `bars`.
 
     `first` is the one to begin a group with, if any, and `later` the one to try after another change.
     """
 
-    first: tuple[Candidate, Verdict] | None
-    later: Candidate
+    first: Weighed | None
+    later: Weighed
     judge: Judge
     bars: tuple[Callable[[Change], bool], ...] = ()
 

@@ -70,18 +70,26 @@ class Together:
         declined = [entry for name in self._passes for entry in self.declined[name]]
         if not any(hope and hope.first for _, hope in declined):
             return []
-        lookahead, groups = Lookahead(self._model, self._passes, self._context, declined), list[Group]()
+        lookahead, groups = Lookahead(self._passes, self._context, declined), list[Group]()
         for attempt in range(_MOST_REHEARSALS):
             if attempt < _MOST_REHEARSALS / 2:
                 groups += lookahead.groups(beside=groups)
             if not groups:
                 break
-            with undone(self._model):
-                failed = set(self._made(groups, count(1), _rehearse))
-            if not failed:
+            kept = self._rehearsed(groups)
+            if kept == groups:
                 return groups
-            groups = [group for group in groups if group not in failed]
+            groups = kept
         return []
+
+    def _rehearsed(self, groups: list[Group]) -> list[Group]:
+        """Those that came through. Each was judged on its surroundings; if the whole model suffers, the first half."""
+        judge = groups[0].hope.judge
+        before = judge.burden(self._model)
+        with undone(self._model):
+            if failed := set(self._made(groups, count(1), _rehearse)):
+                return [group for group in groups if group not in failed]
+            return groups if judge.burden(self._model) <= before else groups[: len(groups) // 2]
 
     def _made(self, groups: Sequence[Group], rounds: Iterator[int], settle: Callable[[Site], None]) -> list[Group]:
         """Give the members their turns. Returns the groups that were not completed."""

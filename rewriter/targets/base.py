@@ -67,6 +67,10 @@ class Judge(ABC):
         repairs = dict.fromkeys(code for member in members for code in member.traits.repairs)
         return self.weigh(replace(end, traits=Traits(repairs=tuple(repairs))))
 
+    def burden(self, model: Model) -> float:
+        """A figure of the whole model that changes which are judged together must not raise."""
+        return self.estimate_us(model) or 0
+
     def estimate_us(self, model: Model) -> float | None:
         """For a GPU: the estimated time of the whole model, if there is one."""
         return None

@@ -78,6 +78,11 @@ class SiteChooser:
         self.losers: set[Place] = set()
 
     def __call__(self, site: Site) -> Decision | None:
+        """Sites are timed one by one, so none is left with a hope of being judged together with others."""
+        decision = self._chosen(site)
+        return decision and replace(decision, hope=None)
+
+    def _chosen(self, site: Site) -> Decision | None:
         if unconditional(site):
             return self._by_rules(site)
         ruled = self._ruled(site, site.candidates)
@@ -90,7 +95,7 @@ class SiteChooser:
         if decision.change is None and (evidence.timed or evidence.failed):
             self.losers.add(_place(site))
         dropped = [f"dropped {dict(each.params)} [{trial.problem}]: {trial.detail}" for each, trial in evidence.failed]
-        return replace(decision, message="; ".join([decision.message, *dropped]), hope=None)  # sites are timed alone
+        return replace(decision, message="; ".join([decision.message, *dropped]))
 
     def _ruled(self, site: Site, candidates: list[Candidate]) -> Decision | None:
         def rivals(nodes: Collection[Node]) -> Iterator[list[Site]]:

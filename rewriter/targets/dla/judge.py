@@ -221,6 +221,9 @@ class Scales:
     def _everything(self, scope: Scope) -> list[Prediction]:
         return [self._surroundings.current(scope, node) for node in scope.members]
 
+    def count_subgraphs(self, scope: Scope) -> int:
+        return len(subgraphs(self._everything(scope)))
+
     def _share(self, scope: Scope, work: int, needed: float) -> float:
         """Edits change the model's FLOPs. They are counted afresh for a close call, as few nodes can cause one."""
         total = self._flops.get(scope)
@@ -232,5 +235,5 @@ class Scales:
         """Whether further subgraphs stay within the limit. The whole graph is counted only if they may."""
         most = self.dla.limits["subgraphs"] - more
         if self._least_subgraphs.get(scope, 0) <= most:
-            self._least_subgraphs[scope] = len(subgraphs(self._everything(scope)))
+            self._least_subgraphs[scope] = self.count_subgraphs(scope)
         return self._least_subgraphs[scope] <= most

@@ -37,11 +37,14 @@ class DlaJudge(Judge):
         return self._scales(change)
 
     def together(self, end: Change, members: Sequence[Change]) -> Verdict:
-        """They must add no subgraph: groups that are judged side by side could together pass the limit."""
+        """They must add no subgraph, since that is the `burden`."""
         verdict = super().together(end, members)
         if verdict.pays and opened_by(verdict) > 0:
             return replace(verdict, pays=False, code="dla-no-gain", message="predicted to add a DLA subgraph")
         return verdict
+
+    def burden(self, model: Model) -> float:
+        return self._scales.count_subgraphs(model.graph)
 
     def placement(self, model: Model) -> dict[str, Any]:
         return described(place(model, self.hardware))
