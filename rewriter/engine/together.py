@@ -83,13 +83,14 @@ class Together:
         return []
 
     def _rehearsed(self, groups: list[Group]) -> list[Group]:
-        """Those that came through. Each was judged on its surroundings; if the whole model suffers, the first half."""
+        """Those that came through, or only the first half if the whole model does not bear out their verdicts."""
         judge = groups[0].hope.judge
         before = judge.burden(self._model)
         with undone(self._model):
             if failed := set(self._made(groups, count(1), _rehearse)):
                 return [group for group in groups if group not in failed]
-            return groups if judge.burden(self._model) <= before else groups[: len(groups) // 2]
+            has_gained = not before or () < judge.burden(self._model) < before
+            return groups if has_gained else groups[: len(groups) // 2]
 
     def _made(self, groups: Sequence[Group], rounds: Iterator[int], settle: Callable[[Site], None]) -> list[Group]:
         """Give the members their turns. Returns the groups that were not completed."""

@@ -102,10 +102,8 @@ class Excerpt:
 
 def _copied(value: Any) -> Any:
     """Of a table also the tables in it, but not the nodes and the tensors."""
-    if not isinstance(value, dict | set | list):
-        return value
-    result = copy.copy(value)
-    if isinstance(result, dict):
+    result = copy.copy(value) if isinstance(value, dict | set | list) else value
+    if isinstance(value, dict):
         result.update((key, _copied(inner)) for key, inner in value.items() if isinstance(inner, dict | set | list))
     return result
 

@@ -67,9 +67,10 @@ class Judge(ABC):
         repairs = dict.fromkeys(code for member in members for code in member.traits.repairs)
         return self.weigh(replace(end, traits=Traits(repairs=tuple(repairs))))
 
-    def burden(self, model: Model) -> float:
-        """A figure of the whole model that changes which are judged together must not raise."""
-        return self.estimate_us(model) or 0
+    def burden(self, model: Model) -> tuple[float, ...]:
+        """Figures of the whole model, weightiest first, which changes that are judged together must lower; if known."""
+        time = self.estimate_us(model)
+        return () if time is None else (time,)
 
     def estimate_us(self, model: Model) -> float | None:
         """For a GPU: the estimated time of the whole model, if there is one."""

@@ -32,13 +32,16 @@ def parsed(text, seed=0, **shapes):
 
 def heads(count=1, seed=0):
     """Classifier heads as MobileNetV3 has one."""
-    head = "p# = AveragePool<kernel_shape=[7,7]>(c) f# = Flatten(p#) "
+    head = "p# = AveragePool<kernel_shape=[2,2]>(c) f# = Flatten(p#) "
     head += "a# = Gemm(f#, u#) h# = HardSwish(a#) y# = Gemm(h#, v#)"
     body = " ".join(head.replace("#", str(i)) for i in range(count))
     outputs = ", ".join(f"float[1,10] y{i}" for i in range(count))
     weights = {f"{name}{i}": shape for i in range(count) for name, shape in (("u", (32, 64)), ("v", (64, 10)))}
     return parsed(
-        f"g (float[1,16,7,7] x) => ({outputs}) {{ c = Conv(x, w) {body} }}", seed, w=(32, 16, 1, 1), **weights
+        f"g (float[1,16,2,2] x) => ({outputs}) {{ b = Conv(x, w) c = Relu(b) {body} }}",
+        seed,
+        w=(32, 16, 1, 1),
+        **weights,
     )
 
 
@@ -73,7 +76,7 @@ def test_a_head_goes_to_the_dla_by_two_rewrites_that_are_declined_alone(target):
     assert passes_of(result) == HEAD and report["verification"]["outcome"] == "equivalent"
     assert (report["dla"]["subgraphs"], report["dla"]["fallbacks"]) == ([2, 1], [1, 0])
     first, second = applied(result)
-    assert "judged together with lower-activations at 'h0'" in first.message
+    assert "judged together with lower-activations at 'h0" in first.message
     assert "judged together with gemm-to-conv at 'a0'" in second.message
 
 
@@ -199,7 +202,7 @@ def test_a_front_end_is_spared_by_every_member(monkeypatch):
 
 
 def test_groups_that_burden_the_whole_model_are_not_applied(monkeypatch):
-    monkeypatch.setattr(DlaJudge, "burden", lambda self, model: model.node_count())
+    monkeypatch.setattr(DlaJudge, "burden", lambda self, model: (model.node_count(),))
     assert not rewriter.optimize(heads(2), target="orin-dla", verify=False).changed
 
 

@@ -115,9 +115,10 @@ def _hope(scope: Scope, old: _Tally, new: _Tally) -> float:
     return 1 + old.placed + old.stranded if any(each.place == "gpu" for each in old.nodes) else 0
 
 
-def opened_by(verdict: Verdict) -> float:
-    """The subgraphs that an edit adds, from its rank."""
-    return -verdict.rank[1]
+def improves_partition(verdict: Verdict) -> bool:
+    """Whether an edit that pays does so by placing layers or by joining subgraphs, and opens no subgraph."""
+    _, closed, *_ = verdict.rank
+    return verdict.code in ("dla-placed", "dla-joined") and closed >= 0
 
 
 class Scales:
@@ -221,8 +222,11 @@ class Scales:
     def _everything(self, scope: Scope) -> list[Prediction]:
         return [self._surroundings.current(scope, node) for node in scope.members]
 
-    def count_subgraphs(self, scope: Scope) -> int:
-        return len(subgraphs(self._everything(scope)))
+    def burden(self, scope: Scope) -> tuple[int, int, int]:
+        """The subgraphs, the FLOPs that are left on the GPU, and the nodes that are."""
+        everything = self._everything(scope)
+        fallbacks = [each for each in everything if each.place == "gpu"]
+        return len(subgraphs(everything)), sum(each.flops for each in fallbacks), len(fallbacks)
 
     def _share(self, scope: Scope, work: int, needed: float) -> float:
         """Edits change the model's FLOPs. They are counted afresh for a close call, as few nodes can cause one."""
@@ -235,5 +239,5 @@ class Scales:
         """Whether further subgraphs stay within the limit. The whole graph is counted only if they may."""
         most = self.dla.limits["subgraphs"] - more
         if self._least_subgraphs.get(scope, 0) <= most:
-            self._least_subgraphs[scope] = self.count_subgraphs(scope)
+            self._least_subgraphs[scope] = len(subgraphs(self._everything(scope)))
         return self._least_subgraphs[scope] <= most

@@ -16,7 +16,7 @@ from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.dla import cbuf
 from rewriter.targets.dla.hardware import Hardware
-from rewriter.targets.dla.judge import Scales, opened_by
+from rewriter.targets.dla.judge import Scales, improves_partition
 from rewriter.targets.dla.placement import freezing_advice, place
 from rewriter.targets.dla.rules import RULES
 from rewriter.targets.dla.summary import described
@@ -37,14 +37,14 @@ class DlaJudge(Judge):
         return self._scales(change)
 
     def together(self, end: Change, members: Sequence[Change]) -> Verdict:
-        """They must add no subgraph, since that is the `burden`."""
+        """They must improve the partition, and add no subgraph."""
         verdict = super().together(end, members)
-        if verdict.pays and opened_by(verdict) > 0:
-            return replace(verdict, pays=False, code="dla-no-gain", message="predicted to add a DLA subgraph")
+        if verdict.pays and not improves_partition(verdict):
+            return replace(verdict, pays=False, code="dla-no-gain", message="predicted not to improve the partition")
         return verdict
 
-    def burden(self, model: Model) -> float:
-        return self._scales.count_subgraphs(model.graph)
+    def burden(self, model: Model) -> tuple[float, ...]:
+        return self._scales.burden(model.graph)
 
     def placement(self, model: Model) -> dict[str, Any]:
         return described(place(model, self.hardware))
