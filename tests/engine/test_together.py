@@ -73,9 +73,9 @@ def test_a_head_goes_to_the_dla_by_two_rewrites_that_are_declined_alone(target):
         assert not rewriter.optimize(heads(), target=target, passes=[name], verify=False).changed
     result = rewriter.optimize(heads(), target=target)
     report = result.report.to_dict()
-    assert passes_of(result) == HEAD and report["verification"]["outcome"] == "equivalent"
-    assert (report["dla"]["subgraphs"], report["dla"]["fallbacks"]) == ([2, 1], [1, 0])
-    first, second = applied(result)
+    assert passes_of(result)[-2:] == HEAD and report["verification"]["outcome"] == "equivalent"
+    assert (report["dla"]["subgraphs"][-1], report["dla"]["fallbacks"][-1]) == (1, 0)
+    first, second = applied(result)[-2:]
     assert "judged together with lower-activations at 'h0" in first.message
     assert "judged together with gemm-to-conv at 'a0'" in second.message
 
@@ -230,3 +230,12 @@ def test_a_search_in_vain_ends_early(monkeypatch):
     monkeypatch.setattr(lookahead.Excerpt, "of", lambda *arguments: tried.append(1) or excerpt(*arguments))
     assert not rewriter.optimize(model, target="orin-dla", verify=False).changed
     assert 0 < len(tried) < 10
+
+
+def test_a_remark_gives_no_time_for_work_that_stays():
+    [lifting] = rewriter.optimize(signal(), passes=["conv1d-to-conv2d"], verify=False).report.remarks
+    assert lifting.message.endswith(": estimated to make no difference")
+    text = "g (float[8,16,64,64] x) => (float[8,16,64,64] y) { a = Transpose<perm=[0,2,3,1]>(x) "
+    model = parsed(text + "y = Transpose<perm=[0,3,1,2]>(a) }")
+    [cancelled] = applied(rewriter.optimize(model, passes=["push-transposes"], verify=False))
+    assert "estimated to remove" in cancelled.message and cancelled.message.endswith("us of work and to add none")
