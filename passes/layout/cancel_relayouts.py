@@ -2,23 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from rewriter.pass_api import (
-    Candidate,
-    Context,
-    Dim,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Refused,
-    operators,
-    product,
-    quotient,
-)
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, arguments, operators
+from rewriter.pass_api.internal import Dim, NodePass, Offers, product, quotient
 
 _RELAYOUTS = operators.RESHAPES | {"Transpose"}
 _LONGEST = 12
@@ -26,13 +14,22 @@ _LONGEST = 12
 _Factor = tuple[Dim, Dim]
 
 
-class CancelRelayouts(Pass):
-    summary = "Remove transposes that undo each other, such as a pixel shuffle followed by a fold"
+class CancelRelayouts(NodePass):
+    """TensorRT runs each Transpose as a copy. A run of reshapes and Transposes that leaves every element where it was
+    needs at most a Reshape. Such runs arise where one rewrite's last shuffle meets another's first.
+    """
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for last in graph.nodes:
-            if last.op == "Transpose" and (run := _cancelling_run(graph, last)):
-                yield Candidate(run[::-1], partial(_build, run), f"cancel {len(run)} reshapes and transposes")
+    summary = "Remove transposes that undo each other, such as a pixel shuffle followed by a fold"
+    ops = ("Transpose",)
+    example = Example(
+        "float[1,8,64] x",
+        before="a = Transpose<perm=[0,2,1]>(x); b = Reshape(a, [1,16,4,8]); y = Transpose<perm=[0,3,1,2]>(b)",
+        after="y = Reshape(x, [1,8,16,4])",
+    )
+
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        if run := _cancelling_run(graph, node):
+            yield Candidate(run[::-1], partial(_build, run), f"cancel {len(run)} reshapes and transposes")
 
 
 def _cancelling_run(graph: Graph, last: Node) -> list[Node] | None:
@@ -85,7 +82,7 @@ def _keeps_order(graph: Graph, run: Sequence[Node]) -> bool:
             axes = None if shape is None or 0 in shape else _regrouped(factors, shape)
             if axes is None:
                 return False
-            factors = _joined([factor for i in node.attribute("perm") or range(len(axes))[::-1] for factor in axes[i]])
+            factors = _joined([factor for i in arguments.permutation(graph, node) for factor in axes[i]])
     return len(factors) == 1
 
 

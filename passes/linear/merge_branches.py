@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from rewriter.pass_api import Axis, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, Traits
+from rewriter.pass_api import Axis, Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Refused, Traits
 
-from .layers import MERGED, Layer, emit, is_open, layer_of, unmergeable
+from ..common.marks import MERGED, is_open, require_open
+from ..common.tensors import channels_of, require_constants
+from .layers import HARMLESS, Layer, emit, layer_of
 from .maps import Map, averaging, chained, negated, summed
 
 _MOST_NODES = 12  # of one branch
@@ -37,8 +39,22 @@ class _Term:
 
 
 class MergeBranches(Pass):
+    """RepVGG, MobileOne, ACNet and DBB are trained with parallel branches, and are often exported with them. A branch
+    is the tensor itself, or any chain that `merge-chains` could merge. Branches may differ in kernel, dilation, padding
+    and groups, but not in stride. The sum may be written with Add, Sub and Sum, and its other terms stay. The weights
+    are added in FP64 and rounded once; quantized ones are refused.
+
+    Refusals:
+        border-would-change: A layer pads with zeros where the merged one would see other values.
+    """
+
     summary = "Merge parallel linear branches that are added up, as in RepVGG, into one convolution"
     traits = Traits(marks=(MERGED,))
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = Conv<pads=[1,1,1,1]>(x, float[16,16,3,3]); b = Conv(x, float[16,16,1,1]); y = Sum(a, b, x)",
+        after="y = Conv<pads=[1,1,1,1]>(x, float[16,16,3,3])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op == "Conv" for node in graph.nodes):
@@ -47,20 +63,19 @@ class MergeBranches(Pass):
         found: list[Candidate | Refusal] = []
         for node in reversed(graph.nodes):
             if node not in inner and _is_sum(graph, node):
-                sums, terms = _terms(graph, node)
+                sums, terms = _terms(graph, node, context)
                 inner.update(sums)
-                found += _offers(graph, sums, terms)
+                found += _offers(graph, sums, terms, context)
         yield from reversed(found)
 
 
 def _is_sum(graph: Graph, node: Node) -> bool:
-    if node.op not in ("Add", "Sub", "Sum") or not is_open(node) or any(map(graph.is_constant, node.inputs)):
+    if node.op not in ("Add", "Sub", "Sum") or any(map(graph.is_constant, node.inputs)):
         return False
-    shape = graph.info(node.outputs[0]).shape or ()
-    return len(shape) >= 3 and isinstance(shape[1], int) and len(set(node.inputs)) == len(node.inputs)
+    return channels_of(graph, node.outputs[0]) > 0 and len(set(node.inputs)) == len(node.inputs)
 
 
-def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
+def _terms(graph: Graph, root: Node, context: Context) -> tuple[list[Node], list[_Term]]:
     """The nodes of a nested sum, from its root on, and their operands in the order written."""
     sums, terms = [], []
     pending = [(root.outputs[0], False)]
@@ -68,7 +83,9 @@ def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
         name, is_negative = pending.pop()
         node = graph.producer(name)
         is_inner = graph.sole_consumer(name) and graph.info(name).shape == graph.info(root.outputs[0]).shape
-        if node is not None and (node is root or (is_inner and _is_sum(graph, node))):
+        if node is not None and (
+            node is root or (is_inner and _is_sum(graph, node) and is_open(node, context, *HARMLESS))
+        ):
             sums.append(node)
             signs = [is_negative, not is_negative] if node.op == "Sub" else [is_negative] * len(node.inputs)
             pending += reversed(list(zip(node.inputs, signs, strict=True)))
@@ -86,8 +103,8 @@ def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
 
 
 def _map_of(graph: Graph, term: _Term) -> Map:
-    if refusal := unmergeable(graph, term.layers):
-        raise Refused(refusal.code, refusal.message)
+    for node in _convolutions([term]):
+        require_constants(graph, node)
     _, channels, *lengths = graph.info(term.name).shape or ()
     assert isinstance(channels, int)
     maps = [layer.map for layer in term.layers] or [averaging(channels, [Axis()] * len(lengths))]
@@ -99,7 +116,9 @@ def _convolutions(terms: Sequence[_Term]) -> list[Node]:
     return [layer.node for term in terms for layer in term.layers if layer.node.op == "Conv"]
 
 
-def _offers(graph: Graph, sums: Sequence[Node], terms: Sequence[_Term]) -> Iterator[Candidate | Refusal]:
+def _offers(
+    graph: Graph, sums: Sequence[Node], terms: Sequence[_Term], context: Context
+) -> Iterator[Candidate | Refusal]:
     shape = graph.info(sums[0].outputs[0]).shape
     parallel: dict[object, list[_Term]] = defaultdict(list)
     for term in terms:
@@ -109,6 +128,8 @@ def _offers(graph: Graph, sums: Sequence[Node], terms: Sequence[_Term]) -> Itera
         legal, maps = [], []
         for term in group:
             try:
+                for node in (sums[0], *(layer.node for layer in term.layers)):
+                    require_open(node, context, *HARMLESS)
                 maps.append(_map_of(graph, term))
                 legal.append(term)
             except Refused as refused:

@@ -14,7 +14,7 @@ from rewriter.engine.plan import Plan
 from rewriter.errors import InputError
 from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes, given_sets
-from rewriter.pass_api.contract import Context
+from rewriter.pass_api.contract import REVISION, Context
 from rewriter.targets.base import Judge
 from rewriter.targets.catalog import judge_for
 
@@ -23,7 +23,12 @@ _MAX_MULTIPLE = 1024
 
 @dataclass(frozen=True)
 class Settings:
-    """The keywords of `optimize` and `check`, which are also the flags of their commands."""
+    """The keywords of `optimize` and `check`, which are also the flags of their commands.
+
+    Two have no flag:
+        progress: show progress on standard error, as the commands do in a terminal.
+        reproducer: a folder for a small pair of models and inputs that show the fault, if verification fails.
+    """
 
     target: str = "tensorrt"
     precision: str | None = None  # until the model decides it
@@ -47,6 +52,7 @@ class Settings:
 
     force: bool = False
     plan: Plan | PathLike | None = None
+    revision: int = REVISION  # only a plan sets it
     tune: bool = False
     tune_budget: float = 180
     tune_cache: PathLike | None = None
@@ -104,4 +110,4 @@ class Settings:
         return judge_for(self.target, self.precision or usual_precision, self.tensorrt_version, self.dla_limits)
 
     def context(self, judge: Judge) -> Context:
-        return Context(judge.target, self.multiple)
+        return Context(judge.target, self.multiple, self.revision)

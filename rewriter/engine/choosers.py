@@ -10,7 +10,7 @@ from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
-from rewriter.pass_api.contract import Candidate
+from rewriter.pass_api.contract import Candidate, traits_of
 from rewriter.targets.base import Judge, Verdict
 
 _REGION = 8  # nodes; the only candidate for a region this large usually pays, so it is written in full at once
@@ -75,6 +75,7 @@ class _ByCost:
         self._judge = judge
         self._rankings: dict[object, _Ranking] = {}
         self._written: dict[Site, dict[int, Change]] = {}  # the last best candidate that was written in full
+        self._is_fit: dict[tuple[Site, int, int], bool] = {}  # by rival, candidate and revision of the model
 
     def __call__(self, site: Site) -> Decision | None:
         return site.agreed or self._alone(site)
@@ -96,7 +97,7 @@ class _ByCost:
             if change and site.scope.model.other_samples:  # a sketch was judged at the first shapes alone
                 verdict = self._judge(change)
             if change and verdict.pays:
-                self._written = {}
+                self._written, self._is_fit = {}, {}
                 return _decision(verdict, candidate, change)
             if change:
                 declined = declined or _decision(verdict, candidate)
@@ -121,7 +122,13 @@ class _ByCost:
         ranked: list[_Judged] = []
         whole: dict[int, Change] = {}
         touched = dict.fromkeys(node for candidate in site.candidates for node in candidate.nodes)
+        foreseen = [
+            self._judge.rules_out(scope, each.nodes, traits_of(site.proposer, each)) for each in site.candidates
+        ]
         for number, candidate in enumerate(site.candidates):
+            if hopeless := foreseen[number]:
+                ranked.append(_Judged(number, hopeless, frozenset(), frozenset()))
+                continue
             change = site.outline(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION)
             if change is None:
                 continue
@@ -131,7 +138,7 @@ class _ByCost:
             ranked.sort(key=lambda each: each.merit, reverse=True)
             if ranked[0].number == number:  # changes are large, so only one is kept
                 whole = {} if change.is_sketch else {number: change}
-        if self._judge.is_local and ranked:
+        if self._judge.is_local and ranked and not any(foreseen):  # those verdicts rest on the whole scope
             self._rankings[key] = _Ranking(ranked, touched, _surroundings(scope, touched), scope.model.revision)
         if whole:
             self._written = {site: whole}
@@ -155,9 +162,16 @@ class _ByCost:
                     together.append((offer, rival))
             if sum(offer.verdict.gain_us for offer, _ in together) > own.verdict.gain_us:
                 offer, rival = together[0]
-                if rival.draft(rival.candidates[offer.number]):  # it was judged as a sketch
+                if self._can_be_applied(rival, offer.number):
                     return rival.pass_name
         return None
+
+    def _can_be_applied(self, rival: Site, number: int) -> bool:
+        """It was judged as a sketch, which the guards do not see. One rival often stands against many sites."""
+        key = rival, number, rival.scope.model.revision
+        if key not in self._is_fit:
+            self._is_fit[key] = rival.draft(rival.candidates[number]) is not None
+        return self._is_fit[key]
 
 
 def _decision(verdict: Verdict, candidate: Candidate, change: Change | None = None) -> Decision:

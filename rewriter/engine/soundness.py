@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rewriter.graph import operators
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.commit import schema_fault
 from rewriter.graph.draft import Refused
 from rewriter.graph.model import Scope
@@ -29,7 +29,7 @@ def _originals(change: Change) -> Iterator[tuple[Scope, Node]]:
                 yield from ((scope, inner) for inner in scope.nodes)
 
 
-def _objection(side: Scope | Change, node: Node) -> str | None:
+def _objection(side: Side, node: Node) -> str | None:
     return objection(node, [side.info(name) for name in node.inputs], side.opset)
 
 
@@ -43,7 +43,7 @@ def _require_valid(change: Change) -> None:
             raise Refused("invalid-result", f"ONNX would reject the new {node.op}: {reason}")
 
 
-def _refusals(side: Scope | Change, node: Node, target: Target) -> list[Blocker]:
+def _refusals(side: Side, node: Node, target: Target) -> list[Blocker]:
     return [each for each in of_node(side, node, target) if each.kind not in _NO_REFUSALS and severity(each, target)]
 
 
@@ -66,10 +66,10 @@ def _require_contents(change: Change) -> None:
     """A window finds no room in an empty tensor, and a Reshape reads its size of 0 as another."""
     scope = change.scope
     sets = [scope.samples, *(samples.get(scope, {}) for samples in scope.model.other_samples)]
-    names = [name for node in change.removed for name in (*node.inputs, *node.outputs)]
+    names = [name for node in change.removed for name in node.inputs + node.outputs]
     for number, samples in enumerate(sets, 1):
         for name in names:
-            if name in samples and samples[name].size == 0 and scope.info(name).size != 0:
+            if name in samples and 0 in (samples[name].static or ()) and scope.info(name).size != 0:
                 raise Refused("can-be-empty", f"'{name}' is empty at the shapes of set {number}")
 
 

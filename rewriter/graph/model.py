@@ -109,7 +109,8 @@ class Scope:
 
     def sample(self, name: str) -> Shape | None:
         """A tensor's shape at the sample input shapes. Fit for judging cost, never legality."""
-        return self.sample_info(name).static
+        owner = self if self.parent is None else self.owner(name)
+        return owner.samples.get(name, _UNKNOWN).static
 
     def is_constant(self, name: str) -> bool:
         """Whether `constant` can be expected to give a value; computes none."""
@@ -120,6 +121,11 @@ class Scope:
     def constant(self, name: str) -> Array | None:
         """The value of an initializer, a Constant node or a constant subgraph. Do not modify it."""
         return self._value(name, {}) if self.is_constant(name) else None
+
+    def weights(self, name: str) -> Array | None:
+        """A constant as TensorRT sees it, to which an initializer is one even if it is listed as an input."""
+        stored = self.owner(name).initializers.get(name)
+        return self.constant(name) if stored is None else self.model.storage.array(stored)
 
     def convolution(self, node: Node) -> Convolution | None:
         """The geometry of a Conv or ConvTranspose; None for other nodes and where it is not known."""

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
+from rewriter.graph import arguments
 from rewriter.graph.cutout import Cutout, Sides
-from rewriter.graph.evaluate import slices
 from rewriter.graph.load import load
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
+from rewriter.graph.operators import BROADCASTING
 from rewriter.graph.serialize import copy_of
-from rewriter.graph.shapes import infer
+from rewriter.graph.shapes import infer, objection
 from rewriter.graph.tensors import Info, Shape, info_of_array, numpy_type
 
 _LENGTHS = {3: 256, 4: 16}  # of each spatial axis, by the tensor's rank; 8 for volumes
@@ -23,7 +24,7 @@ _PERIODS = (1, 4, 16, 48, 960)  # an axis loses a multiple of one of these, and 
 
 
 class _Misfit(Exception):
-    """The sizes that a node has as constants cannot follow the smaller input."""
+    """The sizes that a node has as constants, or its other operands, cannot follow the smaller input."""
 
 
 def _groups(first: Shape, second: Shape) -> Iterator[tuple[slice, slice]]:
@@ -53,28 +54,27 @@ def _reshaped(old: Shape, new: Shape, result: Shape, seen: Mapping[int, int]) ->
     return sizes
 
 
-def _bounds(node: Node, old: Sequence[Info], new: Shape) -> dict[int, list[int]]:
+def _bounds(graph: Scope, node: Node, old: Shape, new: Shape) -> dict[int, list[int]]:
     """A bound of a Slice keeps its distance from the nearer end."""
-    lengths, starts, ends = old[0].static or (), list[int](), list[int]()
-    for axis, start, end, _ in slices(node, [info.known for info in old]):
+    starts, ends = list[int](), list[int]()
+    for axis, start, end, _ in arguments.spans(graph, node) or ():
         for bound, found in ((start, starts), (end, ends)):
-            is_far = lengths[axis] / 2 < bound <= lengths[axis]
-            found.append(bound - lengths[axis] + new[axis] if is_far else bound)
+            is_far = old[axis] / 2 < bound <= old[axis]
+            found.append(bound - old[axis] + new[axis] if is_far else bound)
     return {1: starts, 2: ends}
 
 
 def _operands(graph: Scope, node: Node, new: Shape, seen: Mapping[int, int]) -> dict[int, list[int]]:
     """The sizes that a node needs, by the place of the input, if its data has the shape `new`."""
-    infos = [graph.info(name) for name in node.inputs]
-    old, result = infos[0].static, graph.info(node.outputs[0]).static
+    old, result = graph.info(node.inputs[0]).static, graph.info(node.outputs[0]).static
     if not old or not result or old == new:
         return {}
     if node.op == "Reshape":
         return {1: _reshaped(old, new, result, seen)}
-    if node.op == "Resize" and node.input(3) and infos[3].size == len(old):
+    if node.op == "Resize" and graph.info(arguments.tensor(graph, node, "sizes")).size == len(old):
         return {3: [size * now // before for size, before, now in zip(result, old, new, strict=True)]}
-    is_known = all(info.known is not None for name, info in zip(node.inputs[1:], infos[1:], strict=True) if name)
-    return _bounds(node, infos, new) if node.op == "Slice" and node.input(1) and is_known else {}
+    is_cut = node.op == "Slice" and node.input(1) and arguments.cuts(graph, node) is not None
+    return _bounds(graph, node, old, new) if is_cut else {}
 
 
 def _at(model: Model, shapes: Mapping[str, Shape]) -> tuple[ModelProto, list[Shape | None]]:
@@ -93,6 +93,8 @@ def _at(model: Model, shapes: Mapping[str, Shape]) -> tuple[ModelProto, list[Sha
             array = np.array(sizes, numpy_type(inputs[place].dtype))
             inputs[place], copy.input[place] = info_of_array(array), f"{node.outputs[0]}:small:{place}"
             proto.graph.initializer.append(numpy_helper.from_array(array, copy.input[place]))
+        if node.op in BROADCASTING and objection(node, inputs, graph.opset):
+            raise _Misfit
         infos.update(zip(node.outputs, infer(node, inputs, graph.opset), strict=True))
     return proto, [infos[name].static for name in graph.outputs]
 
@@ -116,13 +118,25 @@ def _smaller(graph: Scope, shape: Shape) -> list[Shape]:
     return [*(_shortened(graph, shape, period) for period in _PERIODS), channels_last, (1, *shape[1:])]
 
 
+def _forms(graph: Scope, real: Sequence[Shape]) -> Iterator[Sequence[Shape]]:
+    """Smaller shapes for all inputs. Where they differ in layout, each then follows the others' shortened lengths."""
+    for form in zip(*(_smaller(graph, shape) for shape in real), strict=True):
+        yield form
+        pairs = (pair for old, new in zip(real, form, strict=True) for pair in zip(old[2:], new[2:], strict=True))
+        shorter = {before: now for before, now in pairs if before != now}
+        yield [
+            (*new[:1], *(shorter.get(size, size) for size in old[1:])) if old[1:] == new[1:] else new
+            for old, new in zip(real, form, strict=True)
+        ]
+
+
 def shrunk(cutout: Cutout, inputs: Mapping[str, Info]) -> Iterator[Sides]:
     """Before and after, smallest first, and last at the given `inputs`. Only the last is sure to be faithful."""
     real = cutout.sides(inputs)
     models = [load(proto) for proto in real]
     graph = models[0].graph
     tried = [{name: graph.info(name).static or () for name in graph.inputs}]
-    for form in zip(*(_smaller(graph, shape) for shape in tried[0].values()), strict=True):
+    for form in _forms(graph, list(tried[0].values())):
         shapes = dict(zip(graph.inputs, form, strict=True))
         if shapes in tried:
             continue

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Protocol
 
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
-from rewriter.graph.operators import CONVOLUTIONS
+from rewriter.graph.operators import CONVOLUTIONS, PRODUCTS, WEIGHTED
 from rewriter.graph.tensors import Array, Info, Shape
 
 
@@ -47,13 +48,13 @@ class Overlay:
         return self.scope.opset
 
     def info(self, name: str) -> Info:
-        return self.infos.get(name) or self.scope.info(name)
+        return self.infos[name] if name in self.infos else self.scope.info(name)
 
     def sample_info(self, name: str) -> Info:
-        return self.samples.get(name) or self.scope.sample_info(name)
+        return self.samples[name] if name in self.samples else self.scope.sample_info(name)
 
     def sample(self, name: str) -> Shape | None:
-        return (self.samples.get(name) or self.scope.sample_info(name)).static
+        return (self.samples[name] if name in self.samples else self.scope.sample_info(name)).static
 
     def is_constant(self, name: str) -> bool:
         if name in self.infos:
@@ -66,12 +67,24 @@ class Overlay:
         return self.scope.constant(name)
 
     def producer(self, name: str) -> Node | None:
-        return self.made.get(name) or self.scope.producer(name)
+        return self.made[name] if name in self.made else self.scope.producers.get(name)
 
     def definition(self, name: str) -> Node | None:
-        return self.made.get(name) or self.scope.definition(name)
+        return self.made[name] if name in self.made else self.scope.definition(name)
 
     def convolution(self, node: Node) -> Convolution | None:
         if node.op not in CONVOLUTIONS:
             return None
         return Convolution.of(node, self.info(node.input(0)), self.info(node.input(1)))
+
+
+def flops(view: View, node: Node) -> int:
+    """Multiplications and additions of a convolution or a matrix product at the sample shapes; 0 for anything else."""
+    if node.op not in WEIGHTED:
+        return 0
+    data, result = view.sample(node.input(0)) or (), view.sample(node.outputs[0]) or ()
+    if conv := view.convolution(node):
+        return conv.flops(data, result)
+    if node.op in PRODUCTS and data and result:
+        return 2 * math.prod(result) * data[0 if node.attribute("transA") else -1]
+    return 0

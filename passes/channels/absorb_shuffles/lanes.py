@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import Array, Convolution, Edit, Graph, Node, operators, value_of
+from rewriter.pass_api import Convolution, Edit, Graph, Node, operators, value_of
+from rewriter.pass_api.internal import Array
 
+from ...common.tensors import has_constants
 from .families import Analysis
 from .views import View, padded, scattered
 
-_NEVER_NEGATIVE = {"Relu", "Sigmoid", "HardSigmoid", "Softplus", "Abs"}
 _KEEP_SIGN = operators.POOLS | {"Concat", "Add", "Identity"}
 
 
@@ -29,7 +31,7 @@ def never_negative(analysis: Analysis) -> set[str]:
     for node in analysis.graph.nodes:
         if node in analysis.selections and node.inputs[0] in found:
             found.update(analysis.results(node))
-        elif node.op in _NEVER_NEGATIVE or (node.op in _KEEP_SIGN and found.issuperset(node.inputs)):
+        elif operators.describe(node.op).never_negative or (node.op in _KEEP_SIGN and found.issuperset(node.inputs)):
             found.add(node.outputs[0])
     return found
 
@@ -37,7 +39,7 @@ def never_negative(analysis: Analysis) -> set[str]:
 def _can_carry(graph: Graph, node: Node) -> bool:
     """Whether a node is a convolution with a tap that leaves every position where it is."""
     conv = graph.convolution(node)
-    if conv is None or conv.transposed or not all(map(graph.is_constant, filter(None, node.inputs[1:]))):
+    if conv is None or conv.transposed or not has_constants(graph, node):
         return False
     if conv.groups > 1 and not conv.groups == conv.inputs == conv.outputs:
         return False
@@ -90,6 +92,13 @@ def _widened(weights: Array, conv: Convolution, lanes: int) -> Array:
     return result
 
 
+def _carrying(weights: Array, conv: Convolution, lanes: int, view: View, order: Array) -> Array:
+    """The widened weights that read `view` and make the channels `order`."""
+    widened = _widened(weights, conv, lanes)
+    wider = replace(conv, inputs=conv.inputs + lanes, outputs=conv.outputs + lanes)
+    return widened[order] if conv.depthwise else scattered(widened, wider, view, order)
+
+
 def carried(edit: Edit, bypass: Bypass, view: View, lanes: int, multiple: int) -> View:
     """The branch on a view that ends in `lanes` further channels. The result ends in them too."""
     for node in bypass.branch:
@@ -98,13 +107,9 @@ def carried(edit: Edit, bypass: Bypass, view: View, lanes: int, multiple: int) -
             view = replace(view, tensor=edit.clone(node, [view.tensor])[0])
             continue
         order = padded(conv.outputs + lanes, multiple)
-        weights = _widened(value_of(edit, node.inputs[1]), conv, lanes)
-        if conv.depthwise:
-            weights = weights[order]
-        else:
-            wider = replace(conv, inputs=conv.inputs + lanes, outputs=conv.outputs + lanes)
-            weights = scattered(weights, wider, view, order)
-        inputs = [view.tensor, edit.store(weights, node.inputs[1])]
+        shape = len(order), 1 if conv.depthwise else view.width, *conv.kernel
+        weights = partial(_carrying, value_of(edit, node.inputs[1]), conv, lanes, view, order)
+        inputs = [view.tensor, edit.computed(node.inputs[1], shape, weights)]
         if node.input(2):
             bias = value_of(edit, node.inputs[2])
             inputs.append(edit.store(np.concatenate([bias, np.zeros(lanes, bias.dtype)])[order], node.inputs[2]))

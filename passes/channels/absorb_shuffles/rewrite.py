@@ -8,8 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from rewriter.pass_api import Array, Edit, Node, Refused, operators
+from rewriter.pass_api import Edit, Node, Refused
+from rewriter.pass_api.internal import Array
 
+from ...common.tensors import has_quantizer
 from .families import Analysis, Family
 from .lanes import Bypass, carried
 from .views import View, concatenated, convolved, copied, padded
@@ -130,7 +132,7 @@ class _Writer:
         for node in self.form.nodes:
             makers = [graph.definition(name) for name in node.inputs if name]
             readers = [reader for name in self.analysis.results(node) for reader in graph.consumers(name)]
-            if any(each and each.op in operators.QUANTIZERS for each in (*makers, *readers)):
+            if has_quantizer([*makers, *readers]):
                 return True
         return False
 
@@ -148,8 +150,9 @@ class _Writer:
     def _trimmed(self, views: list[View]) -> list[View]:
         """The views, on narrower tensors where theirs hold too many channels that none of them needs."""
         for tensor, view in {view.tensor: view for view in views}.items():
-            used = np.unique(np.concatenate([each.positions for each in views if each.tensor == tensor]))
-            if len(np.unique(view.firsts)) > self.form.slack * len(used):
+            wanted = [each.positions for each in views if each.tensor == tensor]
+            used = np.flatnonzero(np.bincount(np.concatenate(wanted)))
+            if len(set(view.firsts.tolist())) > self.form.slack * len(used):
                 order = padded(len(used), self.form.multiple)
                 narrow = View.holding(self._copy(replace(view, positions=used), order), order)
                 views = [

@@ -7,33 +7,33 @@ from dataclasses import dataclass
 
 from rewriter.config.choices import release
 from rewriter.errors import InputError, unknown
+from rewriter.graph.operators import Release
 
-# The sources are those of the rules that use each limit.
+# Each limit's default and meaning. The sources are those of the rules that use it.
 LIMITS = {
-    "batch": 4096,
-    "cbuf_bank_bytes": 32768,
-    "cbuf_banks": 16,
-    "cbuf_element_bytes": 2,
-    "channels": 8192,
-    "dilation": 32,
-    "dimension": 8192,
-    "kernel": 32,
-    "pad": 31,
-    "pool_pad": 7,
-    "pool_stride": 16,
-    "pool_window": 8,
-    "resize_linear": 4,
-    "resize_nearest": 32,
-    "softmax_axis": 1024,
-    "stride": 8,
-    "subgraphs": 16,
+    "batch": (4096, "the largest batch"),
+    "cbuf_bank_bytes": (32768, "the size of one bank of the convolution buffer (CBUF)"),
+    "cbuf_banks": (16, "the banks that a convolution's weights and data share"),
+    "cbuf_element_bytes": (2, "the size of one element of data in that buffer"),
+    "channels": (8192, "the most input or output channels of a layer"),
+    "dilation": (32, "the largest dilation of a convolution"),
+    "dimension": (8192, "the largest size of an axis other than the batch"),
+    "kernel": (32, "the largest height or width of a convolution's kernel"),
+    "pad": (31, "the most padding of a convolution, which must also be smaller than its kernel"),
+    "pool_pad": (7, "the most padding of a pool"),
+    "pool_stride": (16, "the largest stride of a pool"),
+    "pool_window": (8, "the largest height or width of a pool's window"),
+    "resize_linear": (4, "the largest scale of a linear Resize"),
+    "resize_nearest": (32, "the largest scale of a nearest Resize"),
+    "softmax_axis": (1024, "the longest axis of a Softmax, unless all other axes but the batch have the size 1"),
+    "stride": (8, "the largest stride of a convolution"),
+    "subgraphs": (16, "the most DLA subgraphs (loadables) in one engine"),
 }
 _LEAST = {"cbuf_bank_bytes": 128, "cbuf_banks": 2, "pad": 0, "pool_pad": 0, "pool_window": 2}
 _MOST = 2**31
 
-Version = tuple[int, int]
 # The default release, and the ranges that support the chip's DLA (TensorRT's release notes).
-_RELEASES: dict[str, tuple[str, list[tuple[Version, Version]]]] = {
+_RELEASES: dict[str, tuple[str, list[tuple[Release, Release]]]] = {
     "orin-dla": ("10.3", [((8, 4), (8, 6)), ((10, 0), (10, 7)), ((11, 4), (11, 4))]),
     "xavier-dla": ("8.5", [((8, 2), (8, 5))]),
 }
@@ -44,7 +44,7 @@ class Hardware:
     """One chip under one TensorRT release, in one precision."""
 
     orin: bool
-    version: Version
+    version: Release
     int8: bool
     limits: Mapping[str, int]
 
@@ -74,11 +74,11 @@ class Hardware:
         return self.version >= (11, 0)
 
 
-def _show(version: Version) -> str:
+def _show(version: Release) -> str:
     return f"{version[0]}.{version[1]}"
 
 
-def _version(name: str, text: str | None) -> Version:
+def _version(name: str, text: str | None) -> Release:
     default, ranges = _RELEASES[name]
     major, *rest = release(default if text is None else text)
     earliest = next((first[1] for first, _ in ranges if first[0] == major), 0)  # for a bare major version
@@ -95,7 +95,7 @@ def hardware(name: str, precision: str, tensorrt_version: str | None, overrides:
     if precision not in ("fp16", "int8"):
         raise InputError(f"the DLA runs fp16 or int8, not {precision}")
     version, int8 = _version(name, tensorrt_version), precision == "int8"
-    limits = dict(LIMITS)
+    limits = {key: default for key, (default, _) in LIMITS.items()}
     if int8:
         limits["cbuf_element_bytes"] = 1
     if version < (8, 5):

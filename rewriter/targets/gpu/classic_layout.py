@@ -7,30 +7,25 @@ and outputs are linear. Pools, activations and the like take either. Where the t
 from __future__ import annotations
 
 import math
+from itertools import repeat
+from operator import attrgetter
 
-from rewriter.graph import operators
+from rewriter.graph import arguments, operators
+from rewriter.graph.change import Side
 from rewriter.graph.node import Node
-from rewriter.graph.quantized import is_weight
-from rewriter.graph.tensors import FLOATS
+from rewriter.graph.operators import POINTWISE
 from rewriter.targets.gpu.classic_kernels import kernel_class
-from rewriter.targets.gpu.costs import Side
+from rewriter.targets.gpu.costs import is_activation, sampled
 
 VECTOR = 8  # channels
-POINTWISE = operators.UNARY | operators.BROADCASTING | operators.QUANTIZERS | {"BatchNormalization"}
-_EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | {"Resize", "Upsample", "Dropout"}
+_EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZES | {"Dropout"}
 # The parser wraps a 1D layer in reshapes, which TensorRT then moves past these operators alone.
 _THROUGH_1D = operators.POOLS | operators.QUANTIZERS | {"Add", "BatchNormalization", "Identity", "Relu"}
 _ON_CHANNELS = {"Concat", "Split", "Slice"}
 _MAY_TAKE_EITHER = _EITHER | _THROUGH_1D | _ON_CHANNELS | operators.RESHAPES | operators.REDUCTIONS
+_FUSIBLE_READERS = POINTWISE | {"Shape"}
+_op = attrgetter("op")
 _DEEPEST = 48  # nodes that a layout is traced back through
-
-
-def _is_data(side: Side, name: str) -> bool:
-    if side.info(name).dtype not in FLOATS:
-        source = side.producer(name)
-        if source is None or source.op != "QuantizeLinear":
-            return False
-    return not is_weight(side, name) and side.sample_info(name).known is None
 
 
 class Layouts:
@@ -39,6 +34,7 @@ class Layouts:
     def __init__(self, side: Side) -> None:
         self.side = side
         self._packed: dict[Node, bool] = {}
+        self._fused_pads: dict[Node, bool] = {}
         self._data: dict[str, bool] = {}
         self._operands: dict[Node, list[str]] = {}
 
@@ -46,13 +42,17 @@ class Layouts:
         """Whether a tensor is an activation, and not a weight or a shape."""
         found = self._data.get(name)
         if found is None:
-            found = self._data[name] = bool(name) and _is_data(self.side, name)
+            found = self._data[name] = bool(name) and is_activation(self.side, name)
         return found
 
     def operands(self, node: Node) -> list[str]:
-        if node not in self._operands:
-            self._operands[node] = list(filter(self.is_data, dict.fromkeys(node.inputs)))
-        return self._operands[node]
+        found = self._operands.get(node)
+        if found is None:
+            found = self._operands[node] = []
+            for name in node.inputs:
+                if self.is_data(name) and name not in found:
+                    found.append(name)
+        return found
 
     def readers(self, name: str) -> list[Node]:
         return [node for node in self.side.consumers(name) if node.op != "Shape"]
@@ -67,11 +67,11 @@ class Layouts:
                 return True
             if node.op in operators.CONVOLUTIONS and (conv := self.side.convolution(node)):
                 self._packed[node] = kernel_class(conv) != "planar depthwise"
-            elif self.is_fused_pad(node):
+            elif node.op == "Pad" and self.is_fused_pad(node):
                 self._packed[node] = self.runs_packed(self.readers(node.outputs[0])[0])
             else:
-                inherits = self.takes_either(node)
-                self._packed[node] = inherits and any(self.is_packed(name, depth - 1) for name in self.operands(node))
+                inherited = map(self.is_packed, self.operands(node), repeat(depth - 1))
+                self._packed[node] = self.takes_either(node) and any(inherited)
         return self._packed[node]
 
     def takes_either(self, node: Node) -> bool:
@@ -82,7 +82,7 @@ class Layouts:
         if not operands or not node.outputs:
             return False
         data, result = self.side.sample(operands[0]) or (), self.side.sample(node.outputs[0]) or ()
-        if min(len(data), len(result)) < 3:
+        if len(data) < 3 or len(result) < 3:
             return False
         if node.op in operators.RESHAPES:  # only axes of size 1 may come or go, after the channels
             return data[:2] == result[:2] and [n for n in data[2:] if n != 1] == [n for n in result[2:] if n != 1]
@@ -102,23 +102,28 @@ class Layouts:
         if not self._is_on_channels(node):
             return False
         if node.op == "Slice":
-            starts, steps = (self.side.sample_info(node.input(i)).known for i in (1, 4))
-            is_dense = not node.input(4) or (steps is not None and bool((steps == 1).all()))
-            return is_dense and starts is not None and not (starts % VECTOR).any()
+            spans = arguments.spans(sampled(self.side), node)
+            return spans is not None and all(
+                start is not None and start % VECTOR == 0 and step == 1 for _, start, _, step in spans
+            )
         parts = shapes[:-1] if node.op == "Concat" else shapes[1:]
         return all(shape[1] % VECTOR == 0 for shape in parts[:-1])
 
     def is_fused_pad(self, node: Node) -> bool:
         """TensorRT folds a Pad of zeros into the 2D convolution that alone reads it."""
-        if node.op != "Pad" or node.attribute("mode", "constant") != "constant" or node.attribute("value"):
+        if node.op != "Pad":
             return False
+        if node not in self._fused_pads:
+            self._fused_pads[node] = self._is_fused_pad(node)
+        return self._fused_pads[node]
+
+    def _is_fused_pad(self, node: Node) -> bool:
         side, readers = self.side, self.readers(node.outputs[0])
         data, result = side.sample(node.inputs[0]) or (), side.sample(node.outputs[0]) or ()
         if len(data) != 4 or data[:2] != result[:2] or len(readers) != 1 or readers[0].op != "Conv":
             return False
-        fill = side.constant(node.inputs[2]) if node.input(2) else None
-        is_zero = not node.input(2) or (fill is not None and not fill.any())
-        return is_zero and (not node.input(1) or side.is_constant(node.inputs[1]))
+        pad = arguments.padding(side, node, len(data))
+        return pad.is_zeros and pad.amounts is not None
 
     def is_fused(self, node: Node) -> bool:
         """Whether a pointwise node runs inside the kernel that makes one of its operands."""
@@ -126,12 +131,12 @@ class Layouts:
             source = self.side.producer(name)
             if source is None or self.side.is_output(name) or self.runs_packed(source) != self.runs_packed(node):
                 continue
-            if self._has_epilogue(source, node) and all(reader.op in POINTWISE for reader in self.readers(name)):
+            if self._has_epilogue(source, node) and _FUSIBLE_READERS.issuperset(map(_op, self.side.consumers(name))):
                 return True
         return False
 
     def _has_epilogue(self, source: Node, node: Node) -> bool:
-        if source.op in POINTWISE or source.op in ("Gemm", "MatMul"):
+        if source.op in POINTWISE or source.op in operators.PRODUCTS:
             return True
         if source.op == "Conv" and self.runs_packed(source):
             return True

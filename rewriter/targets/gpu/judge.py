@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.model import Infos, Model, Scope
 from rewriter.graph.node import Node, id_of
+from rewriter.graph.operators import WEIGHTED
 from rewriter.graph.sampling import at_other_shapes
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.gpu.classic import Classic
-from rewriter.targets.gpu.costs import NOTHING_US, Costs, Engine, Work, differing
+from rewriter.targets.gpu.costs import NOTHING_US, Costs, Engine, Work, differing, is_unknown
 from rewriter.targets.gpu.rtx import Rtx
 from rewriter.targets.gpu.slow_card import doubt_on_a_slow_card
 
 _MARGIN = 0.15  # the share of the affected time that a rewrite must be estimated to save
 _WORTH_TUNING_US = 2.0  # an estimated gain that is too unsure to take is named if it is at least this large
 _LEAST_GAIN_OF_A_MEMBER_US = 1.0  # so that changes which each save too little do not pay by their number
+_LONG = 256  # nodes; a shorter region is quickly written, and then its remark has figures
 _DOMINANT = 0.2  # the share of a model's time from which a single layer is named
+_Layers = Counter[tuple[str, tuple[int | None, ...]]]  # by operator and the sizes of its tensors
 _UNKNOWN = Verdict(False, (0,), "unknown-cost", "the sizes of its tensors are not known; give --shape, or --force")
 
 
@@ -47,14 +51,16 @@ class GpuJudge(Judge):
         if change.imports:
             return self._by_traits(change)
         context = self._engine.affected(change)
-        verdict = replace(self._estimated(change, context), context=tuple(context))
+        verdict = replace(self._verdict(change, context), context=tuple(context))
         if not verdict.pays:
             return verdict
         doubts, others = [self._doubt(change, context)], []
         for resampled in () if change.is_sketch else at_other_shapes(change):
             doubts.append(self._doubt(resampled, context))
-            others.append(self._estimated(resampled, context))
+            others.append(self._verdict(resampled, context))
         for number, other in enumerate(others, 2):
+            if other.code == "unknown-layer":
+                return replace(other, context=verdict.context)
             if other.gain_us < 0:
                 message = f"it loses at the shapes of set {number}: {other.message}"
                 return replace(verdict, pays=False, code="loses-at-a-shape", message=message)
@@ -64,8 +70,9 @@ class GpuJudge(Judge):
     def together(self, end: Change, members: Sequence[Change]) -> Verdict:
         """The end must clear the widest of the margins and the sum of the least gains, and no member be in doubt."""
         traits = [member.traits for member in members]
+        if not all(map(self._is_proven, traits)):
+            return _worth_tuning(_UNKNOWN, "one of them was not seen to be faster on this engine")
         strictest = Traits(
-            proven_on=None if all(map(self._is_proven, traits)) else (),
             margin=max(map(_margin, traits)),
             least_gain_us=sum(max(each.least_gain_us, _LEAST_GAIN_OF_A_MEMBER_US) for each in traits),
         )
@@ -82,6 +89,20 @@ class GpuJudge(Judge):
         """Classic TensorRT is also that of a Jetson."""
         is_classic = isinstance(self._engine, Classic)
         return doubt_on_a_slow_card(change, context, self.target.precision) if is_classic else None
+
+    def _verdict(self, change: Change, context: list[Node]) -> Verdict:
+        """An unknown layer on both sides cancels. One that goes adds to the gain, and one that comes may undo it."""
+        verdict = self._estimated(change, context)
+        before, after = _unknown(change.scope, change.removed), _unknown(change, change.added)
+        if before == after or verdict.code == _UNKNOWN.code:
+            return verdict
+        if after - before:
+            return _unjudged(verdict, after - before, "add")
+        if verdict.pays:
+            return replace(verdict, message=f"{verdict.message}, without the {_named(before - after)} that it removes")
+        if verdict.before_us - verdict.gain_us < NOTHING_US:
+            return replace(verdict, pays=True, code="pays", message="it removes work and adds none")
+        return _unjudged(verdict, before - after, "remove")
 
     def _estimated(self, change: Change, context: list[Node]) -> Verdict:
         before = self._costs_now(change.scope, [*change.removed, *context])
@@ -118,16 +139,36 @@ class GpuJudge(Judge):
             return Verdict(True, (0,), "pays", "its pass declares that it is faster on this engine")
         return _worth_tuning(_UNKNOWN, change.traits.doubt or "the time of a custom operator cannot be estimated")
 
+    def rules_out(self, scope: Scope, nodes: Collection[Node], traits: Traits) -> Verdict | None:
+        """At the very best, its layers come down to their launches, and all other work of the scope goes."""
+        is_unjudged = traits.required or traits.neutral or traits.prevents_overflow
+        if is_unjudged or not traits.resizes_layers or len(nodes) < max(_LONG, len(scope.members) // 2):
+            return None
+        costs, listed = self._costs_now(scope, scope.nodes) or {}, set(map(id_of, nodes))
+        layers = [time for (identity, work), time in costs.items() if work is Work.LAYERS and identity in listed]
+        others = sum(time for (_, work), time in costs.items() if work is not Work.LAYERS)
+        most = others + sum(max(time - self._engine.launch_us, 0) for time in layers)
+        changed = sum(layers) - max(layers, default=0)  # one may be listed only as the site's first node
+        if most >= changed * _margin(traits):
+            return None
+        message = f"its layers are so small that it could save at most {most:.1f} us of their {sum(layers):.1f} us"
+        return Verdict(False, (-math.inf,), "not-profitable", message)
+
     def _costs(self, model: Model) -> Costs | None:
         """Of the main graph; None if much of the time may lie elsewhere, or a layer's size is not known."""
         scopes = model.scopes()
-        if any(node.op in ("Conv", "ConvTranspose", "MatMul", "Gemm") for scope in scopes[1:] for node in scope.nodes):
+        if any(node.op in WEIGHTED for scope in scopes[1:] for node in scope.nodes):
             return None
         return self._costs_now(model.graph, model.graph.nodes)
 
     def estimate_us(self, model: Model) -> float | None:
         costs = self._costs(model)
-        return sum(costs.values()) if costs else None
+        if costs is None or not (costs or self.unknown_layers(model)):
+            return None
+        return sum(costs.values())
+
+    def unknown_layers(self, model: Model) -> list[Node]:
+        return [node for node in model.graph.nodes if is_unknown(model.graph, node)]
 
     def slowest(self, model: Model) -> list[tuple[str, float]]:
         costs = self._costs(model) or {}
@@ -160,6 +201,24 @@ def _figures(old: float, new: float) -> str:
     if old < NOTHING_US:
         return f"estimated to add {new:.1f} us of work and to remove none"
     return f"the work that changes is estimated at {old:.1f} us before and {new:.1f} us after"
+
+
+def _unknown(side: Side, nodes: Iterable[Node]) -> _Layers:
+    def sizes(node: Node) -> tuple[int | None, ...]:
+        return tuple(side.sample_info(name).size for name in (*node.inputs, *node.outputs))
+
+    return Counter((node.op, sizes(node)) for node in nodes if is_unknown(side, node))
+
+
+def _named(layers: _Layers) -> str:
+    return " and ".join(sorted({op for op, _ in layers}))
+
+
+def _unjudged(verdict: Verdict, layers: _Layers, verb: str) -> Verdict:
+    message = f"the cost model does not know the time of the {_named(layers)} that it would {verb}"
+    return replace(
+        _worth_tuning(verdict, message), rank=(0,), code="unknown-layer", gain_us=0, hope=0, is_harmless=False
+    )
 
 
 def _worth_tuning(verdict: Verdict, doubt: str) -> Verdict:

@@ -6,24 +6,19 @@ import math
 from collections.abc import Sequence
 
 from rewriter.graph import operators
-from rewriter.graph.change import Change
+from rewriter.graph.change import Change, Side
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import FLOATS
-from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Side, Work, is_unknown_layer, layer_of, reorders
-from rewriter.targets.gpu.rtx_kernels import BYTES_PER_US, LAUNCH_US, layer_us
+from rewriter.targets.gpu.costs import BYTES, TRIFLE_US, Costs, Work, has_unknown_size, is_unknown, layer_of, reorders
+from rewriter.targets.gpu.rtx_kernels import FIXED, layer_us
 
-_COPY_BYTES_PER_US = 1.6e6  # what a transposing copy achieves
-_PAD_SHARE = 0.5  # of a copy, added to it where it also pads
-_WRAPPER_US = 0.1  # for the reshapes that the parser puts around a 1D convolution
-_BORDER_US = 0.45  # for a Squeeze or an Unsqueeze of ours
 _MOVES = {"Concat", "Gather", "Pad", "Slice", "Split", "Where"}
-_FUSED = operators.UNARY | operators.BROADCASTING | operators.QUANTIZERS | {"BatchNormalization"}
 
 
 def copy_us(size: float) -> float:
     """Of `size` bytes."""
-    return LAUNCH_US + 2 * size / _COPY_BYTES_PER_US
+    return FIXED["launch_us"] + 2 * size / FIXED["copy_bytes_per_us"]
 
 
 def _moves_data(side: Side, node: Node) -> bool:
@@ -55,6 +50,8 @@ def _activations(side: Side, nodes: Sequence[Node]) -> dict[Node, bool]:
 
 
 class Rtx:
+    launch_us = FIXED["launch_us"]
+
     def __init__(self, precision: str) -> None:
         self._precision = precision
 
@@ -70,29 +67,31 @@ class Rtx:
             identity, size = id_of(node), self._bytes(side, node.outputs)
             if node.op in operators.WEIGHTED:
                 layer = layer_of(side, node)
-                if layer is None and is_unknown_layer(side, node):
+                if layer is None and has_unknown_size(side, node):
                     return None
                 costs[identity, Work.LAYERS] = layer_us(layer, self._precision) if layer else 0
                 if node.op in operators.CONVOLUTIONS and side.info(node.inputs[1]).rank == 3:
-                    costs[identity, Work.COPIES] = _WRAPPER_US
+                    costs[identity, Work.COPIES] = FIXED["wrapper_us"]
                 if layer and node.op in operators.CONVOLUTIONS and _source(side, node.inputs[0]) is None:
                     costs[identity, Work.REFORMATS] = copy_us(self._bytes(side, node.inputs[:1]))  # to channels-last
             elif node.op in operators.RESHAPES:
-                costs[identity, Work.COPIES] = TRIFLE_US if node.op == "Reshape" else TRIFLE_US + _BORDER_US
+                costs[identity, Work.COPIES] = TRIFLE_US if node.op == "Reshape" else TRIFLE_US + FIXED["border_us"]
             elif _moves_data(side, node):
                 earlier = _source(side, node.inputs[0])
                 joins_one = earlier is not None and earlier not in members and earlier.op == "Transpose" == node.op
                 time = copy_us(size)
                 if node in feed_a_move or joins_one:
-                    time = (time - LAUNCH_US) * _PAD_SHARE if node.op == "Pad" else 0
+                    time = (time - FIXED["launch_us"]) * FIXED["pad_share"] if node.op == "Pad" else 0
                 costs[identity, Work.COPIES] = TRIFLE_US + time
-            else:
+            elif not is_unknown(side, node):
                 costs[identity, Work.OTHER] = TRIFLE_US + _other_us(side, node, size, has_constant)
         return costs
 
     def affected(self, change: Change) -> list[Node]:
         """The activations and sums that a new reshape parts from their layer, with nothing else to fuse into."""
-        readers = [reader for name in change.replaced for reader in change.consumers(name) if reader.op in _FUSED]
+        readers = [
+            reader for name in change.replaced for reader in change.consumers(name) if reader.op in operators.POINTWISE
+        ]
         staying = [node for node in dict.fromkeys(readers) if node in change.scope.members]
         return [node for node in staying if _is_parted(change, node) != _is_parted(change.scope, node)]
 
@@ -112,8 +111,8 @@ def _is_parted(side: Side, node: Node) -> bool:
 
 
 def _other_us(side: Side, node: Node, size: int, has_constant: bool) -> float:
-    alone = LAUNCH_US + 2 * size / BYTES_PER_US
-    if node.op not in _FUSED:
+    alone = FIXED["launch_us"] + 2 * size / FIXED["bytes_per_us"]
+    if node.op not in operators.POINTWISE:
         return alone
-    second_read = size / BYTES_PER_US if node.op in ("Add", "Sum") and not has_constant else 0
+    second_read = size / FIXED["bytes_per_us"] if node.op in ("Add", "Sum") and not has_constant else 0
     return second_read + (alone if _is_parted(side, node) else 0)
