@@ -22,7 +22,7 @@ from rewriter.graph.node import id_of
 from rewriter.graph.trial import undone
 from rewriter.pass_api.contract import Candidate, Context, Pass
 
-_MOST_SEARCHES = 5  # in a run; one that succeeds is followed by another
+_MOST_SEARCHES = 5  # that succeed in a run; each is followed by another
 _MOST_REHEARSALS = 4  # in a search; one in which a group fails is followed by another
 
 
@@ -55,16 +55,22 @@ class Together:
     def __init__(self, model: Model, passes: Mapping[str, Pass], context: Context) -> None:
         self._model, self._passes, self._context = model, passes, context
         self.declined: dict[str, list[tuple[Site, Hope | None]]] = {name: [] for name in passes}
-        self._searches = 0
+        self._searches_left = _MOST_SEARCHES
+        self._in_vain_at = -1  # the revision of the model in which the last search found nothing
 
     def settle(self, rounds: Iterator[int], settle: Callable[[Site], None]) -> bool:
         """Have the members of the groups that pay settled, in the next of the `rounds`. Tells if there were any."""
-        self._searches += 1
-        groups = self._groups() if self._searches <= _MOST_SEARCHES else []
+        if self._searches_left <= 0 or self._in_vain_at == self._model.revision:
+            return False
+        groups = self._groups()
+        if not groups:
+            self._in_vain_at = self._model.revision
+            return False
+        self._searches_left -= 1
         if failed := self._made(groups, rounds, settle):
             name = failed[0].members[0].site.pass_name
             raise PassError(f"the rewrites that go with '{name}' differ from call to call; try --skip {name}")
-        return bool(groups)
+        return True
 
     def _groups(self) -> list[Group]:
         declined = [entry for name in self._passes for entry in self.declined[name]]

@@ -64,8 +64,9 @@ class GpuJudge(Judge):
     def together(self, end: Change, members: Sequence[Change]) -> Verdict:
         """The end must clear the widest of the margins and the sum of the least gains, and no member be in doubt."""
         traits = [member.traits for member in members]
+        if not all(map(self._is_proven, traits)):
+            return _worth_tuning(_UNKNOWN, "one of them was not seen to be faster on this engine")
         strictest = Traits(
-            proven_on=None if all(map(self._is_proven, traits)) else (),
             margin=max(map(_margin, traits)),
             least_gain_us=sum(max(each.least_gain_us, _LEAST_GAIN_OF_A_MEMBER_US) for each in traits),
         )
