@@ -82,6 +82,15 @@ def _with_surroundings(scope: Scope, nodes: Sequence[Node]) -> dict[Node, None]:
     return found
 
 
+def _claimed(change: Change) -> Iterator[Node]:
+    """The nodes that a change removes, and those straight before and after them."""
+    for node in change.removed:
+        yield node
+        yield from filter(None, map(change.scope.producer, node.inputs))
+        for name in node.outputs:
+            yield from change.scope.consumers(name)
+
+
 def _likeness(site: Site, candidate: Candidate) -> Hashable:
     """Equal for the same rewrite in the repeated blocks of a model."""
     scope = site.scope
@@ -142,36 +151,36 @@ class Lookahead:
         self._effort_left = _LEAST_EFFORT + _EFFORT_PER_CANDIDATE * len(self._declined)
 
     def groups(self, beside: Sequence[Group]) -> list[Group]:
-        """Further groups that pay. They keep clear of each other and of those given, so that all verdicts hold."""
+        """Further groups that pay. They adjoin neither each other nor those `beside`, so that all verdicts hold."""
         found: list[Group] = []
-        taken = {node for group in beside for node in group.end.removed}
+        taken = {node for group in beside for node in _claimed(group.end)}
         untried, self._untried = self._untried, []
         for start in untried:
             if self._effort_left <= 0:
                 break
-            likeness = _likeness(start.site, start.candidate)
-            if likeness in self._fruitless:
-                continue
-            nodes = _with_surroundings(start.site.scope, start.candidate.nodes)
-            if not taken.isdisjoint(nodes):
+            if not taken.isdisjoint(start.candidate.nodes):
                 self._untried.append(start)
                 continue
-            effort_left = self._effort_left
-            if group := self._completed(start, nodes):
-                self._effort_left = effort_left
-                taken.update(group.end.removed)
+            likeness, effort_left = _likeness(start.site, start.candidate), self._effort_left
+            group = None if likeness in self._fruitless else self._completed(start)
+            if group is None:
+                self._fruitless.add(likeness)
+                continue
+            self._effort_left = effort_left
+            if taken.isdisjoint(group.end.removed):
+                taken.update(_claimed(group.end))
                 found.append(group)
             else:
-                self._fruitless.add(likeness)
+                self._untried.append(start)
         return found
 
-    def _completed(self, start: _Start, nodes: dict[Node, None]) -> Group | None:
+    def _completed(self, start: _Start) -> Group | None:
         """Add the best follower, and then the next for as long as the verdict improves, until it pays."""
         site, hope = start.site, start.hope
         first = site.outline(start.candidate, sketch=False)
         if first is None or not _is_plain(first) or hope.is_barred(first):
             return None
-        excerpt = Excerpt.of(site.scope, [*nodes, *first.removed])
+        excerpt = Excerpt.of(site.scope, [*_with_surroundings(site.scope, start.candidate.nodes), *first.removed])
         group = Group(hope, (Member(site, start.candidate, first),), first, start.verdict)
         while len(group.members) < _MOST_MEMBERS and group.verdict.is_harmless and self._effort_left > 0:
             excerpt = excerpt.after(group.members[-1].change, group.members[-1].site.pass_name)

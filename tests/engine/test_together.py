@@ -32,13 +32,12 @@ def parsed(text, seed=0, **shapes):
 
 def heads(count=1, seed=0):
     """Classifier heads as MobileNetV3 has one."""
-    head = "p# = AveragePool<kernel_shape=[2,2]>(c) f# = Flatten(p#) "
-    head += "a# = Gemm(f#, u#) h# = HardSwish(a#) y# = Gemm(h#, v#)"
-    body = " ".join(head.replace("#", str(i)) for i in range(count))
+    trunk = "b = Conv(x, w) c = Relu(b) p = AveragePool<kernel_shape=[2,2]>(c) f = Flatten(p)"
+    body = " ".join(f"a{i} = Gemm(f, u{i}) h{i} = HardSwish(a{i}) y{i} = Gemm(h{i}, v{i})" for i in range(count))
     outputs = ", ".join(f"float[1,10] y{i}" for i in range(count))
     weights = {f"{name}{i}": shape for i in range(count) for name, shape in (("u", (32, 64)), ("v", (64, 10)))}
     return parsed(
-        f"g (float[1,16,2,2] x) => ({outputs}) {{ b = Conv(x, w) c = Relu(b) {body} }}",
+        f"g (float[1,16,2,2] x) => ({outputs}) {{ {trunk} {body} }}",
         seed,
         w=(32, 16, 1, 1),
         **weights,
