@@ -102,9 +102,10 @@ class Excerpt:
 
 def _copied(value: Any) -> Any:
     """Of a table also the tables in it, but not the nodes and the tensors."""
-    result = copy.copy(value) if isinstance(value, dict | set | list) else value
-    if isinstance(value, dict):
-        result.update((key, _copied(inner)) for key, inner in value.items() if isinstance(inner, dict | set | list))
+    if not isinstance(value, dict):
+        return copy.copy(value) if isinstance(value, set | list) else value
+    result = copy.copy(value)
+    result.update((key, _copied(inner)) for key, inner in value.items())
     return result
 
 
