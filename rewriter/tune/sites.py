@@ -78,6 +78,11 @@ class SiteChooser:
         self.losers: set[Place] = set()
 
     def __call__(self, site: Site) -> Decision | None:
+        """Sites are timed one by one, so none is left with a hope of being judged together with others."""
+        decision = self._chosen(site)
+        return decision and replace(decision, hope=None)
+
+    def _chosen(self, site: Site) -> Decision | None:
         if unconditional(site):
             return self._by_rules(site)
         ruled = self._ruled(site, site.candidates)
