@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from rewriter.engine.phases import CLEANUP
 from rewriter.engine.site import Chooser, Decision, Site
 from rewriter.graph import operators
 from rewriter.graph.change import Change
@@ -77,6 +78,8 @@ class _ByCost:
         self._written: dict[Site, dict[int, Change]] = {}  # the last best candidate that was written in full
 
     def __call__(self, site: Site) -> Decision | None:
+        if site.tidies:
+            return tidied(site)
         ranked = self._ranked(site)
         whole = self._written.pop(site, {})
         declined: Decision | None = None
@@ -155,7 +158,16 @@ def by_cost(judge: Judge) -> Chooser:
     return _ByCost(judge)
 
 
+def tidied(site: Site) -> Decision | None:
+    """What every chooser makes of a site that only tidies: its first legal candidate."""
+    for candidate, change in site.drafts():
+        return Decision(CLEANUP, "", candidate, change)
+    return None
+
+
 def by_force(site: Site) -> Decision | None:
+    if site.tidies:
+        return tidied(site)
     for candidate, change in site.drafts():
         return Decision("forced", "forced", candidate, change)
     return None

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from rewriter.engine.phases import leading
 from rewriter.engine.proposals import Proposals, Rivals
 from rewriter.engine.site import Chooser, Site, blame
 from rewriter.errors import InputError, PassError
@@ -52,6 +53,25 @@ class _Run:
         label = self.layers[origins[0]] if origins else nodes[0].name
         return Remark(kind, name, code, message, label, origins)
 
+    def take_turns(self, names: Sequence[str], number: int) -> None:
+        """A turn for each of the passes that has not seen the model as it is now."""
+        for name in names:
+            if self.seen.get(name) != len(self.outcome.steps):
+                self.seen[name] = len(self.outcome.steps)
+                self.sweep(name, number)
+
+    def exhaust(self, names: Sequence[str], number: int) -> None:
+        """Turns for the passes until they change nothing."""
+        for _ in range(MAX_ROUNDS):
+            before = len(self.outcome.steps)
+            self.take_turns(names, number)
+            if len(self.outcome.steps) == before:
+                return
+        raise self.endless()
+
+    def endless(self) -> PassError:
+        return PassError(f"pass '{self.outcome.steps[-1].pass_name}' still changes the model after {MAX_ROUNDS} rounds")
+
     def sweep(self, name: str, number: int) -> None:
         declined = self.declined[name] = []
         names = list(self.passes)
@@ -79,7 +99,7 @@ class _Run:
             if site.refusal:
                 self.declined[name].append(self.remark("refused", name, site.refusal.code, str(site.refusal), nodes))
             return
-        message = f"{candidate.summary}: {decision.message}"
+        message = f"{candidate.summary}: {decision.message}" if decision.message else candidate.summary
         remark = self.remark("applied" if decision.change else "missed", name, decision.code, message, nodes)
         if decision.change is None:
             self.declined[name].append(remark)
@@ -129,19 +149,22 @@ def run(
 ) -> Outcome:
     """Rewrite the model in memory. At the end no pass would change it again.
 
-    The passes first take the turns that they took for the `planned` steps, whatever their order is now.
+    In each round, the passes up to the end of the cleanup phase run until they change nothing, and then the others
+    have one turn each. The passes first take the turns that they took for the `planned` steps, whatever their order
+    is now.
     """
     serving = {name: rewrite for name, rewrite in passes.items() if context.target.name in rewrite.targets}
     state = _Run(model, serving, context, choose, keep_cutouts)
-    steps, seen = state.outcome.steps, state.seen
+    ahead = leading(serving)
     for number, name in dict.fromkeys((step.round, step.pass_name) for step in planned if step.pass_name in serving):
-        state.sweep(name, number)
+        if name in ahead:
+            state.exhaust(ahead, number)
+        else:
+            state.sweep(name, number)
     first = max((step.round for step in planned), default=0)
     for number in range(first, first + MAX_ROUNDS):
-        for name in serving:
-            if seen.get(name) != len(steps):
-                seen[name] = len(steps)
-                state.sweep(name, number)
-        if all(count == len(steps) for count in seen.values()):
+        state.exhaust(ahead, number)
+        state.take_turns(list(serving)[len(ahead) :], number)
+        if all(count == len(state.outcome.steps) for count in state.seen.values()):
             return state.finish()
-    raise PassError(f"pass '{steps[-1].pass_name}' still changes the model after {MAX_ROUNDS} rounds")
+    raise state.endless()

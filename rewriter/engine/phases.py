@@ -10,6 +10,8 @@ from importlib.resources import files
 from rewriter.files import parse_toml
 from rewriter.pass_api.contract import Pass
 
+CLEANUP = "cleanup"  # the phase, and the code of its remarks
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -35,3 +37,11 @@ def place_of(name: str, rewrite: Pass) -> tuple[int, int, str]:
     if phase is None:
         return rewrite.order, -1, name
     return phase.order, phase.passes.index(name) if name in phase.passes else len(phase.passes), name
+
+
+def leading(passes: Mapping[str, Pass]) -> list[str]:
+    """Of passes in their order, those up to the last one of the cleanup phase."""
+    names = list(passes)
+    while names and phase_of(names[-1], passes[names[-1]]) != CLEANUP:
+        names.pop()
+    return names

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from rewriter.engine.choosers import tidied
 from rewriter.engine.fingerprint import fitted
 from rewriter.engine.site import Decision, Site
 from rewriter.errors import InputError
@@ -130,6 +131,9 @@ class Replay:
 
     def __call__(self, site: Site) -> Decision | None:
         key = site.pass_name, site.round, site.id
+        if site.tidies:  # what there is to tidy depends on the weights' values, so it is found afresh
+            self.left.pop(key, None)
+            return tidied(site)
         step = self.left.get(key)
         for candidate in site.candidates:
             if step and dict(candidate.params) == step.params and (change := site.draft(candidate)):

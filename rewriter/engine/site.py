@@ -71,6 +71,11 @@ class Site:
         members = self.scope.members
         return all(node in members for candidate in self.candidates for node in candidate.nodes)
 
+    @property
+    def tidies(self) -> bool:
+        """Whether every candidate only tidies the graph, so that there is nothing to weigh."""
+        return all(traits_of(self.proposer, candidate).tidies for candidate in self.candidates)
+
     def outline(self, candidate: Candidate, sketch: bool) -> Change | None:
         """The candidate written out for judging; None if it is not legal. A sketch may omit weights and sizes."""
         draft = Draft(self.scope, candidate.nodes[0], self.pass_name, sketch)

@@ -25,6 +25,8 @@ class Traits:
             that a pass can tell its own results by `Node.marks`.
         prevents_overflow: the nodes that it replaces can overflow in FP16, and its own cannot. It is applied whatever
             it costs at the precisions fp16 and int8.
+        tidies: it only says the same more plainly. It is applied without being judged or timed, and `check` does not
+            ask for it.
     """
 
     required: bool = False
@@ -38,6 +40,7 @@ class Traits:
     marks: tuple[str, ...] = ()
     composes: bool = False
     prevents_overflow: bool = False
+    tidies: bool = False
 
     def __post_init__(self) -> None:
         for name in ("repairs", "proven_on", "marks"):

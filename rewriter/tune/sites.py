@@ -29,7 +29,7 @@ def unconditional(site: Site) -> list[Candidate]:
     """The candidates that are applied whatever the times say: repairs of a build or an overflow, and what is free."""
     traits = [traits_of(site.proposer, candidate) for candidate in site.candidates]
     is_half = site.target.precision != "tf32"
-    are_settled = (own.required or own.neutral or (own.prevents_overflow and is_half) for own in traits)
+    are_settled = (own.required or own.neutral or own.tidies or (own.prevents_overflow and is_half) for own in traits)
     return list(compress(site.candidates, are_settled))
 
 
