@@ -9,6 +9,9 @@ import classic_architectures
 import torch
 from torch import nn
 
+_DYNAMIC_SIZES = {"wav2vec2-front": {1: "samples"}, "detr": {2: "height", 3: "width"}}
+_OUTPUTS = {"detr": ["logits", "boxes"]}
+
 
 class Wav2Vec2Front(nn.Module):
     """All of wav2vec2 that comes before its transformer layers."""
@@ -35,6 +38,20 @@ class WhisperEncoder(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.encoder(x).last_hidden_state
+
+
+class Detr(nn.Module):
+    """DETR in its default configuration, with random weights."""
+
+    def __init__(self) -> None:
+        from transformers import DetrConfig, DetrForObjectDetection
+
+        super().__init__()
+        self.model = DetrForObjectDetection(DetrConfig())
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        found = self.model(pixel_values=x)
+        return found.logits, found.pred_boxes
 
 
 class UNet(nn.Module):
@@ -93,7 +110,7 @@ def _from_timm(name: str) -> nn.Module:
 def _seeded(name: str) -> nn.Module:
     """A stock architecture with random weights and statistics that keep its activations in FP16's range."""
     torch.manual_seed(0)
-    makers = {"resnet50-pruned": _pruned_resnet50, "r2plus1d-18": _r2plus1d, "unet": UNet}
+    makers = {"resnet50-pruned": _pruned_resnet50, "r2plus1d-18": _r2plus1d, "unet": UNet, "detr": Detr}
     makers |= classic_architectures.MAKERS
     model = makers[name]() if name in makers else _from_timm(name)
     for layer in model.modules():
@@ -111,11 +128,12 @@ def _seeded(name: str) -> nn.Module:
 
 
 def export(name: str, shape: tuple[int, ...], path: Path, dynamo: bool, static: bool = False) -> None:
-    """Export at `shape` if `static`; else with a dynamic batch, and for the waveform model a dynamic length too."""
+    """Export at `shape` if `static`; else with a dynamic batch, and with the sizes in `_DYNAMIC_SIZES` dynamic too."""
     pretrained = {"wav2vec2-front": Wav2Vec2Front, "whisper-encoder": WhisperEncoder}
     model: nn.Module = pretrained[name]() if name in pretrained else _seeded(name)
     model.eval()
-    axes = {0: "batch", 1: "samples"} if name == "wav2vec2-front" else {0: "batch"}
+    axes = {0: "batch", **_DYNAMIC_SIZES.get(name, {})}
+    outputs = _OUTPUTS.get(name, ["output"])
     options: dict[str, Any]
     if static:
         batch, options = shape[0], {"opset_version": 17}
@@ -123,9 +141,9 @@ def export(name: str, shape: tuple[int, ...], path: Path, dynamo: bool, static: 
         batch, options = 2, {"dynamic_shapes": (axes,), "opset_version": 18}
     else:
         batch = 1
-        options = {"dynamic_axes": {"input": axes, "output": {0: "batch"}}, "opset_version": 17}
+        options = {"dynamic_axes": {"input": axes, **{output: {0: "batch"} for output in outputs}}, "opset_version": 17}
     example = torch.randn(batch, *shape[1:])
     with torch.no_grad():
         torch.onnx.export(
-            model, (example,), str(path), input_names=["input"], output_names=["output"], dynamo=dynamo, **options
+            model, (example,), str(path), input_names=["input"], output_names=outputs, dynamo=dynamo, **options
         )

@@ -150,6 +150,7 @@ SOURCES = {
     "wav2vec2-front-dynamo": _torch("wav2vec2-front", (4, 160000), dynamo=True),
     "resnet50-dynamo": _torch("resnet50", _IMAGES, dynamo=True),
     "unet": _torch("unet", (1, 3, 256, 256)),
+    "detr": _torch("detr", (1, 3, 480, 640)),
     "piper": Source(partial(from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")),
     "kokoro": Source(partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")),
     "silero-vad": Source(partial(from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")),
