@@ -86,6 +86,15 @@ def _stand_ins(change: Change) -> Iterator[tuple[str, str]]:
                 yield name, source
 
 
+def _twins(change: Change) -> Iterator[tuple[str, str]]:
+    """For a change that prunes: the tensors that stay, each with one of the same values that may go."""
+    for node in change.added:
+        if node not in change.copies:
+            yield node.inputs[0], node.outputs[0]
+        else:
+            yield from zip(node.outputs, change.copies[node].outputs, strict=True)
+
+
 def _computed_with(change: Change) -> set[str]:
     """The new tensors whose values reach, perhaps after moves, a new node that is no copy and does arithmetic."""
     found: set[str] = set()
@@ -127,6 +136,10 @@ class Scales:
         for name, source in _stand_ins(change):
             if source in self._known:
                 self._known.setdefault(name, self._known[source])
+        if change.prunes:
+            for name, twin in _twins(change):
+                if twin in self._known:
+                    self._known.setdefault(name, self._known[twin])
         self._spread(change, change.added)
 
     def _spread(self, graph: _Graph, nodes: Sequence[Node]) -> None:

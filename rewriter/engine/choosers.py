@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rewriter.engine.phases import CLEANUP
 from rewriter.engine.site import Chooser, Decision, Site
+from rewriter.engine.soundness import removes_a_blocker
 from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
@@ -161,6 +162,9 @@ def by_cost(judge: Judge) -> Chooser:
 def tidied(site: Site) -> Decision | None:
     """What every chooser makes of a site that only tidies: its first legal candidate."""
     for candidate, change in site.drafts():
+        if removes_a_blocker(change, site.target):
+            needed = replace(change, traits=replace(change.traits, required=True))
+            return Decision("required", "TensorRT cannot build the model without it", candidate, needed)
         return Decision(CLEANUP, "", candidate, change)
     return None
 

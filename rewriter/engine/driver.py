@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rewriter.engine.phases import leading
 from rewriter.engine.proposals import Proposals, Rivals
@@ -14,6 +14,7 @@ from rewriter.errors import InputError, PassError
 from rewriter.graph.change import Change
 from rewriter.graph.commit import commit, validate
 from rewriter.graph.cutout import Cutout
+from rewriter.graph.inference import infer_again
 from rewriter.graph.model import Model
 from rewriter.graph.neighbours import wider_contexts
 from rewriter.graph.node import Node, id_of, origins_of
@@ -23,6 +24,7 @@ from rewriter.pass_api.graph import followed_in
 from rewriter.report.records import Remark, Step
 
 MAX_ROUNDS = 24
+_MOST_TIDYING_TURNS = 200  # what one turn folds can show the next layer's shapes, and so on through the model
 
 
 @dataclass
@@ -33,6 +35,12 @@ class Outcome:
     traits: list[Traits] = field(default_factory=list)
     regions: list[list[Cutout]] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
+    tidied_away: int = 0  # nodes
+
+    @property
+    def tidying(self) -> list[bool]:
+        """For each step, whether it did no more than tidy."""
+        return [traits.tidies and not traits.required for traits in self.traits]
 
 
 class _Run:
@@ -45,6 +53,7 @@ class _Run:
         self.proposals = Proposals(passes, context)
         self.layers = {id_of(node): node.name for graph in model.scopes() for node in graph.nodes if origins_of(node)}
         self.seen: dict[str, int] = {}  # how many steps there were when each pass last began
+        self.inferred_at = 0  # how many there were when the shapes were last inferred
         self.applied: list[Remark] = []
         self.declined: dict[str, list[Remark]] = {}
 
@@ -61,16 +70,29 @@ class _Run:
                 self.sweep(name, number)
 
     def exhaust(self, names: Sequence[str], number: int) -> None:
-        """Turns for the passes until they change nothing."""
-        for _ in range(MAX_ROUNDS):
+        """Turns for the passes until they change nothing, also with the shapes that the tidied graph shows."""
+        for _ in range(_MOST_TIDYING_TURNS):
             before = len(self.outcome.steps)
             self.take_turns(names, number)
-            if len(self.outcome.steps) == before:
+            if len(self.outcome.steps) == before and not self.learn_shapes(names):
                 return
-        raise self.endless()
+        raise self.endless(_MOST_TIDYING_TURNS)
 
-    def endless(self) -> PassError:
-        return PassError(f"pass '{self.outcome.steps[-1].pass_name}' still changes the model after {MAX_ROUNDS} rounds")
+    def learn_shapes(self, names: Sequence[str]) -> bool:
+        """Infer the shapes anew, if that can tell the passes more. Other rewrites declare shapes that it would lose."""
+        steps, infos = self.outcome.steps, (info for scope in self.model.scopes() for info in scope.infos.values())
+        if self.inferred_at == len(steps) or not all(traits.tidies for traits in self.outcome.traits):
+            return False
+        if all(info.static is not None for info in infos):
+            return False
+        infer_again(self.model)
+        self.inferred_at = len(steps)
+        self.proposals.forget()
+        self.seen.update(dict.fromkeys(names, -1))
+        return True
+
+    def endless(self, rounds: int) -> PassError:
+        return PassError(f"pass '{self.outcome.steps[-1].pass_name}' still changes the model after {rounds} rounds")
 
     def sweep(self, name: str, number: int) -> None:
         declined = self.declined[name] = []
@@ -101,6 +123,8 @@ class _Run:
             return
         message = f"{candidate.summary}: {decision.message}" if decision.message else candidate.summary
         remark = self.remark("applied" if decision.change else "missed", name, decision.code, message, nodes)
+        if decision.change and decision.change.prunes:  # it is about the whole scope, and not about the listed layers
+            remark = replace(remark, node=nodes[0].name, layers=())
         if decision.change is None:
             self.declined[name].append(remark)
             return
@@ -113,9 +137,12 @@ class _Run:
         with blame(site.pass_name):
             validate(change)
         if self.keep_cutouts:
-            contexts = [[], *wider_contexts(change, followed_in(site.graph))]
+            contexts = [[]] if change.prunes else [[], *wider_contexts(change, followed_in(site.graph))]
             self.outcome.regions.append([Cutout(change, nodes) for nodes in contexts])
+        before = self.model.node_count() if change.traits.tidies else 0
         commit(change, site.pass_name)
+        if change.traits.tidies:
+            self.outcome.tidied_away += before - self.model.node_count()
         self.proposals.forget()
         self.outcome.traits.append(change.traits)
 
@@ -150,21 +177,32 @@ def run(
     """Rewrite the model in memory. At the end no pass would change it again.
 
     In each round, the passes up to the end of the cleanup phase run until they change nothing, and then the others
-    have one turn each. The passes first take the turns that they took for the `planned` steps, whatever their order
-    is now.
+    have one turn each. Those that go by the weights' values join in only once the rest have finished.
+
+    The passes first take the turns that they took for the `planned` steps, whatever their order is now.
     """
     serving = {name: rewrite for name, rewrite in passes.items() if context.target.name in rewrite.targets}
     state = _Run(model, serving, context, choose, keep_cutouts)
+    waiting = {name for name, rewrite in serving.items() if rewrite.traits.by_value}
     ahead = leading(serving)
+    behind = list(serving)[len(ahead) :]
+
+    def ready(names: Sequence[str]) -> list[str]:
+        return [name for name in names if name not in waiting]
+
     for number, name in dict.fromkeys((step.round, step.pass_name) for step in planned if step.pass_name in serving):
+        if name in waiting:
+            waiting.clear()
         if name in ahead:
-            state.exhaust(ahead, number)
+            state.exhaust(ready(ahead), number)
         else:
             state.sweep(name, number)
     first = max((step.round for step in planned), default=0)
     for number in range(first, first + MAX_ROUNDS):
-        state.exhaust(ahead, number)
-        state.take_turns(list(serving)[len(ahead) :], number)
+        state.exhaust(ready(ahead), number)
+        state.take_turns(ready(behind), number)
         if all(count == len(state.outcome.steps) for count in state.seen.values()):
-            return state.finish()
-    raise state.endless()
+            if not waiting:
+                return state.finish()
+            waiting.clear()
+    raise state.endless(MAX_ROUNDS)

@@ -83,9 +83,10 @@ class Site:
             with blame(self.pass_name):
                 candidate.build(Edit(self.graph, draft))
                 change = draft.finish(candidate.nodes, traits_of(self.proposer, candidate), self.proposer.references)
-            require_agreement(change)
+            if not change.prunes:
+                require_agreement(change)
             require_soundness(change, self.target)
-            if not change.traits.required:
+            if not change.traits.required and not change.prunes:
                 require_range(change, self.target.precision)
             return change
         except Refused as refusal:
@@ -98,7 +99,7 @@ class Site:
         """The candidate, fit to be applied; None if it is not legal. `whole` is its outline, if that is no sketch."""
         change = whole or self.outline(candidate, sketch=False)
         try:
-            if change and not change.traits.required:
+            if change and not change.traits.required and not change.prunes:
                 require_finite(change)
                 require_accuracy(change, self.target.precision)
         except Refused as refusal:

@@ -62,6 +62,20 @@ def _require_buildable(change: Change, target: Target) -> None:
             raise Refused("would-not-build", f"the new {node.op} would not build: {blocker.reason}")
 
 
+def removes_a_blocker(change: Change, target: Target) -> bool:
+    """Whether a node goes that TensorRT would refuse even if it is dead or constant, and none like it is left."""
+
+    def faults(side: Scope | Change, node: Node) -> set[str]:
+        found = () if node.op == "Constant" else _refusals(side, node, target)
+        return {_fault(each) for each in found if severity(each, target) == "error"}
+
+    removed = {fault for scope, node in _originals(change) for fault in faults(scope, node)}
+    if not removed:
+        return False
+    staying = [node for node in change.scope.members if node not in change.gone]
+    return not removed <= {fault for node in (*staying, *change.added) for fault in faults(change, node)}
+
+
 def _require_contents(change: Change) -> None:
     """A window finds no room in an empty tensor, and a Reshape reads its size of 0 as another."""
     scope = change.scope
@@ -98,7 +112,7 @@ def _require_room(change: Change) -> None:
 
 def require_soundness(change: Change, target: Target) -> None:
     """Refuse a change that brings in a fault which the removed nodes do not have. A sketch is never applied."""
-    if not change.traits.required:
+    if not change.traits.required and not change.prunes:
         _require_contents(change)
         _require_room(change)
     if not change.is_sketch:

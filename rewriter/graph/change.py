@@ -24,7 +24,8 @@ class Change(Overlay):
         removed: the nodes that go, in no order.
         added: the nodes that come, in topological order.
         relied_on: the nodes that the candidate lists and that stay.
-        replaced: the tensors that keep their names and get a new producer.
+        replaced: the tensors that keep their names and get a new producer, or become constants.
+        dropped: the initializers that go though no removed node read them.
         constants: the constants that it adds.
         computed: the names of those whose values the pass computed, and did not only move.
         copies: for each added node that is a copy, its original.
@@ -40,6 +41,7 @@ class Change(Overlay):
     added: tuple[Node, ...]
     relied_on: tuple[Node, ...]
     replaced: tuple[str, ...]
+    dropped: tuple[str, ...]
     constants: Mapping[str, Array]
     computed: tuple[str, ...]
     infos: Mapping[str, Info]
@@ -56,6 +58,12 @@ class Change(Overlay):
     def gone(self) -> frozenset[Node]:
         """`removed`, for looking up."""
         return frozenset(self.removed)
+
+    @functools.cached_property
+    def prunes(self) -> bool:
+        """Whether it tidies without a new operator. Such a change may cover a whole scope, in many separate places."""
+        kept = (node in self.copies and self.copies[node].op == node.op for node in self.added if node.op != "Identity")
+        return self.traits.tidies and all(kept)
 
     @functools.cached_property
     def _new_readers(self) -> Mapping[str, list[Node]]:

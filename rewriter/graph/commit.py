@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx import GraphProto, checker, helper
+from onnx import checker, helper
 
 from rewriter.errors import brief
 from rewriter.graph.change import Change
@@ -37,9 +37,10 @@ def validate(change: Change) -> None:
 
 
 def commit(change: Change, maker: str) -> None:
-    """Make the change, and record `maker` in the nodes that it adds."""
+    """Make the change, and record `maker` in the nodes that it adds. What pruning leaves is not of its making."""
     scope = change.scope
     outer = {name: scope.owner(name) for node in change.removed for name in reads_of(node)}
+    outer |= dict.fromkeys(change.dropped, scope)
     for resampled in at_other_shapes(change):
         scope.samples.update(resampled.samples)
     for node in change.removed:
@@ -48,7 +49,8 @@ def commit(change: Change, maker: str) -> None:
     for node in change.added:
         for body in bodies_of(node):
             body.parent = scope  # it may come from a dissolved subgraph
-        record_maker(node, maker, change.traits.marks)
+        if not change.prunes:
+            record_maker(node, maker, change.traits.marks)
         scope.add(node)
     for name in (*change.constants, *change.made):
         if name in change.infos:
@@ -67,10 +69,10 @@ def commit(change: Change, maker: str) -> None:
 def _add_constants(change: Change) -> None:
     scope = change.scope
     for name, array in change.constants.items():
-        if isinstance(scope.proto, GraphProto) and scope.model.proto.ir_version > 3:
+        if scope.takes_initializers:
             scope.initializers[name] = array
             scope.model.names.add(name)
-        else:  # a function has no initializers, and IR version 3 wants each to be an input
+        else:
             holder = helper.make_node("Constant", [], [name], name, value=as_proto("", array))
             scope.add(Node(holder, name, change.place))
     for key, names in change.stores.items():

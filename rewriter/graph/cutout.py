@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
@@ -28,7 +29,7 @@ class Cutout:
     def __init__(self, change: Change, neighbours: Iterable[Node] = ()) -> None:
         scope = change.scope
         self.scopes, self.opset, self.storage = list(_paths(scope)), scope.opset, scope.model.storage
-        self.traits, self.computed = change.traits, change.computed
+        self.traits, self.computed, self.prunes = change.traits, change.computed, change.prunes
         self.constants: dict[str, Stored] = dict(change.constants)
         self.inputs: dict[str, Info] = {}
         self._imports = {each.domain: each.version for each in scope.model.proto.opset_import}
@@ -84,6 +85,22 @@ class Cutout:
         side = self._sides[after]
         return in_order(sorted(side, key=place_of), {name: node for node in side for name in node.outputs if name})
 
+    def only(self, outputs: Iterable[str]) -> Cutout:
+        """The part that some of the outputs depend on."""
+        part, read = copy.copy(self), set[str]()
+        part.outputs, sides = {name: self.outputs[name] for name in outputs}, []
+        for after in (False, True):
+            needed, side = set(part.outputs), dict[Node, None]()
+            for node in reversed(self.nodes(after)):
+                if not needed.isdisjoint(node.outputs):
+                    needed.update(reads_of(node))
+                    side[node] = None
+            read |= needed
+            sides.append(side)
+        part._sides = sides
+        part.inputs = {name: info for name, info in self.inputs.items() if name in read}
+        return part
+
     def completed(self, inputs: Mapping[str, Info], number: int) -> dict[str, Info]:
         """Corrects guessed sizes, and makes up unknown ones, as after a plugin, from the layers that read them."""
         found = dict(inputs)
@@ -105,7 +122,8 @@ class Cutout:
     def model(self, after: bool, inputs: Mapping[str, Info]) -> ModelProto:
         """One side at the given input shapes. An integer input whose value is given becomes a constant."""
         nodes = self.nodes(after)
-        read = {name for node in nodes for name in reads_of(node)}
+        read = {name for node in nodes for name in reads_of(node)}.union(self.outputs)
+        read.difference_update(name for node in nodes for name in node.outputs)
         constants = {name: tensor for name, tensor in self.constants.items() if name in read}
         fed = []
         for name in self.inputs:

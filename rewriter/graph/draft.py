@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -60,6 +60,8 @@ class Draft(Overlay):
         self._added: list[Node] = []
         self._removed: dict[Node, None] = {}
         self._replaced: dict[str, str] = {}
+        self._settled_names: list[str] = []
+        self._dropped: list[str] = []
         self._taken: dict[str, int] = {}
         self._originals: dict[Node, Node] = {}
         self._imports: dict[str, int] = {}
@@ -138,6 +140,19 @@ class Draft(Overlay):
                 raise BrokenEditError(f"it changes the shape of '{old}' from {before.shape} to {after.shape}")
         self._replaced[old] = new
 
+    def settle(self, name: str, array: Array) -> None:
+        """Store a tensor's value in place of the node that makes it. Only an output still needs a node."""
+        if self.scope.is_output(name):
+            self.replace(name, self.store(array, name))
+            return
+        self.constants[name] = array
+        self.infos[name] = self.samples[name] = info_of_array(array)
+        self._settled_names.append(name)
+
+    def drop(self, names: Iterable[str]) -> None:
+        """Remove initializers, unless something reads them."""
+        self._dropped += names
+
     def remove(self, nodes: Iterable[Node]) -> None:
         self._removed.update(dict.fromkeys(nodes))
 
@@ -145,7 +160,7 @@ class Draft(Overlay):
         self, listed: Iterable[Node] = (), traits: Traits = _NO_TRAITS, references: Sequence[FunctionProto] = ()
     ) -> Change:
         """Settle what is added and what is removed. Of the `listed` nodes, those that stay are relied on."""
-        if not self._replaced:
+        if not (self._replaced or self._settled_names or (traits.tidies and (self._removed or self._dropped))):
             raise BrokenEditError("it replaces no tensor")
         names: dict[str, str] = {}
         for old, new in self._replaced.items():
@@ -157,7 +172,9 @@ class Draft(Overlay):
             if not needed.isdisjoint(node.outputs):
                 needed.update(reads_of(node))
                 kept.append(node)
-        self._collect(needed)
+        replaced = dict.fromkeys([*self._replaced, *self._settled_names])
+        self._collect(needed, replaced)
+        needed.update(self._settled_names)
         added, copies = self._settled(kept[::-1], names)
         domains = {proto_of(node).domain for node in added} if self._imports else set()
         return Change(
@@ -166,7 +183,8 @@ class Draft(Overlay):
             removed=tuple(self._removed),
             added=tuple(added),
             relied_on=tuple(node for node in dict.fromkeys(listed) if node not in self._removed),
-            replaced=tuple(self._replaced),
+            replaced=tuple(replaced),
+            dropped=tuple(self._dropped),
             constants=MappingProxyType({name: array for name, array in self.constants.items() if name in needed}),
             computed=tuple(name for name in self.constants if name in needed and name in self.computed),
             infos=MappingProxyType(self.infos),
@@ -222,17 +240,17 @@ class Draft(Overlay):
             added.append(node)
         return added, copies
 
-    def _collect(self, needed: set[str]) -> None:
+    def _collect(self, needed: set[str], replaced: Collection[str]) -> None:
         """Remove the producers of replaced tensors, and then all that only they read."""
         scope = self.scope
         if stale := needed.intersection(self._replaced):
             raise BrokenEditError(f"it both reads and replaces '{min(stale)}'")
-        self.remove(scope.producers[old] for old in self._replaced)
+        self.remove(scope.producers[old] for old in replaced)
         readers: dict[str, int] = {}
 
         def is_read(name: str) -> bool:
             left = readers.get(name, len(scope.readers.get(name, ())))
-            return name not in self._replaced and (left > 0 or name in needed or scope.is_output(name))
+            return name not in replaced and (left > 0 or name in needed or scope.is_output(name))
 
         pending = list(self._removed)
         while pending:

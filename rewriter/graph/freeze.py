@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from rewriter.graph.commit import commit
 from rewriter.graph.draft import Draft
+from rewriter.graph.folding import fold
 from rewriter.graph.inference import infer_declared
 from rewriter.graph.model import Model, Scope
+from rewriter.graph.traits import Traits
 
 _MAKER = "static"
 
@@ -40,16 +42,5 @@ def _fold(scope: Scope) -> None:
         if from_shapes and all(scope.info(name).known is not None for name in node.outputs):
             derived.update(node.outputs)
     folded = [node for node in scope.nodes if derived.intersection(node.outputs)]
-    values = {}
-    for name in (name for node in folded for name in node.outputs):
-        value = scope.info(name).known
-        read = scope.is_output(name) or any(not derived.intersection(n.outputs) for n in scope.consumers(name))
-        if value is not None and read:
-            values[name] = value
-    if not values:
-        return
-    draft = Draft(scope, folded[0], _MAKER)
-    for name, value in values.items():
-        draft.replace(name, draft.store(value, name))
-    draft.remove(folded)
-    commit(draft.finish(), _MAKER)
+    if folded and fold(draft := Draft(scope, folded[0], _MAKER), folded):
+        commit(draft.finish(traits=Traits(tidies=True)), _MAKER)

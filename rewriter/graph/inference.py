@@ -171,6 +171,14 @@ def infer_declared(model: Model) -> None:
         graph.infos, graph.samples, graph.constness = infos, dict(infos), {}
 
 
+def infer_again(model: Model) -> None:
+    """Learn what a plainer graph shows, as a fresh load of it would. Samples stay, unless a size proves static."""
+    for graph, infos in _Inference(model, sampling=False).run(_with_shapes(model, model.frozen)).items():
+        learned = (name for name, info in infos.items() if info.static is not None and graph.info(name).static is None)
+        graph.samples.update({name: concrete(infos[name]) for name in learned})
+        graph.infos, graph.constness = infos, {}
+
+
 def infer_samples(
     model: Model, shapes: Mapping[str, Shape], values: Mapping[str, Array] | None = None
 ) -> dict[Scope, Infos]:

@@ -81,6 +81,11 @@ class Scope:
             self._order = in_order(sorted(self.members, key=place_of), self.producers)
         return self._order
 
+    @property
+    def takes_initializers(self) -> bool:
+        """A function has none, and IR version 3 wants each to be an input."""
+        return isinstance(self.proto, GraphProto) and self.model.proto.ir_version > 3
+
     def producer(self, name: str) -> Node | None:
         """The node of this scope that makes a tensor."""
         return self.producers.get(name)

@@ -75,6 +75,15 @@ class Node:
         """The marks that those passes left; see `Traits.marks`."""
         return _recorded(self._proto, _MARKS)
 
+    @property
+    def signature(self) -> Hashable:
+        """Equal for nodes with the same operator and attributes."""
+        return signature_of(self)
+
+    @property
+    def has_subgraphs(self) -> bool:
+        return bool(self._bodies)
+
     def input(self, index: int) -> str:
         """An input's name; empty if that optional input is absent."""
         return self.inputs[index] if index < len(self.inputs) else ""

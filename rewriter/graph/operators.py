@@ -144,3 +144,12 @@ def schema(op: str, opset: int) -> defs.OpSchema | None:
         return defs.get_schema(op, opset)
     except defs.SchemaError:
         return None
+
+
+@functools.cache
+def is_repeatable(op: str, opset: int) -> bool:
+    """Whether it is a standard operator whose results follow from its inputs and attributes alone."""
+    found = schema(op, opset)
+    if found is None or op in RANDOM or op == "Dropout":
+        return False
+    return all(attribute.type != defs.OpSchema.AttrType.GRAPH for attribute in found.attributes.values())

@@ -27,6 +27,8 @@ class Traits:
             it costs at the precisions fp16 and int8.
         tidies: it only says the same more plainly. It is applied without being judged or timed, and `check` does not
             ask for it.
+        by_value: what the pass finds depends on the weights' values, as with a bias of zeros. It waits until no other
+            pass has anything left to do, so that plans fit retrained models. It counts only in a pass's `traits`.
     """
 
     required: bool = False
@@ -41,6 +43,7 @@ class Traits:
     composes: bool = False
     prevents_overflow: bool = False
     tidies: bool = False
+    by_value: bool = False
 
     def __post_init__(self) -> None:
         for name in ("repairs", "proven_on", "marks"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.graph import arguments, quantized
+from rewriter.graph import arguments, folding, quantized
 from rewriter.graph.dims import symbol
 from rewriter.graph.draft import Draft, Refused
 from rewriter.graph.geometry import Convolution
@@ -126,6 +126,15 @@ class Edit:
     def remove(self, nodes: Iterable[Node]) -> None:
         """Remove nodes. Any output of theirs that is still read must be replaced."""
         self._draft.remove(nodes)
+
+    def drop(self, names: Iterable[str]) -> None:
+        """Remove initializers that nothing reads. Those that only served removed nodes go by themselves."""
+        self._draft.drop(names)
+
+    def fold(self, nodes: Sequence[Node]) -> None:
+        """Store the results of constant nodes, given in the graph's order, under their names and in their place."""
+        if not folding.fold(self._draft, nodes):
+            raise Refused("not-computable", f"the result of {nodes[-1]!r} cannot be computed without a runtime")
 
     def weight(self, name: str, rearrange: Callable[[Array], Array]) -> str:
         """A new constant whose elements `rearrange` takes from the constant `name`, with zeros anywhere between.

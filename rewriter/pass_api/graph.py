@@ -27,6 +27,14 @@ class Graph:
         """The nodes in topological order, and otherwise in the order of the file."""
         return self._scope.nodes
 
+    @property
+    def initializers(self) -> list[str] | None:
+        """The scope's own, other than the defaults of inputs. None where constants must be nodes, as in a function."""
+        scope = self._scope
+        return (
+            [name for name in scope.initializers if name not in scope.input_set] if scope.takes_initializers else None
+        )
+
     def producer(self, name: str) -> Node | None:
         """The node of this scope that makes a tensor."""
         return self._scope.producers.get(name)

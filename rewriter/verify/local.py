@@ -20,8 +20,9 @@ from rewriter.graph.shapes import infer
 from rewriter.graph.shrink import shrunk
 from rewriter.graph.tensors import FLOATS, Info, Shape, info_of_array
 from rewriter.runtime.runner import RunError, Runner, quiet
-from rewriter.verify.models import DIFFERENT, UNCHECKED, Comparison, compare_models
+from rewriter.verify.models import DIFFERENT, EQUIVALENT, UNCHECKED, Comparison, compare_models
 from rewriter.verify.pair import Terms
+from rewriter.verify.sameness import differing_outputs
 from rewriter.verify.sizes import Size, Sizer, is_long_enough, least_length, work
 
 Sizes = dict[tuple[str, str], Info]  # every tensor of one run, by scope and name
@@ -125,12 +126,24 @@ class Regions:
 
     def compare_in_context(self, cutouts: Sequence[Cutout], thorough: bool) -> Local:
         """A rewrite that differs alone is right if it agrees among the neighbours that it may have relied on."""
+        if cutouts[0].prunes:
+            return self._compare_places(cutouts[0], differing_outputs(cutouts[0]), thorough)
         alone = self.compare(cutouts[0], thorough)
         if alone.verification.outcome == DIFFERENT:
             for wider in cutouts[1:]:
                 if (found := self.compare(wider, thorough=True)).verification:
                     return found
         return alone
+
+    def _compare_places(self, cutout: Cutout, outputs: Sequence[str], thorough: bool) -> Local:
+        """Many separate places are run together. If that fails, each half may still run at sizes of its own."""
+        if not outputs:
+            return Local(Comparison(EQUIVALENT, "both sides compute the same expressions"))
+        found = self.compare(cutout.only(outputs), thorough)
+        if found.verification or len(outputs) == 1:
+            return found
+        first = self._compare_places(cutout, outputs[: len(outputs) // 2], thorough)
+        return self._compare_places(cutout, outputs[len(outputs) // 2 :], thorough) if first.verification else first
 
     def compare(self, cutout: Cutout, thorough: bool) -> Local:
         """At two sizes if the region has dynamic inputs, and otherwise at its one."""

@@ -1,0 +1,180 @@
+"""Drops the operators that hand on a tensor as it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, counted, operators
+
+from ..common.readers import is_read
+from .sweeps import TIDIES, TIDIES_BY_VALUE, Place, sweep
+from .weights import is_learned
+
+_LONGEST_RUN = 8  # of reshapes that may undo each other
+# The operand that changes nothing, and the inputs at which it may stand.
+_NEUTRAL = {
+    "Add": (0, (1, 0)),
+    "And": (1, (1, 0)),
+    "Div": (1, (1,)),
+    "Mul": (1, (1, 0)),
+    "Or": (0, (1, 0)),
+    "Pow": (1, (1,)),
+    "Sub": (0, (1,)),
+}
+
+
+class DropNoOps(Pass):
+    """Exporters leave Identity and Dropout nodes, Casts to the same type, and Reshapes, Transposes, Slices, Pads,
+    Expands and Concats that change nothing. Each hides its neighbours from the other passes.
+
+    An output keeps its name: the node ahead takes it over. Where that cannot be, as for an input, the node stays.
+    """
+
+    summary = "Drop Identity, and other operators that change nothing"
+    traits = TIDIES
+    example = Example(
+        "float[n,8] x",
+        before="a = Cast<to=1>(x); b = Reshape(a, [-1,8]); c = Relu(b); y = Identity(c)",
+        after="y = Relu(x)",
+    )
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
+        return _candidates(graph, _source, "no-op")
+
+
+class DropNeutralArithmetic(Pass):
+    """A bias of zeros or a scale of ones, as in an untrained model or an export that spells out its defaults.
+
+    Only exact zeros and ones count, so an epsilon such as 1e-10 stays. A node that broadcasts its data stays too.
+    """
+
+    summary = "Drop the addition of zeros and the multiplication by ones"
+    traits = TIDIES_BY_VALUE
+    example = Example(
+        "float[n,8] x",
+        before="a = Mul(x, 1.0); b = Add(a, float[8]{0}); y = Relu(b)",
+        after="y = Relu(x)",
+    )
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
+        return _candidates(graph, partial(_beside_neutral, learned=True), "neutral operation")
+
+
+def _candidates(graph: Graph, source_of: Callable[[Graph, Node], str], what: str) -> Iterator[Candidate]:
+    sources = {node: source for node in graph.nodes if (source := source_of(graph, node))}
+    inner = [node for node in sources if not graph.is_output(node.outputs[0]) and _can_be_renamed(graph, node)]
+    if inner:
+        places = [Place(node.outputs[0], [sources[node]]) for node in inner]
+        yield sweep(inner, places, f"drop {counted(len(inner), what)}")
+        return
+    for node, source in sources.items():
+        maker = graph.producer(source)
+        if graph.is_output(node.outputs[0]) and maker and _can_give_output(graph, maker, source):
+            yield Candidate([node, maker], partial(_build_output, node, maker, source), f"drop {counted(1, what)}")
+
+
+def _can_be_renamed(graph: Graph, node: Node) -> bool:
+    """A subgraph reads a tensor around it by its name."""
+    readers = (reader for name in node.outputs if name for reader in graph.consumers(name))
+    return not any(reader.has_subgraphs for reader in readers)
+
+
+def _can_give_output(graph: Graph, maker: Node, source: str) -> bool:
+    is_standard = maker.op != "Constant" and operators.schema(maker.op, graph.opset) is not None
+    return is_standard and not graph.is_output(source) and _can_be_renamed(graph, maker)
+
+
+def _build_output(node: Node, maker: Node, source: str, edit: Edit) -> None:
+    twins: Mapping[str, str] = dict(zip(maker.outputs, edit.clone(maker, maker.inputs), strict=True))
+    edit.replace(node.outputs[0], twins[source])
+    for name, twin in twins.items():
+        if name:
+            edit.replace(name, twin)
+
+
+def _source(graph: Graph, node: Node) -> str:
+    """The tensor that a node's result is for every input of the model; empty if there is none."""
+    if node.op in operators.RESHAPES:
+        return _ahead_of_reshapes(graph, node)
+    if node.op in _NEUTRAL:
+        return _beside_neutral(graph, node, learned=False)
+    is_idle = _IS_IDLE.get(node.op)
+    return node.input(0) if is_idle and is_idle(graph, node) else ""
+
+
+def _has_shape_of(graph: Graph, name: str, other: str) -> bool:
+    shape = graph.info(name).shape
+    return shape is not None and shape == graph.info(other).shape
+
+
+def _ahead_of_reshapes(graph: Graph, last: Node) -> str:
+    node: Node | None = last
+    for _ in range(_LONGEST_RUN):
+        if node is None or node.op not in operators.RESHAPES:
+            break
+        source, result = node.input(0), last.outputs[0]
+        if _has_shape_of(graph, source, result) or graph.info(source).rank == graph.info(result).rank == 1:
+            return source
+        node = graph.producer(source)
+    return ""
+
+
+def _beside_neutral(graph: Graph, node: Node, learned: bool) -> str:
+    """The other operand, if one is neutral and does not broadcast it."""
+    neutral, indices = _NEUTRAL.get(node.op, (0, ()))
+    for index in indices:
+        operand, data = node.input(index), node.input(1 - index)
+        if not graph.is_constant(operand) or is_learned(graph, operand) != learned:
+            continue
+        info = graph.info(operand)
+        is_scalar = info.size == 1 and (info.rank or 0) <= (graph.info(data).rank or 0)
+        if is_scalar or _has_shape_of(graph, data, node.outputs[0]):
+            values = graph.constant(operand)
+            if values is not None and (values == neutral).all():
+                return data
+    return ""
+
+
+def _keeps_shape(graph: Graph, node: Node) -> bool:
+    return _has_shape_of(graph, node.input(0), node.outputs[0])
+
+
+def _keeps_type(graph: Graph, node: Node) -> bool:
+    return graph.info(node.input(0)).dtype == graph.info(node.outputs[0]).dtype != 0
+
+
+def _has_one_part(graph: Graph, node: Node) -> bool:
+    return len(node.outputs if node.op == "Split" else node.inputs) == 1
+
+
+def _is_inference(graph: Graph, node: Node) -> bool:
+    is_training = arguments.listed(graph, node, "training_mode")
+    return is_training in ([], [False]) and not any(name and is_read(graph, name) for name in node.outputs[1:])
+
+
+def _keeps_order(graph: Graph, node: Node) -> bool:
+    order = arguments.permutation(graph, node)
+    return bool(order) and order == sorted(order)
+
+
+def _cuts_nothing(graph: Graph, node: Node) -> bool:
+    steps = arguments.listed(graph, node, "steps")
+    return steps is not None and set(steps) <= {1} and _keeps_shape(graph, node)
+
+
+def _pads_nothing(graph: Graph, node: Node) -> bool:
+    pads = arguments.listed(graph, node, "pads")
+    return bool(pads) and not any(pads or ())
+
+
+_IS_IDLE: dict[str, Callable[[Graph, Node], bool]] = {
+    **dict.fromkeys(("Cast", "CastLike"), _keeps_type),
+    **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Split", "Sum"), _has_one_part),
+    **dict.fromkeys(("Expand", "Tile"), _keeps_shape),
+    "Dropout": _is_inference,
+    "Identity": lambda graph, node: True,
+    "Pad": _pads_nothing,
+    "Slice": _cuts_nothing,
+    "Transpose": _keeps_order,
+}
