@@ -33,6 +33,14 @@ class UnverifiedError(RewriterError):
     status = 3
 
 
+class UnverifiedCleanupError(UnverifiedError):
+    """Only steps that tidy lack evidence, so a run without their `passes` may do."""
+
+    def __init__(self, message: str, passes: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.passes = list(dict.fromkeys(passes))
+
+
 class MeasureError(RewriterError):
     """No timing could be taken."""
 

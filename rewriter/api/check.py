@@ -10,12 +10,14 @@ from typing import Any
 
 from rewriter.api import advice, examination, parsing, precisions
 from rewriter.api.optimize import optimized
-from rewriter.api.run import estimate, rewrite, sample, start
+from rewriter.api.run import Run, estimate, rewrite, sample, start
 from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerance
 from rewriter.engine import discovery
 from rewriter.engine.discovery import Selection
 from rewriter.engine.driver import rare_collections
+from rewriter.engine.phases import CLEANUP, phase_of, phases
+from rewriter.engine.site import Decision, Site
 from rewriter.errors import InputError, unknown
 from rewriter.files import PathLike
 from rewriter.graph.inputs import Shapes
@@ -27,15 +29,19 @@ FIXED = "fixed"
 
 
 def matching_codes(patterns: Sequence[str], passes: Selection | None = None) -> set[str]:
-    """The codes that patterns such as "dla-*" stand for."""
+    """The codes that patterns such as "dla-*" stand for. A phase's whole name stands for its passes."""
     if not patterns:
         return set()
     known = [*examination.CODES, *discovery.installed(), *discovery.objects(passes)]
     codes: set[str] = set()
     for pattern in patterns.split(",") if isinstance(patterns, str) else patterns:
-        if not (found := fnmatch.filter(known, pattern)):
-            raise unknown("code", pattern, known)
-        codes.update(found)
+        if pattern in phases():
+            codes.update(discovery.select([pattern]))
+            codes.update(name for name, each in discovery.objects(passes).items() if phase_of(name, each) == pattern)
+        elif found := fnmatch.filter(known, pattern):
+            codes.update(found)
+        else:
+            raise unknown("code", pattern, [*known, *phases()])
     return codes
 
 
@@ -101,7 +107,8 @@ def _needs_fixing(findings: Sequence[Finding]) -> bool:
 def _fixed(path: PathLike, settings: Settings) -> Findings:
     """Rewrite a model in place, and say what is left."""
     report = optimized(path, replace(without_ignored(settings), output=path))[0].report.to_dict()
-    applied = dict.fromkeys([*report["conversions"], *(step["pass"] for step in report["rewrites"])])
+    steps = (CLEANUP if step["tidies"] else step["pass"] for step in report["rewrites"])
+    applied = dict.fromkeys([*report["conversions"], *steps])
     message = f"rewritten in place and verified: {', '.join(applied)}"
     if data := report["written"]["data"]:
         message += f"; its weights are now in {', '.join(data)}"
@@ -114,6 +121,21 @@ def _as_asked(findings: Sequence[Finding], ignored: set[str], raised: set[str]) 
     return [replace(f, severity="error") if f.code in raised else f for f in findings if f.code not in ignored]
 
 
+def _rewrite_and_time(run: Run) -> float | None:
+    """Rewrite the model. Gives its estimated time ahead of the first real rewrite, so that cleanup counts for none."""
+    choose, times = run.choose, list[float | None]()
+
+    def timing(site: Site) -> Decision | None:
+        decision = choose(site)
+        if not times and decision and decision.change and decision.code != CLEANUP:
+            times.append(run.judge.estimate_us(run.model))
+        return decision
+
+    run.choose = timing
+    rewrite(run, keep_cutouts=False)
+    return times[0] if times else run.judge.estimate_us(run.model)
+
+
 def _examined(source: Any, settings: Settings) -> Findings:
     log = examination.read_log(settings)
     ignored, raised = (matching_codes(codes, settings.passes) for codes in (settings.ignore, settings.errors))
@@ -122,8 +144,8 @@ def _examined(source: Any, settings: Settings) -> Findings:
     run = start(source, without_ignored(settings))
     sample(run)
     found = examination.of_the_file(run)
-    before, before_us = examination.placed(run), run.judge.estimate_us(run.model)
-    rewrite(run, keep_cutouts=False)
+    before = examination.placed(run)
+    before_us = _rewrite_and_time(run)
     run.facts.precision, times = precisions.of_the_engine(run), estimate(run, before_us)
     of_rewrites, dla = examination.of_the_rewrites(run, before, log, outcome.estimated_speedup(times))
     found = _as_asked([*found, *of_rewrites, *examination.of_the_result(run)], ignored, raised)

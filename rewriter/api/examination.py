@@ -12,6 +12,7 @@ from rewriter.api.run import Run
 from rewriter.api.settings import Settings
 from rewriter.config.choices import is_dla
 from rewriter.engine import discovery
+from rewriter.engine.phases import CLEANUP
 from rewriter.errors import InputError
 from rewriter.files import read_text
 from rewriter.graph.inputs import show
@@ -87,11 +88,11 @@ def of_the_rewrites(
 ) -> tuple[list[Finding], dict[str, Any] | None]:
     """A finding for each rewrite, and for a DLA the summary. There, a rewrite goes with the fallback that it repairs.
 
-    One that is only for speed is a note, unless the whole model is estimated to gain enough.
+    One that is only for speed is a note, unless the whole model is estimated to gain enough. Cleanup gives none.
     """
     rewrites: dict[str, list[Remark]] = defaultdict(list)
     for remark in run.outcome.remarks:
-        if remark.kind == "applied":
+        if remark.kind == "applied" and remark.code != CLEANUP:
             rewrites[remark.node].append(remark)
     found: list[Finding] = []
     summary = None
@@ -116,7 +117,7 @@ def of_the_result(run: Run) -> list[Finding]:
         found += run.calibration.findings(run.settings.inputs is not None)
     found += precisions.fp32_note(run)
     found += unlocking.constant_weights_hint(run)
-    if run.model.unconverted is not None and run.model.changed:
+    if run.model.unconverted is not None and run.model.changed and not run.outcome.is_only_tidied:
         found.append(Finding("opset", "note", "", f"in the output of optimize, {conversion_note(run.model)}"))
     places = Counter(remark.pass_name for remark in run.outcome.remarks if remark.code == "worth-tuning")
     for name, count in places.items():

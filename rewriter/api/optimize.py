@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,17 @@ from rewriter.api.result import Result
 from rewriter.api.run import Run, estimate, rewrite, sample, start
 from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerance
-from rewriter.engine.discovery import Selection
+from rewriter.engine.discovery import Selection, listed
 from rewriter.engine.driver import rare_collections
 from rewriter.engine.fingerprint import fingerprint
 from rewriter.engine.plan import Plan, Recording
-from rewriter.errors import MeasureError
+from rewriter.errors import MeasureError, UnverifiedCleanupError
 from rewriter.files import PathLike, is_linked, require_apart
 from rewriter.graph.inputs import Shapes
 from rewriter.graph.load import as_given
 from rewriter.report.report import Report
+
+_Optimized = tuple[Result, MeasureError | None]
 
 
 def optimize(
@@ -72,26 +75,49 @@ def optimize(
 
 
 @rare_collections()
-def optimized(source: Any, asked: Settings) -> tuple[Result, MeasureError | None]:
+def optimized(source: Any, asked: Settings) -> _Optimized:
     """The result, and why it could not be timed if that was asked for."""
     destinations.require_distinct(source, asked)
     parsing.start_parser(asked.target)
+    return _optimized(source, asked, [])
+
+
+def _without(source: Any, asked: Settings, passes: Sequence[str], notes: list[str]) -> _Optimized:
+    """Begin anew, as no cleanup is worth a failure or another opset."""
+    return _optimized(source, replace(asked, skip=[*listed(asked.skip), *passes]), notes)
+
+
+def _raises_the_opset_to_tidy(run: Run) -> bool:
+    settings = run.settings
+    is_converted = settings.static or settings.to_fp16 or run.made_constant or run.model is not run.loaded
+    return run.model.unconverted is not None and run.outcome.is_only_tidied and not is_converted and not run.plan
+
+
+def _optimized(source: Any, asked: Settings, notes: list[str]) -> _Optimized:
     run = start(source, asked)
     settings, architecture = run.settings, fingerprint(run.model)
-    run.facts.notes[:0] = sample(run)
+    run.facts.notes[:0] = [*sample(run), *notes]
     stages.read_inputs(run)
     stages.survey_input(run)
     before_us = run.judge.estimate_us(run.model)
     if settings.tune:
         stages.tune(run)
     rewrite(run, keep_cutouts=settings.verify)
+    if _raises_the_opset_to_tidy(run):
+        return _without(source, asked, [step.pass_name for step in run.outcome.steps], notes)
     kept = destinations.data_files(run.loaded) | precisions.irreplaceable(run)
     if settings.output is not None:
         require_apart(settings.output, kept)
     run.facts.sections["estimate"] = estimate(run, before_us)
-    run.facts.steps = run.outcome.steps
-    if settings.verify:
-        stages.verify(run)
+    stages.list_steps(run)
+    try:
+        if settings.verify:
+            stages.verify(run)
+    except UnverifiedCleanupError as error:
+        if run.plan:
+            raise
+        note = f"the cleanup goes without {', '.join(error.passes)}, which could not be verified; --inputs may help"
+        return _without(source, asked, error.passes, [*notes, note])
     cache = None
     if run.calibration:
         cache = run.calibration.finish(run.model, run.facts, run.feeds, run.test_shapes, settings.verify)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import bisect
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from rewriter.api.run import Run, rewrite, sample
 from rewriter.engine.plan import Replay
+from rewriter.engine.site import Chooser, Decision, Site
 from rewriter.errors import MeasureError, PassError
 from rewriter.graph.load import as_read, load, reload
 from rewriter.graph.model import Model
 from rewriter.graph.save import on_disk, to_proto
 from rewriter.measure.network import Objection, ParseSummary, parse_summary, start_parser
 from rewriter.measure.process import installed_engines
-from rewriter.report.records import Finding
+from rewriter.report.records import Finding, Step
 
 CODE = "parser"
 _FIRST_IR_WITH_FUNCTIONS = 8
@@ -69,10 +71,24 @@ def _of_result(run: Run) -> ParseSummary | None:
     return without_plugins
 
 
+def _first(steps: Sequence[Step], count: int) -> Chooser:
+    """Takes so many of the steps. A replay alone would go on tidying."""
+    replay, taken = Replay(steps[:count]), 0
+
+    def choose(site: Site) -> Decision | None:
+        nonlocal taken
+        decision = replay(site) if taken < count else None
+        if decision and decision.change:
+            taken += 1
+        return decision
+
+    return choose
+
+
 def _breaks(run: Run, count: int) -> bool:
     """Whether the parser refuses the model after the run's first `count` rewrites."""
     model = reload(run.model)
-    choose = Replay(tuple(run.outcome.steps[:count]))
+    choose = _first(run.outcome.steps, count)
     trial = replace(run, model=model, output=model, choose=choose, calibration=None, facts=replace(run.facts, notes=[]))
     sample(trial)
     rewrite(trial, keep_cutouts=False)

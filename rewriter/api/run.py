@@ -53,6 +53,7 @@ class Run:
     given_precision: str | None = None
     assumed: list[str] = field(default_factory=list)  # a sentence for each input whose size was not given
     made_constant: list[str] = field(default_factory=list)  # the weights that were inputs
+    nodes_before: int = 0  # when the passes began
     builds: bool = True  # as far as is known
     calibration: Calibration | None = None
     feeds: list[Feed] | None = None
@@ -145,6 +146,7 @@ def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
 def rewrite(run: Run, keep_cutouts: bool) -> None:
     if run.settings.static:
         fold_shape_arithmetic(run.model)
+    run.nodes_before = run.model.node_count()
     choose = run.calibration.following(run.model, run.choose) if run.calibration else run.choose
     if not isinstance(run.choose, Replay) and (run.settings.to_fp16 or keeps_the_files_types(run.judge.target)):
         choose = sparing_front_ends(run.model, choose)
@@ -153,11 +155,11 @@ def rewrite(run: Run, keep_cutouts: bool) -> None:
     def watched(site: Site) -> Decision | None:
         decision = choose(site)
         if decision and decision.change:
-            drops.append(drops_int8(decision.change))
+            drops.append(not decision.change.prunes and drops_int8(decision.change))
         return decision
 
     planned = run.plan.steps if run.plan else ()
     run.outcome = driver.run(run.model, run.passes, run.settings.context(run.judge), watched, keep_cutouts, planned)
     run.int8_losses = [f"{step.pass_name} at '{step.node}'" for step in compress(run.outcome.steps, drops)]
     if isinstance(run.choose, Replay):
-        run.facts.notes += run.choose.left_out(run.outcome.remarks)
+        run.facts.notes += run.choose.left_out(run.outcome.remarks, run.passes)

@@ -61,6 +61,13 @@ def survey_output(run: Run) -> None:
     _add_column(run, run.output)
 
 
+def list_steps(run: Run) -> None:
+    facts, outcome = run.facts, run.outcome
+    facts.steps, facts.tidying = outcome.steps, frozenset(outcome.tidying)
+    if facts.tidying:
+        facts.sections["cleanup"] = {"nodes": [run.nodes_before, run.nodes_before - outcome.tidied_away]}
+
+
 def list_conversions(run: Run) -> None:
     """Note what flags changed, beside the passes."""
     model, found = run.model, run.facts.conversions

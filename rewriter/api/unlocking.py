@@ -24,7 +24,7 @@ def _first_unlocked(run: Run) -> str | None:
 
     def choose(site: Site) -> Decision | None:
         decision = judged(site)
-        if decision and decision.change and (site.pass_name, site.id) not in done:
+        if decision and decision.change and not site.tidies and (site.pass_name, site.id) not in done:
             raise _Unlocked(f"{site.pass_name} at '{site.candidates[0].nodes[0].name}'")
         return decision
 

@@ -42,8 +42,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "action": "append",
         "help": "override a limit of the DLA, such as cbuf_banks=15; repeat it for several",
     },
-    "ignore": {**_CODES, "help": "leave out the findings with these codes; * is a wildcard"},
-    "errors": {**_CODES, "help": "make errors of the notes with these codes; * is a wildcard"},
+    "ignore": {**_CODES, "help": "leave out the findings with these codes, or of these phases; * is a wildcard"},
+    "errors": {**_CODES, "help": "make errors of the notes with these codes, or of these phases; * is a wildcard"},
     "passes": {**_NAMES, "help": "run only these passes or phases (default: all that are installed)"},
     "skip": {**_NAMES, "help": "do not run these passes or phases"},
     "force": {

@@ -38,9 +38,13 @@ class Outcome:
     tidied_away: int = 0  # nodes
 
     @property
-    def tidying(self) -> list[bool]:
-        """For each step, whether it did no more than tidy."""
-        return [traits.tidies and not traits.required for traits in self.traits]
+    def tidying(self) -> list[int]:
+        """The numbers of the steps that did no more than tidy."""
+        return [number for number, traits in enumerate(self.traits) if traits.tidies and not traits.required]
+
+    @property
+    def is_only_tidied(self) -> bool:
+        return 0 < len(self.tidying) == len(self.steps)
 
 
 class _Run:

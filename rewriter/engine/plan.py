@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from rewriter.errors import InputError
 from rewriter.files import PathLike, read_json, require_apart, write_text
 from rewriter.graph.draft import Refused
 from rewriter.graph.model import Model
+from rewriter.pass_api.contract import Pass
 from rewriter.report.records import Remark, Step
 from rewriter.report.terminal import shortened
 from rewriter.text import counted
@@ -123,15 +125,20 @@ def _misfit(step: Step, refusal: Refused | None) -> InputError:
 
 
 class Replay:
-    """The chooser that follows recorded steps."""
+    """The chooser that follows recorded steps.
+
+    What there is to tidy varies with the weights, so it is found afresh. The other steps do not depend on that: the
+    nodes that stay keep their ids, and the passes that go by the weights' values come last.
+    """
 
     def __init__(self, steps: Iterable[Step]) -> None:
-        self.left = {(step.pass_name, step.round, step.site): step for step in steps}
+        self._steps = list(steps)
+        self.left = {(step.pass_name, step.round, step.site): step for step in self._steps}
         self._refusals: dict[tuple[str, int, str], Refused] = {}  # a run's remarks are only those of its last round
 
     def __call__(self, site: Site) -> Decision | None:
         key = site.pass_name, site.round, site.id
-        if site.tidies:  # what there is to tidy depends on the weights' values, so it is found afresh
+        if site.tidies:
             self.left.pop(key, None)
             return tidied(site)
         step = self.left.get(key)
@@ -144,17 +151,26 @@ class Replay:
             return None
         return Decision("not-planned", "not in the plan")
 
-    def left_out(self, remarks: Sequence[Remark]) -> list[str]:
+    def left_out(self, remarks: Sequence[Remark], passes: Mapping[str, Pass]) -> list[str]:
         """A note on each step that would have harmed this model. Raises if one is missing for another reason."""
-        notes, dependent = [], 0
+        notes, dependent, unfounded = [], 0, 0
+        by_value = min((step.round for step in self._steps if passes[step.pass_name].traits.by_value), default=math.inf)
         for key, step in self.left.items():
+            if passes[step.pass_name].traits.tidies:
+                continue
             refusal = self._refusals.get(key) or _refusal_by_the_pass(step, remarks)
             if refusal and refusal.code in _HARMFUL:
                 notes.append(f"the plan's {step.pass_name} at '{step.node}' was left out: {refusal} [{refusal.code}]")
             elif notes:
                 dependent += 1
+            elif step.round >= by_value:
+                unfounded += 1
             else:
                 raise _misfit(step, refusal)
         if dependent:
             notes.append(f"the plan then also goes without {counted(dependent, 'later step')}")
+        if unfounded:
+            notes.append(
+                f"the plan goes without {counted(unfounded, 'step')} that only its own model's weights allowed"
+            )
         return notes

@@ -40,7 +40,7 @@ def _effect_cards(report: Record) -> list[Markup]:
         times = " to ".join(map(html_bench.duration, report["benchmark"]["runs"][0]["median_us"]))
         return [_card(f"{speedup['value']:.2f}x", f"measured{outcome.once_converted(report)}: {times}", _tone(speedup))]
     estimate = outcome.estimated_speedup(report["estimate"])
-    if estimate is None or report["tuning"] or not report["rewrites"]:
+    if estimate is None or report["tuning"] or not outcome.rewrites(report):
         return []
     return [
         _card(
@@ -50,7 +50,7 @@ def _effect_cards(report: Record) -> list[Markup]:
 
 
 def _cards(report: Record) -> Markup:
-    count, verification = len(report["rewrites"]), report["verification"]
+    count, verification = len(outcome.rewrites(report)), report["verification"]
     verdict = verification["outcome"] if verification else "not verified"
     cards = [_card("blocked", "TensorRT cannot build it", "bad")] if outcome.blocked_line(report) else []
     cards += _effect_cards(report)

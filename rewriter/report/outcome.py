@@ -33,11 +33,18 @@ def is_open(remark: Record) -> bool:
     return remark["code"] in _OPEN
 
 
+def rewrites(report: Record) -> list[Record]:
+    """The steps that do more than tidy."""
+    return [step for step in report["rewrites"] if not step.get("tidies")]
+
+
 def headline(report: Record) -> str:
     setting = f"{report['target']}, {report['precision']}"
-    if not report["rewrites"]:
-        return f"No rewrite was applied for {setting}{', but flags changed the model' if report['conversions'] else ''}"
-    return f"{counted(len(report['rewrites']), 'rewrite')} applied for {setting}"
+    if applied := rewrites(report):
+        return f"{counted(len(applied), 'rewrite')} applied for {setting}"
+    if report["conversions"]:
+        return f"No rewrite was applied for {setting}, but flags changed the model"
+    return f"No rewrite was applied for {setting}{', but the model was cleaned up' if report['rewrites'] else ''}"
 
 
 def blocked_line(report: Record) -> str:
@@ -67,10 +74,13 @@ def warning_lines(report: Record) -> list[str]:
 def changes(report: Record) -> list[tuple[str, str]]:
     """Each flag and pass that changed the model, and what it did."""
     summaries: dict[str, list[str]] = {}
-    for step in report["rewrites"]:
+    for step in rewrites(report):
         summaries.setdefault(step["pass"], []).append(step["summary"])
     required = {remark["pass"] for remark in report["remarks"] if remark["code"] == "required"}
     found = list(report["conversions"].items())
+    if cleanup := report.get("cleanup"):
+        before, after = cleanup["nodes"]
+        found.append(("cleanup", f"{before:,} to {after:,} nodes"))
     for name, listed in summaries.items():
         what = f"{len(listed)} places, the first: {listed[0]}" if listed[1:] else listed[0]
         found.append((name, f"{what}; TensorRT needs this to build the model" if name in required else what))
@@ -99,7 +109,7 @@ def speed_line(report: Record) -> str:
     if report["tuning"]:
         return f"tuning: {report['tuning']['message']}"
     ratio = estimated_speedup(report["estimate"])
-    if ratio is None or not report["rewrites"]:
+    if ratio is None or not rewrites(report):
         return ""
     what = f"the whole model{once_converted(report)}"
     return f"estimated speedup of {what}: {ratio:.2f}x (from the cost model, not measured)"

@@ -14,7 +14,7 @@ from rewriter.report import text
 from rewriter.report.records import Advice, Finding, Remark, Step
 
 FORMAT, VERSION = "trt-rewriter-report", 1
-_SECTIONS = ("verification", "parser", "benchmark", "tuning", "dla", "estimate", "calibration")
+_SECTIONS = ("verification", "parser", "benchmark", "tuning", "dla", "estimate", "calibration", "cleanup")
 
 
 def require_report_path(path: PathLike) -> None:
@@ -38,6 +38,7 @@ class Facts:
     sizes: list[int] = field(default_factory=list)  # in bytes, before and after
     conversions: dict[str, str] = field(default_factory=dict)  # what each flag changed
     steps: list[Step] = field(default_factory=list)
+    tidying: frozenset[int] = frozenset()  # the numbers of the steps that only tidy
     evidence: list[list[str]] = field(default_factory=list)  # for each step
     written: dict[str, Any] | None = None  # the output and its data files
     unused_data: list[str] = field(default_factory=list)  # the files beside it that are safe to delete
@@ -77,7 +78,10 @@ class Report:
             "next": [asdict(advice) for advice in facts.advice],
             "counts": facts.counts,
             "bytes": facts.sizes,
-            "rewrites": [{**step.to_dict(), "evidence": e} for step, e in zip(facts.steps, evidence, strict=True)],
+            "rewrites": [
+                {**step.to_dict(), "evidence": evidence[number], "tidies": number in facts.tidying}
+                for number, step in enumerate(facts.steps)
+            ],
             "conversions": facts.conversions,
             "remarks": [remark.to_dict() for remark in self.remarks],
             "convolutions": [

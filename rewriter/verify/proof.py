@@ -10,7 +10,7 @@ import numpy as np
 
 from rewriter.engine.arithmetic import rounds_otherwise
 from rewriter.engine.driver import Outcome
-from rewriter.errors import NotEquivalentError, UnverifiedError
+from rewriter.errors import NotEquivalentError, UnverifiedCleanupError, UnverifiedError
 from rewriter.files import PathLike, replacing
 from rewriter.graph.inputs import shape_sets
 from rewriter.graph.model import Model
@@ -69,9 +69,11 @@ def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request)
         raise NotEquivalentError(f"the models differ: {whole.message}; no single rewrite is at fault, so try --skip")
     if gaps or not (whole or evidence):
         cause = gaps[0] if gaps else f"the result could not be verified: {whole.message}"
-        raise UnverifiedError(
-            f"{cause}; give real data with --inputs or sizes with --shape, or use --skip or --no-verify"
-        )
+        message = f"{cause}; give real data with --inputs or sizes with --shape, or use --skip or --no-verify"
+        lacking = [number for number, kinds in enumerate(evidence) if not kinds]
+        if lacking and set(lacking) <= set(outcome.tidying):
+            raise UnverifiedCleanupError(message, (outcome.steps[number].pass_name for number in lacking))
+        raise UnverifiedError(message)
     if request.feeds and (request.precision != "tf32" or request.to_fp16):
         _require_accuracy(original, rewritten, outcome, request)
     return _conclusion(whole, len(evidence)), evidence
@@ -80,7 +82,8 @@ def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request)
 def _require_accuracy(original: Model, rewritten: Model, outcome: Outcome, request: Request) -> None:
     """The engine has tried each rewrite in FP16 on made-up data. The user's may show more."""
     steps = zip(outcome.steps, outcome.regions, strict=True)
-    suspects = {step.pass_name: cutouts[0].traits for step, cutouts in steps if rounds_otherwise(cutouts[0])}
+    regions = [(step, cutouts[0]) for step, cutouts in steps if not cutouts[0].prunes]
+    suspects = {step.pass_name: cutout.traits for step, cutout in regions if rounds_otherwise(cutout)}
     if not suspects or any(traits.required or traits.neutral for traits in suspects.values()):
         return  # no engine computes such a node as ONNX Runtime does, so the original is no yardstick
     with quiet(), ExitStack() as cleanup, suppress(RunError):
