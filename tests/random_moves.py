@@ -135,6 +135,44 @@ class Grower:
         zeros = net.op("ConstantOfShape", net.op("Shape", x), value=numpy_helper.from_array(fill), shapes=net.shapes[x])
         return net.op("Add", *self.rng.sample([x, zeros], 2))
 
+    def idle(self, x):
+        """An operator that changes nothing, or one that only nearly does."""
+        rng, net, rank = self.rng, self.net, len(self.net.shape(x))
+        moves = [
+            lambda: net.op(rng.choice(["Dropout", "Identity", "Sum"]), x),
+            lambda: net.op("Concat", x, axis=self._axis(x)),
+            lambda: net.op("Transpose", x, perm=list(range(rank))),
+            lambda: net.op("Expand", x, net.ints([1] * rng.randint(1, rank))),
+            lambda: net.op("Tile", x, net.ints([1] * rank)),
+            lambda: net.op("Reshape", x, net.op("Shape", x), shapes=net.shapes[x]),
+            lambda: net.listed("Pad", x, {"pads": [0] * 2 * rank}),
+            lambda: net.listed("Squeeze", net.listed("Unsqueeze", x, {"axes": [1]}), {"axes": [1]}),
+            lambda: self._sliced(x, [0], [rng.choice([2**31 - 1, net.shape(x)[-1]])], [rank - 1]),
+            lambda: net.op(rng.choice(["Add", "Sub"]), x, net.constant(rng.choice([0, 0, 0.01]))),
+            lambda: net.op(rng.choice(["Mul", "Div"]), x, net.constant(np.ones([1] * rng.randint(0, rank)))),
+        ]
+        return rng.choice(moves)()
+
+    def doubled(self, x):
+        """The node that makes `x` once more, perhaps with its operands swapped."""
+        net = self.net
+        node = next((each for each in net.nodes if list(each.output) == [x]), None)
+        if node is None or any(attribute.HasField("g") for attribute in node.attribute):
+            return None
+        inputs = node.input[:: self.rng.choice([1, -1])] if node.op_type in ("Add", "Sub") else node.input
+        attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+        return net.op("Add", x, net.op(node.op_type, *inputs, shapes=net.shapes[x], **attributes))
+
+    def computed_reshape(self, x):
+        """Joins two axes, with every other size read from the tensor at run time."""
+        rng, net, rank = self.rng, self.net, len(self.net.shape(x))
+        sizes = [net.op("Gather", net.op("Shape", x), net.ints([axis])) for axis in range(rank)]
+        axis = rng.randrange(1, rank - 1)
+        sizes[axis : axis + 2] = [net.ints([-1]) if rng.random() < 0.4 else net.op("Mul", *sizes[axis : axis + 2])]
+        shapes = [[*s[:axis], s[axis] * s[axis + 1], *s[axis + 2 :]] for s in net.shapes[x]]
+        options = {"allowzero": 1} if net.opset >= 14 and rng.random() < 0.5 else {}
+        return net.op("Reshape", x, net.op("Concat", *sizes, axis=0), shapes=shapes, **options)
+
     def shared_weights(self, x):
         earlier = [node for node in self.net.nodes if node.op_type == "Conv"]
         node = self.rng.choice(earlier) if earlier else None

@@ -23,7 +23,7 @@ class MergeMoves(Pass):
     example = Example(
         "float[n,8,4,4] x",
         before="a = Flatten(x); b = Reshape(a, [-1,2,64]); y = Relu(b)",
-        after="a = Reshape(x, [-1,2,64]); y = Relu(a)",
+        after="a = Reshape(x, [0,2,64]); y = Relu(a)",
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:

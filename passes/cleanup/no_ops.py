@@ -171,10 +171,11 @@ def _pads_nothing(graph: Graph, node: Node) -> bool:
 _IS_IDLE: dict[str, Callable[[Graph, Node], bool]] = {
     **dict.fromkeys(("Cast", "CastLike"), _keeps_type),
     **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Split", "Sum"), _has_one_part),
-    **dict.fromkeys(("Expand", "Tile"), _keeps_shape),
     "Dropout": _is_inference,
+    "Expand": _keeps_shape,
     "Identity": lambda graph, node: True,
     "Pad": _pads_nothing,
     "Slice": _cuts_nothing,
+    "Tile": lambda graph, node: set(arguments.listed(graph, node, "repeats") or ()) == {1},
     "Transpose": _keeps_order,
 }

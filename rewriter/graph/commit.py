@@ -8,7 +8,7 @@ from rewriter.errors import brief
 from rewriter.graph.change import Change
 from rewriter.graph.draft import BrokenEditError
 from rewriter.graph.model import Scope, as_proto
-from rewriter.graph.node import Node, bodies_of, proto_of, reads_of, record_maker, rewired
+from rewriter.graph.node import Node, bodies_of, place_of, proto_of, reads_of, record_maker, rewired
 from rewriter.graph.sampling import at_other_shapes
 
 
@@ -64,6 +64,17 @@ def commit(change: Change, maker: str) -> None:
     _mark_changed(scope)
     for name, owner in outer.items():
         _release(owner, name)
+    if change.prunes:
+        _order_readers(scope)
+
+
+def _order_readers(scope: Scope | None) -> None:
+    """As in a fresh load. Otherwise their order, and so later sites, would tell which weights came through Identity."""
+    while scope is not None:
+        for name, readers in scope.readers.items():
+            if len(readers) > 1:
+                scope.readers[name] = dict.fromkeys(sorted(readers, key=place_of))
+        scope = scope.parent
 
 
 def _add_constants(change: Change) -> None:

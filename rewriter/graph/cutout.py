@@ -12,9 +12,9 @@ from rewriter.graph.change import Change
 from rewriter.graph.inference import concrete
 from rewriter.graph.model import Scope, as_proto
 from rewriter.graph.neighbours import leads_to
-from rewriter.graph.node import Node, in_order, place_of, proto_of, reads_of
+from rewriter.graph.node import Node, bodies_of, in_order, place_of, proto_of, reads_of
 from rewriter.graph.quantized import is_weight
-from rewriter.graph.serialize import copy_of
+from rewriter.graph.serialize import Encoded, Serializer, copy_of
 from rewriter.graph.tensors import FLOATS, Info, Stored
 
 Sides = tuple[ModelProto, ModelProto]  # before and after
@@ -38,6 +38,9 @@ class Cutout:
         shared = dict.fromkeys([*neighbours, *change.relied_on])
         self._sides = [{**dict.fromkeys(change.removed), **shared}, {**dict.fromkeys(change.added), **shared}]
         self._close(scope)
+        edited = (node for side in self._sides for node in side if any(body.changed for body in bodies_of(node)))
+        # A node's own message has its subgraphs as the file did, when they may have read other tensors.
+        self._holders = {} if self.prunes else {node: _as_edited(scope, node) for node in edited}
         self.samples = {name: scope.sample_info(name) for name in self.inputs}
         # For an input that a convolution reads: its geometry, and the type of its weights.
         self.readers = {
@@ -160,11 +163,15 @@ class Cutout:
         return model
 
     def _whole(self, node: Node) -> NodeProto:
-        proto = copy_of(proto_of(node))
+        proto = copy_of(self._holders.get(node) or proto_of(node))
         for attribute in proto.attribute:
             if attribute.HasField("t"):
                 attribute.t.CopyFrom(copy_of(self.storage.loaded(attribute.t)))
         return proto
+
+
+def _as_edited(scope: Scope, node: Node) -> NodeProto:
+    return NodeProto.FromString(b"".join(Encoded.of([Serializer(scope.model).node(node)])))
 
 
 def _paths(scope: Scope | None) -> Iterator[str]:

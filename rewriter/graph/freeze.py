@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from rewriter.graph.commit import commit
 from rewriter.graph.draft import Draft
-from rewriter.graph.folding import fold
+from rewriter.graph.folding import folded
 from rewriter.graph.inference import infer_declared
 from rewriter.graph.model import Model, Scope
-from rewriter.graph.traits import Traits
 
 _MAKER = "static"
 
@@ -41,6 +40,11 @@ def _fold(scope: Scope) -> None:
         from_shapes = node.op == "Shape" or derived.intersection(node.inputs)
         if from_shapes and all(scope.info(name).known is not None for name in node.outputs):
             derived.update(node.outputs)
-    folded = [node for node in scope.nodes if derived.intersection(node.outputs)]
-    if folded and fold(draft := Draft(scope, folded[0], _MAKER), folded):
-        commit(draft.finish(traits=Traits(tidies=True)), _MAKER)
+    nodes, values = folded(scope, [node for node in scope.nodes if derived.intersection(node.outputs)])
+    if not values:
+        return
+    draft = Draft(scope, nodes[0], _MAKER)
+    for name, value in values.items():
+        draft.replace(name, draft.store(value, name))
+    draft.remove(nodes)
+    commit(draft.finish(), _MAKER)

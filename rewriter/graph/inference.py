@@ -82,7 +82,9 @@ class _Inference:
         for node in graph.nodes:
             for name, info in zip(node.outputs, self.node(graph, node, visible), strict=True):
                 if name in declared and (info.shape is None or not info.dtype):
-                    info = self.hinted(info, info_of_type(declared[name], name), name, schema(node.op, graph.opset))
+                    hint = info_of_type(declared[name], name)
+                    is_doubtful = schema(node.op, graph.opset) or _ignores_dynamic_sizes(node, hint, visible)
+                    info = self.hinted(info, hint, name, bool(is_doubtful))
                 if (info.size or 0) > limits.MAX_ELEMENTS and not self.sampling:
                     raise InputError(f"tensor '{name}' has {info.size} elements; the limit is {limits.MAX_ELEMENTS}")
                 if name:
@@ -91,10 +93,10 @@ class _Inference:
         return [visible.get(name, Info()) for name in graph.outputs]
 
     @staticmethod
-    def hinted(info: Info, hint: Info, name: str, standard: object) -> Info:
-        """Fill gaps from a declared type. Those go stale, so for a standard operator only the rank is taken."""
+    def hinted(info: Info, hint: Info, name: str, is_doubtful: bool) -> Info:
+        """Fill gaps from a declared type. Those go stale, so of a doubtful one only the rank is taken."""
         shape = hint.shape
-        if standard and shape is not None:
+        if is_doubtful and shape is not None:
             shape = tuple(symbol(f"{name}[{axis}]") for axis in range(len(shape)))
         return Info(info.dtype or hint.dtype, shape if info.shape is None else info.shape)
 
@@ -128,6 +130,10 @@ class _Inference:
             names = bodies_of(node)[0].inputs[2:]
             carried = {n: Info(i.dtype, i.shape) for n, i in zip(names, inputs[2:], strict=False) if i.static}
         results = [self.scope(subgraph, carried, visible) for subgraph in bodies_of(node)]
+        if node.op == "Loop" and not self.sampling:
+            body = bodies_of(node)[0]
+            if varying := _varying(body, self.results[body], inputs[2:], results[0][1:]):
+                results = [self.scope(body, varying, visible)]
         if node.op == "Loop":
             return self.outside(node, [Info(info.dtype) for info in results[0][1:]])
         if node.op != "If":
@@ -150,6 +156,22 @@ class _Inference:
             )
             outputs.append(Info(info.dtype, None if info.shape is None else dims, info.known if with_values else None))
         return outputs
+
+
+def _ignores_dynamic_sizes(node: Node, hint: Info, visible: Mapping[str, Info]) -> bool:
+    """Whether a static result is declared for dynamic inputs, as is left when a model's batch is made dynamic later."""
+    inputs = (visible.get(name, Info()) for name in node.inputs)
+    return hint.static is not None and any(info.shape is not None and info.static is None for info in inputs)
+
+
+def _varying(body: Scope, infos: Infos, first: Sequence[Info], later: Sequence[Info]) -> Infos:
+    """The values that a Loop carries and that evidently do not keep their declared shapes, with all that does hold."""
+    found = {}
+    for name, *arriving in zip(body.inputs[2:], first, later, strict=False):
+        pairs = (pair for info in arriving for pair in zip(infos[name].shape or (), info.shape or (), strict=False))
+        if any(isinstance(gap := declared - size, int) and gap for declared, size in pairs):
+            found[name] = _common([infos[name], *arriving], name)
+    return found
 
 
 def _taken_branch(node: Node, inputs: Sequence[Info], results: Sequence[list[Info]]) -> list[Info] | None:

@@ -133,8 +133,12 @@ class Edit:
 
     def fold(self, nodes: Sequence[Node]) -> None:
         """Store the results of constant nodes, given in the graph's order, under their names and in their place."""
-        if not folding.fold(self._draft, nodes):
+        gone, values = folding.folded(self._draft.scope, nodes)
+        if not gone:
             raise Refused("not-computable", f"the result of {nodes[-1]!r} cannot be computed without a runtime")
+        for name, value in values.items():
+            self._draft.settle(name, value)
+        self.remove(gone)
 
     def weight(self, name: str, rearrange: Callable[[Array], Array]) -> str:
         """A new constant whose elements `rearrange` takes from the constant `name`, with zeros anywhere between.

@@ -63,6 +63,16 @@ def test_the_verifier_accepts_right_rewrites_and_has_evidence_for_each(seed):
     assert all(step["evidence"] for step in report["rewrites"])
 
 
+@given(SEEDS)
+def test_the_verifier_has_evidence_for_all_of_the_cleanup(seed):
+    assume(random_graphs.trial(seed))
+    net, model = random_graphs.grow(random.Random(seed))
+    assume(all(np.isfinite(value).all() for outputs in oracle.run(model, net.feeds()) for value in outputs))
+    shapes = {each.name: net.shape(each.name) for each in net.inputs}
+    result = rewriter.optimize(model, passes=["cleanup"], shapes=shapes)
+    assert not rewriter.optimize(result.model, passes=["cleanup"], verify=False).changed
+
+
 @settings(max_examples=4 * settings.default.max_examples)
 @given(SEEDS)
 def test_what_inference_claims_of_a_dimension_holds_at_both_sizes(seed):
