@@ -7,7 +7,8 @@ from functools import partial
 
 from onnx import TensorProto, helper
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, counted, operators
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, operators
+from rewriter.pass_api.internal import counted
 
 from .sweeps import TIDIES
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, counted, operators
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, operators
+from rewriter.pass_api.internal import counted
 
 from .shapes import constant_shape, write_reshape
 from .sweeps import TIDIES, Place, sweep

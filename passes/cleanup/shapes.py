@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Dim, Edit, Example, Graph, Node, Pass, counted
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass
+from rewriter.pass_api.internal import Dim, counted
 
 from .sweeps import TIDIES, Place, sweep
 

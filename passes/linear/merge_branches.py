@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from rewriter.pass_api import Axis, Candidate, Context, Edit, Graph, Node, Pass, Refusal, Refused, Traits
+from rewriter.pass_api import Axis, Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Refused, Traits
 
-from .layers import MERGED, Layer, emit, is_open, layer_of, unmergeable
+from ..common.tensors import channels_of, require_constants
+from .layers import MERGED, Layer, emit, is_open, layer_of
 from .maps import Map, averaging, chained, negated, summed
 
 _MOST_NODES = 12  # of one branch
@@ -37,8 +38,22 @@ class _Term:
 
 
 class MergeBranches(Pass):
+    """RepVGG, MobileOne, ACNet and DBB are trained with parallel branches, and are often exported with them. A branch
+    is the tensor itself, or any chain that `merge-chains` could merge. Branches may differ in kernel, dilation, padding
+    and groups, but not in stride. The sum may be written with Add, Sub and Sum, and its other terms stay. The weights
+    are added in FP64 and rounded once; quantized ones are refused.
+
+    Refusals:
+        border-would-change: A layer pads with zeros where the merged one would see other values.
+    """
+
     summary = "Merge parallel linear branches that are added up, as in RepVGG, into one convolution"
     traits = Traits(marks=(MERGED,))
+    example = Example(
+        "float[1,16,8,8] x",
+        before="a = Conv<pads=[1,1,1,1]>(x, float[16,16,3,3]); b = Conv(x, float[16,16,1,1]); y = Sum(a, b, x)",
+        after="y = Conv<pads=[1,1,1,1]>(x, float[16,16,3,3])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op == "Conv" for node in graph.nodes):
@@ -56,8 +71,7 @@ class MergeBranches(Pass):
 def _is_sum(graph: Graph, node: Node) -> bool:
     if node.op not in ("Add", "Sub", "Sum") or not is_open(node) or any(map(graph.is_constant, node.inputs)):
         return False
-    shape = graph.info(node.outputs[0]).shape or ()
-    return len(shape) >= 3 and isinstance(shape[1], int) and len(set(node.inputs)) == len(node.inputs)
+    return channels_of(graph, node.outputs[0]) > 0 and len(set(node.inputs)) == len(node.inputs)
 
 
 def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
@@ -86,8 +100,8 @@ def _terms(graph: Graph, root: Node) -> tuple[list[Node], list[_Term]]:
 
 
 def _map_of(graph: Graph, term: _Term) -> Map:
-    if refusal := unmergeable(graph, term.layers):
-        raise Refused(refusal.code, refusal.message)
+    for node in _convolutions([term]):
+        require_constants(graph, node)
     _, channels, *lengths = graph.info(term.name).shape or ()
     assert isinstance(channels, int)
     maps = [layer.map for layer in term.layers] or [averaging(channels, [Axis()] * len(lengths))]
