@@ -139,7 +139,9 @@ class Regions:
         """Many separate places are run together. If that fails, each half may still run at sizes of its own."""
         if not outputs:
             return Local(Comparison(EQUIVALENT, "both sides compute the same expressions"))
-        found = self.compare(cutout.only(outputs), thorough)
+        part = cutout.only(outputs)
+        is_folded = all(part.inputs.keys().isdisjoint(node.inputs) for node in part.nodes(after=True))
+        found = self.compare(part, thorough and not is_folded)  # a thorough run doubts outputs that never vary
         if found.verification or len(outputs) == 1:
             return found
         first = self._compare_places(cutout, outputs[: len(outputs) // 2], thorough)

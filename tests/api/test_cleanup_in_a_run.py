@@ -42,9 +42,10 @@ def test_check_neither_fails_nor_fixes_for_it(tmp_path, capsys, flags):
 
 
 def with_a_small_gain():
-    nodes = "dead = Conv(x, w)  p = Pad(x, pads)  a = Conv(p, w)  b = Conv(a, w)  c = Conv(b, w)  y = Conv(c, w)"
-    text = f"(float[8,256,32,32] x) => (float[8,256,26,26] y) {{ {nodes} }}"
-    return parsed(text, w=(256, 256, 3, 3), pads=[0, 0, 1, 1] * 2)
+    chain = " ".join(f"c{i + 1} = Conv<pads=[1,1,1,1]>(c{i}, w)" for i in range(12))
+    nodes = f"dead = Conv(x, big)  p = Pad(x, pads)  c0 = Conv(p, w)  {chain}"
+    text = f"(float[8,64,64,64] x) => (float[8,64,64,64] c12) {{ {nodes} }}"
+    return parsed(text, w=(64, 64, 3, 3), big=(64, 64, 7, 7), pads=[0, 0, 1, 1] * 2)
 
 
 def test_what_it_saves_makes_no_error_of_another_rewrite():
@@ -167,7 +168,7 @@ def test_a_plan_without_it_tidies_nothing():
     options = {"passes": ["fold-pad"], "verify": False}
     made = rewriter.optimize(with_a_small_gain(), **options)
     assert rewriter.optimize(with_a_small_gain(), plan=made.plan, verify=False).model == made.model
-    assert oracle.counts(made.model) == {"Conv": 5}
+    assert oracle.counts(made.model) == {"Conv": 14}
 
 
 def test_a_scale_follows_to_the_tensor_that_stays(tmp_path):
