@@ -16,6 +16,7 @@ from rewriter.config.tolerances import Tolerance
 from rewriter.engine.discovery import Selection, listed
 from rewriter.engine.driver import rare_collections
 from rewriter.engine.fingerprint import fingerprint
+from rewriter.engine.phases import CLEANUP
 from rewriter.engine.plan import Plan, Recording
 from rewriter.errors import MeasureError, UnverifiedCleanupError
 from rewriter.files import PathLike, is_linked, require_apart
@@ -104,7 +105,7 @@ def _optimized(source: Any, asked: Settings, notes: list[str]) -> _Optimized:
         stages.tune(run)
     rewrite(run, keep_cutouts=settings.verify)
     if _raises_the_opset_to_tidy(run):
-        return _without(source, asked, [step.pass_name for step in run.outcome.steps], notes)
+        return _without(source, asked, [CLEANUP, *(step.pass_name for step in run.outcome.steps)], notes)
     kept = destinations.data_files(run.loaded) | precisions.irreplaceable(run)
     if settings.output is not None:
         require_apart(settings.output, kept)

@@ -43,18 +43,18 @@ def test_check_neither_fails_nor_fixes_for_it(tmp_path, capsys, flags):
 
 def with_a_small_gain():
     chain = " ".join(f"c{i + 1} = Conv<pads=[1,1,1,1]>(c{i}, w)" for i in range(12))
-    nodes = f"dead = Conv(x, big)  p = Pad(x, pads)  c0 = Conv(p, w)  {chain}"
+    nodes = f"dead = Conv(x, big)  p = Conv(x, u)  c0 = Conv<pads=[1,1,1,1]>(p, w)  {chain}"
     text = f"(float[8,64,64,64] x) => (float[8,64,64,64] c12) {{ {nodes} }}"
-    return parsed(text, w=(64, 64, 3, 3), big=(64, 64, 7, 7), pads=[0, 0, 1, 1] * 2)
+    return parsed(text, w=(64, 64, 3, 3), big=(64, 64, 7, 7), u=(64, 64, 1, 1))
 
 
 def test_what_it_saves_makes_no_error_of_another_rewrite():
-    found = rewriter.check(with_a_small_gain(), passes=["cleanup", "fold-pad"]).findings
-    assert [(each.code, each.severity) for each in found] == [("fold-pad", "note")]
+    found = rewriter.check(with_a_small_gain(), passes=["cleanup", "merge-chains"]).findings
+    assert [(each.code, each.severity) for each in found] == [("merge-chains", "note")]
 
 
 def test_a_phase_stands_for_its_passes_in_ignore_and_errors():
-    options = {"passes": ["cleanup", "fold-pad"]}
+    options = {"passes": ["cleanup", "merge-chains"]}
     assert not rewriter.check(with_a_small_gain(), errors=["merges"], **options)
     assert rewriter.check(with_a_small_gain(), ignore=["merges"], **options).findings == []
 
@@ -165,7 +165,7 @@ def test_a_plan_goes_without_the_steps_that_its_own_weights_allowed():
 
 
 def test_a_plan_without_it_tidies_nothing():
-    options = {"passes": ["fold-pad"], "verify": False}
+    options = {"passes": ["merge-chains"], "verify": False}
     made = rewriter.optimize(with_a_small_gain(), **options)
     assert rewriter.optimize(with_a_small_gain(), plan=made.plan, verify=False).model == made.model
     assert oracle.counts(made.model) == {"Conv": 14}
