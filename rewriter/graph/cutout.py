@@ -171,7 +171,9 @@ class Cutout:
 
 
 def _as_edited(scope: Scope, node: Node) -> NodeProto:
-    return NodeProto.FromString(b"".join(Encoded.of([Serializer(scope.model).node(node)])))
+    proto = NodeProto()
+    proto.ParseFromString(b"".join(Encoded.of([Serializer(scope.model).node(node)])))
+    return proto
 
 
 def _paths(scope: Scope | None) -> Iterator[str]:

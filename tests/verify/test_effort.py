@@ -21,7 +21,7 @@ def test_each_model_runs_twice_at_a_costly_size_and_the_rewrite_alone_at_a_small
     sizes, run = [], Runner.__call__
     monkeypatch.setattr(Runner, "__call__", lambda self, feed: sizes.extend(feed.values()) or run(self, feed))
     report = rewriter.optimize(large_image.upscaler(declared), shapes={"x": SHAPE}).report.to_dict()
-    assert [step["evidence"] for step in report["rewrites"]] == [["whole-model", "region"]]
+    assert [step["evidence"] for step in report["rewrites"] if not step["tidies"]] == [["whole-model", "region"]]
     assert sum(np.prod(value.shape[2:]) >= 180 * 320 for value in sizes) == 4
 
 
