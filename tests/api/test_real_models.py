@@ -46,10 +46,18 @@ def test_piper_decoder_loses_its_1d_convolutions_and_its_reshapes(tmp_path):
     assert summaries[1].reshapes <= 4
 
 
-def test_a_model_without_convolutions_comes_out_byte_for_byte(tmp_path):
+def test_a_model_without_convolutions_comes_out_byte_for_byte_unless_it_is_tidied(tmp_path):
     path = models.fetch("minilm")
-    rewriter.optimize(path).save(tmp_path / "out.onnx")
+    rewriter.optimize(path, skip=["cleanup"]).save(tmp_path / "out.onnx")
     assert (tmp_path / "out.onnx").read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize(("name", "after_onnxslim"), [("minilm", 466), ("silero-vad", 88), ("magika", 93)])
+def test_the_cleanup_leaves_few_nodes_and_each_step_is_verified_alone(name, after_onnxslim):
+    result, report = verified(models.fetch(name), passes=["cleanup"])
+    assert all("region" in step["evidence"] for step in report["rewrites"])
+    assert len(oracle.nodes(result.model)) == report["cleanup"]["nodes"][1] <= 1.05 * after_onnxslim
+    assert not rewriter.optimize(result.model, passes=["cleanup"], verify=False).changed
 
 
 @pytest.mark.parametrize("name", ["piper", KOKORO, "silero-vad", "basic-pitch", "dnsmos", "ppocr-det", "magika"])
