@@ -80,7 +80,8 @@ def changes(report: Record) -> list[tuple[str, str]]:
     found = list(report["conversions"].items())
     if cleanup := report.get("cleanup"):
         before, after = cleanup["nodes"]
-        found.append(("cleanup", f"{before:,} to {after:,} nodes"))
+        first = next(step["summary"] for step in report["rewrites"] if step["tidies"])
+        found.append(("cleanup", f"{before:,} to {after:,} nodes" if after != before else first))
     for name, listed in summaries.items():
         what = f"{len(listed)} places, the first: {listed[0]}" if listed[1:] else listed[0]
         found.append((name, f"{what}; TensorRT needs this to build the model" if name in required else what))

@@ -32,6 +32,11 @@ def test_optimize_writes_the_tidied_model_and_says_so_in_one_line(tmp_path, caps
     assert ops(onnx.load(tmp_path / "out.onnx")) == ["Relu"]
 
 
+def test_where_no_node_goes_the_report_says_what_did():
+    report = rewriter.optimize(parsed("(float[4] x) => (float[4] y) { y = Relu(x) }", idle=(4,))).report
+    assert "cleanup  drop 1 unused initializer" in str(report)
+
+
 @pytest.mark.parametrize("flags", [[], ["--passes", "cleanup"], ["--errors", "cleanup"], ["--target", "orin-dla"]])
 def test_check_neither_fails_nor_fixes_for_it(tmp_path, capsys, flags):
     source = write(untidy(), tmp_path / "m.onnx")

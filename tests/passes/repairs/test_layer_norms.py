@@ -130,7 +130,7 @@ def test_what_is_no_layer_norm_is_left_and_named(body):
 
 def test_a_norm_over_the_channels_gets_its_transposes_only_on_demand():
     before = _model(SPELLINGS["PyTorch"], "N,16,L,6", (1,), (16, 1, 1))
-    assert not rewriter.optimize(before, verify=False).changed and _notes(before)
+    assert not rewriter.optimize(before, skip=["cleanup"], verify=False).changed and _notes(before)
     assert oracle.counts(_fused(before, force=True)) == {"LayerNormalization": 1, "Transpose": 2}
     assert oracle.counts(_fused(_model(SPELLINGS["PyTorch"], "N,16,1,1", (1,), (16, 1, 1)))) == {
         "LayerNormalization": 1
@@ -150,9 +150,8 @@ def test_a_norm_over_the_channels_gets_its_transposes_only_on_demand():
 def test_it_is_applied_for_the_overflow_and_not_as_a_repair(options):
     before = _model(SPELLINGS["PyTorch"], "1,4,5,16")
     report = rewriter.optimize(before, **options).report.to_dict()
-    assert [(each["pass"], each["code"]) for each in report["remarks"] if each["kind"] == "applied"] == [
-        (NAME, "overflow")
-    ]
+    applied = [each for each in report["remarks"] if each["kind"] == "applied" and each["code"] != "cleanup"]
+    assert [(each["pass"], each["code"]) for each in applied] == [(NAME, "overflow")]
     assert not rewriter.check(before, **options).passed
 
 
@@ -168,7 +167,7 @@ def test_it_is_applied_for_the_overflow_and_not_as_a_repair(options):
 )
 def test_without_the_operator_there_is_a_note_where_the_fp16_flag_applies(opset, options, cure):
     before = _model(SPELLINGS["PyTorch"], opset=opset)
-    result = rewriter.optimize(before, verify=False, **options)
+    result = rewriter.optimize(before, skip=["cleanup"], verify=False, **options)
     assert not result.changed
     reported = [each["fix"] for each in result.report.to_dict()["findings"] if each["code"] == "fp16-overflow"]
     assert reported == [note.fix for note in _notes(before, **options)]

@@ -246,7 +246,7 @@ def test_an_operator_is_spelled_out_only_for_a_release_that_lacks_it(call, opset
     after = repaired(before, "spell-out-operators", was_refused=False, tensorrt_version="8.5")
     assert before.graph.node[0].op_type not in oracle.counts(after)
     for release in (newer, None):
-        assert not rewriter.optimize(before, tensorrt_version=release, verify=False).changed
+        assert not rewriter.optimize(before, skip=["cleanup"], tensorrt_version=release, verify=False).changed
 
 
 _PADDED = """(float[1,64,50,50] x) => (float[1,64,50,50] y) {{ {path}
