@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from rewriter.engine.phases import CLEANUP
 from rewriter.engine.site import Chooser, Decision, Hope, Site, Weighed
+from rewriter.engine.soundness import removes_a_blocker
 from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
@@ -78,6 +80,8 @@ class _ByCost:
         self._is_fit: dict[tuple[Site, int, int], bool] = {}  # by rival, candidate and revision of the model
 
     def __call__(self, site: Site) -> Decision | None:
+        if site.tidies:
+            return tidied(site)
         return site.agreed or self._alone(site)
 
     def _alone(self, site: Site) -> Decision | None:
@@ -182,7 +186,19 @@ def by_cost(judge: Judge) -> Chooser:
     return _ByCost(judge)
 
 
+def tidied(site: Site) -> Decision | None:
+    """What every chooser makes of a site that only tidies: its first legal candidate."""
+    for candidate, change in site.drafts():
+        if removes_a_blocker(change, site.target):
+            needed = replace(change, traits=replace(change.traits, required=True))
+            return Decision("required", "TensorRT cannot build the model without it", candidate, needed)
+        return Decision(CLEANUP, "", candidate, change)
+    return None
+
+
 def by_force(site: Site) -> Decision | None:
+    if site.tidies:
+        return tidied(site)
     for candidate, change in site.drafts():
         return Decision("forced", "forced", candidate, change)
     return None

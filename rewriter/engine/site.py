@@ -73,6 +73,11 @@ class Site:
         members = self.scope.members
         return all(node in members for candidate in self.candidates for node in candidate.nodes)
 
+    @property
+    def tidies(self) -> bool:
+        """Whether every candidate only tidies the graph, so that there is nothing to weigh."""
+        return all(traits_of(self.proposer, candidate).tidies for candidate in self.candidates)
+
     def outline(self, candidate: Candidate, sketch: bool) -> Change | None:
         """The candidate written out for judging; None if it is not legal. A sketch may omit weights and sizes."""
         draft = Draft(self.scope, candidate.nodes[0], self.pass_name, sketch)
@@ -80,9 +85,10 @@ class Site:
             with blame(self.pass_name):
                 candidate.build(Edit(self.graph, draft))
                 change = draft.finish(candidate.nodes, traits_of(self.proposer, candidate), self.proposer.references)
-            require_agreement(change)
+            if not change.prunes:
+                require_agreement(change)
             require_soundness(change, self.target)
-            if not change.traits.required:
+            if not change.traits.required and not change.prunes:
                 require_range(change, self.target.precision)
             return change
         except Refused as refusal:
@@ -95,7 +101,7 @@ class Site:
         """The candidate, fit to be applied; None if it is not legal. `whole` is its outline, if that is no sketch."""
         change = whole or self.outline(candidate, sketch=False)
         try:
-            if change and not change.traits.required:
+            if change and not change.traits.required and not change.prunes:
                 require_finite(change)
                 require_accuracy(change, self.target.precision)
         except Refused as refusal:

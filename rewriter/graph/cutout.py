@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
@@ -11,10 +12,10 @@ from rewriter.graph.change import Change
 from rewriter.graph.inference import concrete
 from rewriter.graph.model import Scope, as_proto
 from rewriter.graph.neighbours import leads_to
-from rewriter.graph.node import Node, in_order, place_of, proto_of, reads_of
+from rewriter.graph.node import Node, bodies_of, in_order, place_of, proto_of, reads_of
 from rewriter.graph.opsets import FIRST_IR_WITH_FUNCTIONS
 from rewriter.graph.quantized import is_weight
-from rewriter.graph.serialize import copy_of
+from rewriter.graph.serialize import Encoded, Serializer, copy_of
 from rewriter.graph.tensors import FLOATS, Info, Stored
 
 Sides = tuple[ModelProto, ModelProto]  # before and after
@@ -29,7 +30,7 @@ class Cutout:
     def __init__(self, change: Change, neighbours: Iterable[Node] = ()) -> None:
         scope = change.scope
         self.scopes, self.opset, self.storage = list(_paths(scope)), scope.opset, scope.model.storage
-        self.traits, self.computed = change.traits, change.computed
+        self.traits, self.computed, self.prunes = change.traits, change.computed, change.prunes
         self.constants: dict[str, Stored] = dict(change.constants)
         self.inputs: dict[str, Info] = {}
         self._imports = {each.domain: each.version for each in scope.model.proto.opset_import}
@@ -38,6 +39,9 @@ class Cutout:
         shared = dict.fromkeys([*neighbours, *change.relied_on])
         self._sides = [{**dict.fromkeys(change.removed), **shared}, {**dict.fromkeys(change.added), **shared}]
         self._close(scope)
+        edited = (node for side in self._sides for node in side if any(body.changed for body in bodies_of(node)))
+        # A node's own message has its subgraphs as the file did, when they may have read other tensors.
+        self._holders = {} if self.prunes else {node: _as_edited(scope, node) for node in edited}
         self.samples = {name: scope.sample_info(name) for name in self.inputs}
         # For an input that a convolution reads: its geometry, and the type of its weights.
         self.readers = {
@@ -85,6 +89,22 @@ class Cutout:
         side = self._sides[after]
         return in_order(sorted(side, key=place_of), {name: node for node in side for name in node.outputs if name})
 
+    def only(self, outputs: Iterable[str]) -> Cutout:
+        """The part that some of the outputs depend on."""
+        part, read = copy.copy(self), set[str]()
+        part.outputs, sides = {name: self.outputs[name] for name in outputs}, []
+        for after in (False, True):
+            needed, side = set(part.outputs), dict[Node, None]()
+            for node in reversed(self.nodes(after)):
+                if not needed.isdisjoint(node.outputs):
+                    needed.update(reads_of(node))
+                    side[node] = None
+            read |= needed
+            sides.append(side)
+        part._sides = sides
+        part.inputs = {name: info for name, info in self.inputs.items() if name in read}
+        return part
+
     def completed(self, inputs: Mapping[str, Info], number: int) -> dict[str, Info]:
         """Corrects guessed sizes, and makes up unknown ones, as after a plugin, from the layers that read them."""
         found = dict(inputs)
@@ -106,7 +126,8 @@ class Cutout:
     def model(self, after: bool, inputs: Mapping[str, Info]) -> ModelProto:
         """One side at the given input shapes. An integer input whose value is given becomes a constant."""
         nodes = self.nodes(after)
-        read = {name for node in nodes for name in reads_of(node)}
+        read = {name for node in nodes for name in reads_of(node)}.union(self.outputs)
+        read.difference_update(name for node in nodes for name in node.outputs)
         constants = {name: tensor for name, tensor in self.constants.items() if name in read}
         fed = []
         for name in self.inputs:
@@ -143,11 +164,17 @@ class Cutout:
         return model
 
     def _whole(self, node: Node) -> NodeProto:
-        proto = copy_of(proto_of(node))
+        proto = copy_of(self._holders.get(node) or proto_of(node))
         for attribute in proto.attribute:
             if attribute.HasField("t"):
                 attribute.t.CopyFrom(copy_of(self.storage.loaded(attribute.t)))
         return proto
+
+
+def _as_edited(scope: Scope, node: Node) -> NodeProto:
+    proto = NodeProto()
+    proto.ParseFromString(b"".join(Encoded.of([Serializer(scope.model).node(node)])))
+    return proto
 
 
 def _paths(scope: Scope | None) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -49,6 +49,8 @@ class Draft(Overlay):
         self._added: list[Node] = []
         self._removed: dict[Node, None] = {}
         self._replaced: dict[str, str] = {}
+        self._settled_names: list[str] = []
+        self._dropped: list[str] = []
         self._taken: dict[str, int] = {}
         self._originals: dict[Node, Node] = {}
         self._imports: dict[str, int] = {}
@@ -120,6 +122,19 @@ class Draft(Overlay):
                 raise BrokenEditError(f"it changes the shape of '{old}' from {before.shape} to {after.shape}")
         self._replaced[old] = new
 
+    def settle(self, name: str, array: Array) -> None:
+        """Store a tensor's value in place of the node that makes it. Only an output still needs a node."""
+        if self.scope.is_output(name):
+            self.replace(name, self.store(array, name))
+            return
+        self.constants[name] = array
+        self.infos[name] = self.samples[name] = info_of_array(array)
+        self._settled_names.append(name)
+
+    def drop(self, names: Iterable[str]) -> None:
+        """Remove initializers, unless something reads them."""
+        self._dropped += names
+
     def remove(self, nodes: Iterable[Node]) -> None:
         self._removed.update(dict.fromkeys(nodes))
 
@@ -127,7 +142,7 @@ class Draft(Overlay):
         self, listed: Iterable[Node] = (), traits: Traits = _NO_TRAITS, references: Sequence[FunctionProto] = ()
     ) -> Change:
         """Settle what is added and what is removed. Of the `listed` nodes, those that stay are relied on."""
-        if not self._replaced:
+        if not (self._replaced or self._settled_names or (traits.tidies and (self._removed or self._dropped))):
             raise BrokenEditError("it replaces no tensor")
         names: dict[str, str] = {}
         for old, new in self._replaced.items():
@@ -139,7 +154,9 @@ class Draft(Overlay):
             if not needed.isdisjoint(node.outputs):
                 needed.update(reads_of(node))
                 kept.append(node)
-        self._collect(needed)
+        replaced = dict.fromkeys([*self._replaced, *self._settled_names])
+        self._collect(needed, replaced)
+        needed.update(self._settled_names)
         added, copies = self._settled(kept[::-1], names)
         domains = {form_of(node).domain for node in added} if self._imports else set()
         return Change(
@@ -148,7 +165,8 @@ class Draft(Overlay):
             removed=tuple(self._removed),
             added=tuple(added),
             relied_on=tuple(node for node in dict.fromkeys(listed) if node not in self._removed),
-            replaced=tuple(self._replaced),
+            replaced=tuple(replaced),
+            dropped=tuple(self._dropped),
             constants=MappingProxyType({name: array for name, array in self.constants.items() if name in needed}),
             computed=tuple(name for name in self.constants if name in needed and name in self.computed),
             infos=MappingProxyType(self.infos),
@@ -210,12 +228,12 @@ class Draft(Overlay):
             added.append(node)
         return added, copies
 
-    def _collect(self, needed: set[str]) -> None:
+    def _collect(self, needed: set[str], replaced: Collection[str]) -> None:
         """Remove the producers of replaced tensors, and then all that only they read."""
         scope = self.scope
         if stale := needed.intersection(self._replaced):
             raise BrokenEditError(f"it both reads and replaces '{min(stale)}'")
-        self.remove(scope.producers[old] for old in self._replaced)
+        self.remove(scope.producers[old] for old in replaced)
         removed, left = self._removed, dict[str, int]()  # how many readers a tensor has left, while its producer stays
 
         def is_wanted(name: str) -> bool:
@@ -236,5 +254,5 @@ class Draft(Overlay):
         for node in removed:
             for name in node.outputs:
                 is_read = name in needed or name in scope.output_set or not gone.issuperset(scope.readers.get(name, ()))
-                if is_read and name and name not in self._replaced:
+                if is_read and name and name not in replaced:
                     raise BrokenEditError(f"it removes {node!r}, whose output '{name}' is still read")
