@@ -55,7 +55,7 @@ def lowering_of(graph: Graph, node: Node) -> Lowering | None:
         return _divide if graph.is_constant(node.input(1)) else None
     if node.op == "Pow":
         exponent = graph.info(node.input(1)).known
-        return _square if exponent is not None and exponent.ndim == 0 and exponent == 2 else None
+        return _POWERS.get(exponent.item()) if exponent is not None and exponent.ndim == 0 else None
     if node.op == "Gelu":
         return _gelu if node.attribute("approximate") == "tanh" else None
     if node.op == "Clip":
@@ -101,6 +101,10 @@ def _square(edit: Edit, node: Node, data: str) -> str:
     return edit.op("Mul", data, data)
 
 
+def _cube(edit: Edit, node: Node, data: str) -> str:
+    return edit.op("Mul", _square(edit, node, data), data)
+
+
 def _gelu(edit: Edit, node: Node, data: str) -> str:
     """The tanh form, by (1 + tanh(y)) / 2 = sigmoid(2y)."""
     root = 2 * math.sqrt(2 / math.pi)
@@ -127,4 +131,5 @@ def _divide(edit: Edit, node: Node, data: str) -> str:
     return edit.op("Mul", data, edit.store(reciprocal(edit, node.inputs[1]), node.inputs[1]))
 
 
+_POWERS: dict[float, Lowering] = {2: _square, 3: _cube}
 _SIMPLE: dict[str, Lowering] = {"HardSigmoid": _hard_sigmoid, "HardSwish": _hard_swish, "Neg": _negate, "Swish": _swish}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -10,41 +9,36 @@ from onnx import TensorProto
 
 from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refused
 
+from ..common import spellings
+from ..common.norms.trace import HALVES
 from ..common.readers import is_read
-from ..common.releases import REQUIRED, is_older
-
-_GELU_CUBIC = 0.044715
+from ..common.releases import FIRST_RELEASES, GROUP_NORM_OPSET, REQUIRED, is_older
 
 
-def _layer_normalization(node: Node, edit: Edit) -> str:
+def _trailing_norm(node: Node, edit: Edit) -> str:
     """The statistics are taken in FP32, as the operator takes them."""
-    data, dtype, rank = node.inputs[0], edit.info(node.inputs[0]).dtype, len(edit.sizes(node.inputs[0]))
+    data, rank = node.inputs[0], len(edit.sizes(node.inputs[0]))
     if any(is_read(edit.graph, name) for name in node.outputs[1:] if name):
         raise Refused("unsupported-operator", "its mean or its deviation is read too")
-    axes = range(node.attribute("axis", -1) % rank, rank)
-    is_half = dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-    if is_half:
-        data = edit.op("Cast", data, to=TensorProto.FLOAT)
-    centered = edit.op("Sub", data, edit.with_axes("ReduceMean", data, axes))
-    variance = edit.with_axes("ReduceMean", edit.op("Pow", centered, edit.literal(2, data)), axes)
-    deviation = edit.op("Sqrt", edit.op("Add", variance, edit.literal(node.attribute("epsilon", 1e-5), data)))
-    result = edit.op("Div", centered, deviation)
-    if is_half:
-        result = edit.op("Cast", result, to=dtype)
-    result = edit.op("Mul", result, node.inputs[1])
+    axes, dtype = range(node.attribute("axis", -1) % rank, rank), edit.info(node.outputs[0]).dtype
+    if edit.info(data).dtype in HALVES:
+        data = edit.cast(data, TensorProto.FLOAT)
+    spelling = spellings.layer_norm if node.op == "LayerNormalization" else spellings.rms_norm
+    result = spelling(edit, data, axes, node.attribute("epsilon", 1e-5))
+    result = edit.op("Mul", edit.cast(result, dtype), node.inputs[1])
     return edit.op("Add", result, node.inputs[2]) if node.input(2) else result
 
 
-def _gelu(node: Node, edit: Edit) -> str:
+def _group_norm(node: Node, edit: Edit) -> str:
     data = node.inputs[0]
-    if node.attribute("approximate") == "tanh":
-        cube = edit.op("Mul", edit.op("Mul", data, data), data)
-        inner = edit.op("Add", data, edit.op("Mul", cube, edit.literal(_GELU_CUBIC, data)))
-        gate = edit.op("Tanh", edit.op("Mul", inner, edit.literal(math.sqrt(2 / math.pi), data)))
-    else:
-        gate = edit.op("Erf", edit.op("Div", data, edit.literal(math.sqrt(2), data)))
-    half = edit.op("Mul", data, edit.literal(0.5, data))
-    return edit.op("Mul", half, edit.op("Add", gate, edit.literal(1, data)))
+    result = spellings.group_norm(edit, data, node.attribute("num_groups"), node.attribute("epsilon", 1e-5))
+    shape = [-1] + [1] * (len(edit.sizes(data)) - 2)
+    gain, bias = (edit.reshape(name, shape) for name in node.inputs[1:])
+    return edit.op("Add", edit.op("Mul", result, gain), bias)
+
+
+def _gelu(node: Node, edit: Edit) -> str:
+    return spellings.gelu(edit, node.inputs[0], node.attribute("approximate", "none"))
 
 
 def _mish(node: Node, edit: Edit) -> str:
@@ -60,24 +54,25 @@ def _cast_like(node: Node, edit: Edit) -> str:
 
 
 _Spelling = Callable[[Node, Edit], str]
-# For each operator, the first release that takes it.
-_OPERATORS: dict[str, tuple[tuple[int, int], _Spelling]] = {
-    "LayerNormalization": ((8, 6), _layer_normalization),
-    "CastLike": ((9, 0), _cast_like),
-    "Gelu": ((10, 0), _gelu),
-    "Mish": ((10, 0), _mish),
+_SPELLINGS: dict[str, _Spelling] = {
+    "CastLike": _cast_like,
+    "Gelu": _gelu,
+    "GroupNormalization": _group_norm,
+    "LayerNormalization": _trailing_norm,
+    "Mish": _mish,
+    "RMSNormalization": _trailing_norm,
 }
 
 
 class SpellOutOperators(Pass):
-    summary = "Spell out LayerNormalization, Gelu, Mish and CastLike for a --tensorrt-version that lacks them"
+    summary = "Spell out norms, Gelu, Mish and CastLike for a --tensorrt-version that lacks them"
     traits = REQUIRED
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
         for node in graph.nodes:
-            if node.op not in _OPERATORS:
+            if node.op not in _SPELLINGS or (node.op == "GroupNormalization" and graph.opset < GROUP_NORM_OPSET):
                 continue
-            release, spelling = _OPERATORS[node.op]
+            release, spelling = FIRST_RELEASES[node.op], _SPELLINGS[node.op]
             if is_older(context.target, release):
                 summary = f"spell out {node.op}, which needs TensorRT {release[0]}.{release[1]}"
                 yield Candidate([node], partial(_build, node, spelling), summary)

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import TensorProto
 
 from rewriter.engine import ranges
-from rewriter.engine.arithmetic import rounds_otherwise
+from rewriter.engine.arithmetic import formula, rounds_otherwise
 from rewriter.errors import InputError
 from rewriter.graph.change import Change
 from rewriter.graph.cutout import Cutout
@@ -20,6 +21,7 @@ from rewriter.graph.draft import Refused
 from rewriter.graph.feeds import Feed
 from rewriter.graph.inputs import real_inputs
 from rewriter.graph.load import load
+from rewriter.graph.model import Model
 from rewriter.graph.ranges import FP16_LIMIT
 from rewriter.graph.shrink import shrunk
 from rewriter.graph.tensors import FLOATS, Info, numpy_type
@@ -29,6 +31,8 @@ from rewriter.runtime.runner import RunError, quiet
 CODE = "fp16-accuracy"
 _HARMLESS = 2e-3  # the relative error of a few roundings
 _SIZES = (1000.0, 100.0, 10.0)  # of an offset or of loud noise: the first that the original takes with room to spare
+# For each model, the formulas that have passed: a transformer has the same norm and activation in every layer.
+_PASSED: WeakKeyDictionary[Model, set[object]] = WeakKeyDictionary()
 
 
 def _noise(inputs: Mapping[str, Info], offset: float = 0.0, scale: float = 1.0) -> Feed:
@@ -82,5 +86,9 @@ def require_accuracy(change: Change, precision: str) -> None:
     samples = cutout.completed(cutout.samples, 0)
     if not all(info.dtype and info.size for info in samples.values()) or not rounds_otherwise(cutout):
         return
-    with suppress(InputError):  # a broken change is for `validate` to name
-        _rehearse(cutout, samples, ranges.has_faint_filters(change))
+    passed = _PASSED.setdefault(change.scope.model, set())
+    respelled = formula(cutout) if change.traits.tidies or change.traits.prevents_overflow else None
+    if respelled is None or respelled not in passed:
+        with suppress(InputError):  # a broken change is for `validate` to name
+            _rehearse(cutout, samples, ranges.has_faint_filters(change))
+        passed.add(respelled)

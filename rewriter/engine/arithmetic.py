@@ -9,7 +9,8 @@ import numpy as np
 
 from rewriter.graph import operators
 from rewriter.graph.cutout import Cutout
-from rewriter.graph.node import Node, reads_of
+from rewriter.graph.model import literal
+from rewriter.graph.node import Node, attributes_of, reads_of
 from rewriter.graph.ranges import MAXIMA, MEANS, MOVES
 from rewriter.graph.tensors import Array
 
@@ -72,3 +73,32 @@ def rounds_otherwise(cutout: Cutout) -> bool:
     if cutout.traits.partial_sums or not _links(cutout.nodes(True), data) <= _links(cutout.nodes(False), data):
         return True
     return _has_new_values(cutout)
+
+
+def _number(array: Array) -> object:
+    """A single number counts by its value, and any other constant by its shape."""
+    return array.dtype, array.shape, array.tobytes() if array.size == 1 else None
+
+
+def _operand(cutout: Cutout, name: str) -> object:
+    if name in cutout.constants:
+        return _number(cutout.storage.array(cutout.constants[name]))
+    info = cutout.inputs.get(name)
+    return info and (list(cutout.inputs).index(name), info.dtype, info.rank)
+
+
+def formula(cutout: Cutout) -> object | None:
+    """Equal for two rewrites that differ only in names, sizes, gains and biases. None for one that has a layer."""
+    steps: list[object] = []
+    for side in (cutout.nodes(after=False), cutout.nodes(after=True)):
+        made: dict[str, object] = {}
+        for node in side:
+            if node.op in operators.WEIGHTED:
+                return None
+            if node.op == "Constant" and (stored := literal(node)) is not None:
+                made[node.outputs[0]] = _number(cutout.storage.array(stored))
+                continue
+            attributes = tuple(each.SerializeToString() for each in attributes_of(node).values())
+            steps.append((node.op, attributes, *(made.get(name) or _operand(cutout, name) for name in node.inputs)))
+            made.update({name: (len(steps), place) for place, name in enumerate(node.outputs)})
+    return tuple(steps)

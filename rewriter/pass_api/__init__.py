@@ -25,7 +25,7 @@ from rewriter.pass_api.layers import (
     value_of,
     weights_refusal,
 )
-from rewriter.pass_api.patterns import Match, OneOf, Op, Rule, matches_at
+from rewriter.pass_api.patterns import Match, OneOf, Op, Pattern, Product, Rule, matches_at
 from rewriter.pass_api.regions import Carrier, connected, grow_regions
 from rewriter.pass_api.surgery import surgery
 from rewriter.pass_api.target import Target
@@ -50,6 +50,8 @@ __all__ = [
     "OneOf",
     "Op",
     "Pass",
+    "Pattern",
+    "Product",
     "Refusal",
     "Refused",
     "Rule",

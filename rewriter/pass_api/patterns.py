@@ -2,32 +2,59 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from onnx import TensorProto
+
 from rewriter.graph.draft import Refused
 from rewriter.graph.node import Node
+from rewriter.graph.tensors import FLOATS
 from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph
 
 _COMMUTATIVE = ("Add", "And", "Equal", "Max", "Min", "Mul", "Or")
+_MULTIPLYING = frozenset({"Div", "Mul", "Neg", "Pow"})
+_MOST_STEPS = 5  # nodes in one product
+_SIX_DIGITS = 5e-6
+_TWO_ROUNDINGS: dict[int, float] = {TensorProto.FLOAT16: 2**-10, TensorProto.BFLOAT16: 2**-7}
 
 
 class Op:
     """A node of one of the types `op`, whose first inputs match `inputs`. An Add or a Mul matches in either order.
 
-    An input is an `Op` or a `OneOf`; a name, which stands for the same tensor wherever it occurs; or a number, for a
-    constant of one element that equals it as nearly as its type can. `name` names the node and the tensor that it
-    makes. Nothing outside the match may read that tensor, unless the node is the outermost or is `shared`.
+    An input is an `Op`, a `Product` or a `OneOf`; a name, which stands for the same tensor wherever it occurs; or a
+    number, for a constant of one element that equals it as nearly as its type can. `name` names the node and the
+    tensor that it makes. Nothing outside the match may read that tensor, unless the node is the outermost or is
+    `shared`. `when` is a further condition on the node, such as one on its attributes.
     """
 
-    def __init__(self, op: str | Collection[str], *inputs: Pattern, name: str = "", shared: bool = False) -> None:
+    def __init__(
+        self,
+        op: str | Collection[str],
+        *inputs: Pattern,
+        name: str = "",
+        shared: bool = False,
+        when: Callable[[Graph, Node], bool] | None = None,
+    ) -> None:
         self.ops = frozenset([op] if isinstance(op, str) else op)
-        self.inputs, self.name, self.shared = inputs, name, shared
+        self.inputs, self.name, self.shared, self.when = inputs, name, shared, when
+
+
+class Product:
+    """The product of `factors` and the number `times`, in any order and grouping, in floating point.
+
+    It may be written with Mul, Neg, Div by a number, and Pow for equal factors. Its numbers must give `times` to six
+    digits, or as nearly as their type can. Nothing outside the match may read a partial product.
+    """
+
+    def __init__(self, *factors: Pattern, times: float = 1.0) -> None:
+        self.factors, self.times = factors, times
 
 
 class OneOf:
@@ -37,7 +64,7 @@ class OneOf:
         self.choices = choices
 
 
-Pattern = Op | OneOf | str | float
+Pattern = Op | Product | OneOf | str | float
 
 
 @dataclass(frozen=True)
@@ -67,6 +94,70 @@ def _is_number(graph: Graph, name: str, number: float) -> bool:
     return math.isclose(value.item(), number, rel_tol=1e-6) or bool(value.dtype.type(number) == value.item())
 
 
+@dataclass(frozen=True)
+class _Factoring:
+    """`nodes` multiply the tensors `factors` and the number `times`."""
+
+    factors: tuple[str, ...] = ()
+    times: float = 1.0
+    nodes: tuple[Node, ...] = ()
+
+
+def _scalar(graph: Graph, name: str) -> float | None:
+    value = graph.constant(name) if graph.info(name).size == 1 else None
+    return None if value is None or value.dtype.kind in "OSUcb" else float(value.item())
+
+
+def _operands(graph: Graph, node: Node) -> tuple[list[str], float] | None:
+    """The tensors and the number that one node multiplies; None if it does something else."""
+    if node.op == "Neg":
+        return [node.input(0)], -1.0
+    first, second = node.input(0), node.input(1)
+    number = _scalar(graph, second)
+    if node.op == "Pow":
+        return ([first] * int(number), 1.0) if number in (2, 3) else None
+    if node.op == "Div":
+        return ([first], 1 / number) if number else None
+    if number is not None:
+        return [first], number
+    number = _scalar(graph, first)
+    return ([first, second], 1.0) if number is None else ([second], number)
+
+
+def _factorings(graph: Graph, names: Sequence[str], most: int, done: _Factoring) -> Iterator[_Factoring]:
+    """Each way to go on from `done` through the tensors `names`, to at most `most` factors, shortest first."""
+    if len(done.factors) + len(names) > most:
+        return
+    if not names:
+        yield done
+        return
+    name, *rest = names
+    yield from _factorings(graph, rest, most, _Factoring((*done.factors, name), done.times, done.nodes))
+    node = graph.producer(name)
+    if node and node.op in _MULTIPLYING and len(done.nodes) < _MOST_STEPS and (found := _operands(graph, node)):
+        further = _Factoring(done.factors, done.times * found[1], (*done.nodes, node))
+        yield from _factorings(graph, [*found[0], *rest], most, further)
+
+
+def _entered(match: Match, node: Node, name: str, shared: bool = False) -> Match:
+    unshared = match._unshared if shared or not match.nodes else (*match._unshared, name)
+    return Match((*match.nodes, node), match._tensors, unshared)
+
+
+def _product(graph: Graph, pattern: Product, name: str, match: Match) -> Iterator[Match]:
+    dtype, count = graph.info(name).dtype, len(pattern.factors)
+    if dtype not in FLOATS:
+        return
+    tolerance = _TWO_ROUNDINGS.get(dtype, _SIX_DIGITS)
+    for found in _factorings(graph, [name], count, _Factoring()):
+        if len(found.factors) == count and math.isclose(found.times, pattern.times, rel_tol=tolerance):
+            further = match
+            for node in found.nodes:
+                further = _entered(further, node, node.outputs[0])
+            for factors in dict.fromkeys(itertools.permutations(found.factors)):
+                yield from _all(graph, pattern.factors, factors, further)
+
+
 def _named(match: Match, label: str, name: str) -> Iterator[Match]:
     if not label or (label in match and match[label] == name):
         yield match
@@ -89,15 +180,18 @@ def _one(graph: Graph, pattern: Pattern, name: str, match: Match) -> Iterator[Ma
             yield from _one(graph, choice, name, match)
     elif isinstance(pattern, str):
         yield from _named(match, pattern, name)
+    elif isinstance(pattern, Product):
+        yield from _product(graph, pattern, name, match)
     elif not isinstance(pattern, Op):
         if _is_number(graph, name, pattern):
             yield match
     elif (node := graph.producer(name)) and node.op in pattern.ops:
-        unshared = match._unshared if pattern.shared or not match.nodes else (*match._unshared, name)
+        if pattern.when and not pattern.when(graph, node):
+            return
         orders = [node.inputs]
         if node.op in _COMMUTATIVE and pattern.inputs:
             orders = [node.inputs, node.inputs[::-1]] if len(node.inputs) == 2 else []
-        for named in _named(Match((*match.nodes, node), match._tensors, unshared), pattern.name, name):
+        for named in _named(_entered(match, node, name, pattern.shared), pattern.name, name):
             for inputs in orders:
                 yield from _all(graph, pattern.inputs, inputs, named)
 
@@ -105,7 +199,21 @@ def _one(graph: Graph, pattern: Pattern, name: str, match: Match) -> Iterator[Ma
 def _outermost(pattern: Pattern) -> frozenset[str]:
     if isinstance(pattern, OneOf):
         return frozenset().union(*map(_outermost, pattern.choices))
+    if isinstance(pattern, Product):
+        is_bare = len(pattern.factors) == 1 and pattern.times == 1
+        return _MULTIPLYING | _outermost(pattern.factors[0]) if is_bare else _MULTIPLYING
     return pattern.ops if isinstance(pattern, Op) else frozenset()
+
+
+def _can_occur(pattern: Pattern, present: Collection[str]) -> bool:
+    """Whether a graph with these operators can hold a match."""
+    if isinstance(pattern, OneOf):
+        return any(_can_occur(each, present) for each in pattern.choices)
+    if isinstance(pattern, Product):
+        return all(_can_occur(each, present) for each in pattern.factors)
+    if isinstance(pattern, Op):
+        return not pattern.ops.isdisjoint(present) and all(_can_occur(each, present) for each in pattern.inputs)
+    return True
 
 
 def matches_at(graph: Graph, pattern: Pattern, name: str) -> Iterator[Match]:
@@ -134,6 +242,8 @@ class Rule(Pass):
         return self.summary[:1].lower() + self.summary[1:]
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        if not _can_occur(self.pattern, {node.op for node in graph.nodes}):
+            return
         ops = _outermost(self.pattern)
         for node in graph.nodes:
             if node.op not in ops:

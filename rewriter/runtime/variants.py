@@ -141,6 +141,20 @@ def _padded_apart(graph: Scope, node: Node, steps: Steps, data: str) -> str | No
     return steps.op("AveragePool", padded, **kept)
 
 
+def _grouped(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
+    """ONNX Runtime takes a group norm's variance from the mean of the squares, which an offset spoils."""
+    if node.op != "GroupNormalization" or graph.opset < 21:
+        return None
+    groups, dtype = node.attribute("num_groups"), graph.info(node.outputs[0]).dtype or TensorProto.FLOAT
+    wide = steps.op("Reshape", steps.cast(data), steps.constant([0, groups, -1], np.int64))
+    ones, zeros = steps.constant(np.ones(groups)), steps.constant(np.zeros(groups))
+    result = steps.op("InstanceNormalization", wide, ones, zeros, epsilon=node.attribute("epsilon", 1e-5))
+    shape = steps.op("Concat", steps.op("Shape", data, end=2), steps.constant([-1], np.int64), axis=0)
+    gain, bias = (steps.op("Unsqueeze", steps.cast(name), steps.constant([1], np.int64)) for name in node.inputs[1:])
+    result = steps.op("Add", steps.op("Mul", steps.op("Reshape", result, shape), gain), bias)
+    return steps.cast(steps.op("Reshape", result, steps.op("Shape", data)), dtype)
+
+
 def _derandomized(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     """A random tensor as one fixed sample of its distribution, so that two models draw the same numbers."""
     if not node.op.startswith("Random") or graph.info(node.outputs[0]).dtype not in FLOATS:
@@ -161,7 +175,7 @@ def _derandomized(graph: Scope, node: Node, steps: Steps, data: str) -> str | No
 
 def mended(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     """Adds to `steps` what stands in for a node that reads `data`, if it needs that, and returns the result."""
-    for mend in (_undilated, _derandomized, summed_precisely, transformed_precisely, _padded_apart):
+    for mend in (_undilated, _derandomized, summed_precisely, transformed_precisely, _padded_apart, _grouped):
         if result := mend(graph, node, steps, data):
             return result
     return None

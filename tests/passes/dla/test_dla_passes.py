@@ -156,6 +156,7 @@ def test_no_repair_is_left_half_done_and_force_ends(data):
         ("Div", (6.0,), {}),
         ("Neg", (), {}),
         ("Pow", (2.0,), {}),
+        ("Pow", (3.0,), {}),
         ("Clip", (-0.5, 0.5), {}),
         ("Gelu", (), {"approximate": "tanh", "opset": 20}),
         ("Resize", ("", "", [1, 4, 24, 36]), {}),

@@ -38,10 +38,14 @@ def reduced_axes(graph: Graph, node: Node) -> tuple[int, ...]:
 class Trace:
     """`values` has the tensors that follow from `source`, constants, and means over `axes` alone.
 
-    One of lower rank than the source is a statistic without its reduced axes.
+    One of lower rank than the source is a statistic without its reduced axes. A layer norm `is_centered`, and an
+    RMS norm is not.
     """
 
-    def __init__(self, graph: Graph, source: str, axes: tuple[int, ...], shape: Sequence[Dim]) -> None:
+    def __init__(
+        self, graph: Graph, source: str, axes: tuple[int, ...], shape: Sequence[Dim], is_centered: bool
+    ) -> None:
+        self.is_centered = is_centered
         self.graph, self.source, self.axes, self.shape = graph, source, axes, tuple(shape)
         self.values: dict[str, Polynomial] = {source: {Term(data=1): np.ones(())}}
         self.nodes: list[Node] = []  # in topological order
@@ -73,7 +77,7 @@ class Trace:
         if node.op == "Neg":
             return polynomials.scaled(value, -1)
         if node.op == "Relu":
-            return value if polynomials.as_variance(value) else None
+            return value if polynomials.as_variance(value, self.is_centered) else None
         if node.op in operators.RESHAPES or node.op == "Expand":
             return value if self._stays_aligned(node, value) else None
         return self._reduced(node, value)
@@ -101,13 +105,14 @@ class Trace:
             exponent = _number(second)
             return None if exponent is None else self._power(first, exponent)
         value, floor = (second, first) if _number(second) is None else (first, second)
-        return value if _number(floor) == 0 and polynomials.as_variance(value) else None  # a guard against rounding
+        is_guard = _number(floor) == 0 and polynomials.as_variance(value, self.is_centered)  # against rounding
+        return value if is_guard else None
 
     def _power(self, value: Polynomial, exponent: float) -> Polynomial | None:
         """Any value can be squared. Only a constant, or a power of the deviation, takes another exponent."""
         if exponent == 2:
             return polynomials.product(value, value)
-        if variance := polynomials.as_variance(value):
+        if variance := polynomials.as_variance(value, self.is_centered):
             factor, epsilon = variance
             if self.epsilon not in (None, epsilon):
                 return None

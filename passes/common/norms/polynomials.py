@@ -1,4 +1,4 @@
-"""Polynomials in a tensor and its statistics, in which all spellings of a layer norm come out the same."""
+"""Polynomials in a tensor and its statistics, in which all spellings of a norm come out the same."""
 
 from __future__ import annotations
 
@@ -66,18 +66,22 @@ def _cancel(first: Array, second: Array) -> bool:
     return bool(np.allclose(first, -second, rtol=_ROUNDING, atol=0))
 
 
-def as_variance(value: Polynomial) -> tuple[float, float] | None:
-    """The factor and the epsilon, if the value is `factor * (variance + epsilon)`."""
-    if value.keys() - {ONE} != {_MEAN_SQUARE, _SQUARED_MEAN} or not is_uniform(value):
+def as_variance(value: Polynomial, is_centered: bool) -> tuple[float, float] | None:
+    """The factor and the epsilon, if the value is `factor * (variance + epsilon)`. Uncentered, the mean counts as 0."""
+    terms = {_MEAN_SQUARE, _SQUARED_MEAN} if is_centered else {_MEAN_SQUARE}
+    if value.keys() - {ONE} != terms or not is_uniform(value):
+        return None
+    if is_centered and not _cancel(value[_MEAN_SQUARE], value[_SQUARED_MEAN]):
         return None
     factor, offset = value[_MEAN_SQUARE].item(), value.get(ONE, np.zeros(())).item()
-    is_variance = factor > 0 and offset >= 0 and _cancel(value[_MEAN_SQUARE], value[_SQUARED_MEAN])
-    return (factor, offset / factor) if is_variance else None
+    return (factor, offset / factor) if factor > 0 and offset >= 0 else None
 
 
-def as_norm(value: Polynomial) -> tuple[Array, Array] | None:
+def as_norm(value: Polynomial, is_centered: bool) -> tuple[Array, Array] | None:
     """The gain and the bias, if the value is `gain * (data - mean) / deviation + bias`."""
-    if value.keys() - {ONE} != {_SCALED_DATA, _SCALED_MEAN} or not _cancel(value[_SCALED_DATA], value[_SCALED_MEAN]):
+    if value.keys() - {ONE} != ({_SCALED_DATA, _SCALED_MEAN} if is_centered else {_SCALED_DATA}):
+        return None
+    if is_centered and not _cancel(value[_SCALED_DATA], value[_SCALED_MEAN]):
         return None
     gain, bias = value[_SCALED_DATA], value.get(ONE, np.zeros(()))
     return (gain, bias) if np.isfinite(gain).all() and np.isfinite(bias).all() else None

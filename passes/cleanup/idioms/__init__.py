@@ -1,0 +1,1 @@
+"""One spelling for each idiom, whichever exporter wrote it."""
