@@ -305,3 +305,124 @@ class Patterns(Grower):
             joined = net.op("Concat", net.op("Mul", centres, net.constant(8)), sizes, scores, axis=4)
             decoded.append(self._reshaped(joined, anchors * math.prod(sides), width))
         return net.op("Concat", *decoded, axis=1)
+
+    def _number(self, value):
+        """Now and then a little off, or with axes of its own."""
+        value *= 1.02 if self.rng.random() < 0.04 else 1
+        return self.net.constant(np.full([1] * self.rng.choice([0, 0, 0, 0, 1, 3]), value))
+
+    def _times(self, *factors):
+        """A product of tensors and numbers, in any order."""
+        tensors = [each for each in factors if isinstance(each, str)]
+        result = tensors.pop(self.rng.randrange(len(tensors)))
+        rest = [*tensors, *(each for each in factors if not isinstance(each, str))]
+        for factor in self.rng.sample(rest, len(rest)):
+            if isinstance(factor, str):
+                result = self.net.op("Mul", *self.rng.sample([result, factor], 2))
+            elif self.rng.random() < 0.4:
+                result = self.net.op("Div", result, self._number(1 / factor))
+            else:
+                result = self.net.op("Mul", *self.rng.sample([result, self._number(factor)], 2))
+        return result
+
+    def _plus(self, x, value):
+        return self.net.op("Add", *self.rng.sample([x, self._number(value)], 2))
+
+    def spelled_gelu(self, x):
+        """Only in FP32: another spelling of a constant that was rounded to a half type rounds otherwise."""
+        if self.net.dtype != FP32:
+            return None
+        net = self.net
+        if self.rng.random() < 0.5:
+            curve = net.op("Erf", self._times(x, math.sqrt(0.5)))
+        else:
+            cube = [net.op("Pow", x, net.constant(3))] if self.rng.random() < 0.5 else [x, x, x]
+            curve = net.op("Tanh", self._times(net.op("Add", x, self._times(*cube, 0.044715)), math.sqrt(2 / math.pi)))
+        return self._times(x, self._plus(curve, 1), 0.5)
+
+    def spelled_silu(self, x):
+        net = self.net
+        if self.rng.random() < 0.5:
+            return self._times(x, net.op("Sigmoid", self._times(x, 1)))
+        return net.op("Div", x, self._plus(net.op("Exp", net.op("Neg", x)), 1))
+
+    def spelled_hard_swish(self, x):
+        if self.net.dtype != FP32:
+            return None
+        net, shifted = self.net, self._plus(x, 3)
+        if self.rng.random() < 0.3:
+            clipped = net.op("Min", net.op("Relu", shifted), self._number(6))
+        elif net.opset < 11:
+            clipped = net.op("Clip", shifted, min=0.0, max=6.0)
+        else:
+            clipped = net.op("Clip", shifted, net.constant(0), net.constant(6))
+        return self._times(clipped, 1 / 6, *self.rng.choice([[x], [x], [], [net.op("Tanh", x)]]))
+
+    def _normalized(self, x, axes, is_centered):
+        net = self.net
+        if is_centered:
+            x = net.op("Sub", x, net.listed("ReduceMean", x, {"axes": axes}))
+        squares = net.op("Pow", x, net.constant(2)) if self.rng.random() < 0.5 else net.op("Mul", x, x)
+        root = net.op("Sqrt", self._plus(net.listed("ReduceMean", squares, {"axes": axes}), 0.1))
+        if self.rng.random() < 0.4:
+            return net.op("Div", x, root)
+        return self._times(
+            x, net.op("Reciprocal", root) if self.rng.random() < 0.5 else net.op("Div", self._number(1), root)
+        )
+
+    def _affine(self, x, *shape):
+        for op in self.rng.choice([["Mul", "Add"], ["Mul", "Add"], ["Mul"], ["Add", "Mul"], []]):
+            x = self.net.op(op, x, self.net.weight(*shape))
+        return x
+
+    def spelled_norm(self, x):
+        """A layer norm or an RMS norm."""
+        rank = len(self.net.shape(x))
+        axes = self.rng.choice([[rank - 1], [rank - 1], [1], list(range(2, rank))])
+        result = self._normalized(x, axes, self.rng.random() < 0.6)
+        return self._affine(result, self.net.shape(x)[-1]) if self._fixed(x, -1) else result
+
+    def spelled_group_norm(self, x):
+        if not self._fixed(x, 1):
+            return None
+        net, (_, channels, *lengths) = self.net, self.net.shape(x)
+        groups = self.rng.choice([count for count in (1, 2, 3, channels) if channels % count == 0])
+        grouped = net.op("Reshape", x, net.ints([0, groups, -1]))
+        if self.rng.random() < 0.6:
+            units = net.constant(np.ones(groups)), net.constant(np.zeros(groups))
+            result = net.op("InstanceNormalization", grouped, *units, epsilon=0.1)
+        else:
+            result = self._normalized(grouped, [2], is_centered=True)
+        result = net.op("Reshape", result, net.op("Shape", x), shapes=net.shapes[x])
+        return self._affine(result, channels, *[1] * len(lengths))
+
+    def image_mean(self, x):
+        net, kind = self.net, self.rng.choice(["mean", "in turn", "pool", "strided"])
+        if len(net.shape(x)) != 4:
+            return None
+        keepdims = int(self.rng.random() < 0.7)
+        if kind == "in turn":
+            rows = net.listed("ReduceMean", x, {"axes": [self.rng.choice([2, 3])]}, keepdims=keepdims)
+            return net.listed("ReduceMean", rows, {"axes": [self.rng.choice([2, 2 + keepdims])]}, keepdims=keepdims)
+        if kind == "mean" or not self._is_static(x, 0):
+            return net.listed("ReduceMean", x, {"axes": [3, 2]}, keepdims=keepdims)
+        if kind == "pool":
+            return net.op("AveragePool", x, kernel_shape=net.shape(x)[2:])
+        mean = net.listed("ReduceMean", x, {"axes": [2, 3]})
+        places = np.arange(math.prod(net.shape(mean))).reshape(net.shape(mean), order=self.rng.choice("CCF"))
+        return net.op("Gather", net.op("Reshape", mean, net.ints([-1])), net.ints(places))
+
+    def guarded_attention(self, x):
+        """Its mask may leave nothing of a row."""
+        if not self._is_static(x, -2):
+            return None
+        net, (*_, rows, width) = self.net, self.net.shape(x)
+        scores, masked = net.op("MatMul", x, net.weight(width, rows)), self.rng.choice([-np.inf, -np.inf, -100])
+        kind = self.rng.choice(["none", "constant", "constant", "run time"])
+        if kind == "constant":
+            is_open = np.tri(rows, k=self.rng.choice([0, 0, -1]), dtype=bool)
+            scores = net.op("Add", scores, net.constant(np.where(is_open, 0, masked)))
+        elif kind == "run time":
+            scores = net.op("Where", net.op("Less", scores, net.constant(1)), net.constant(masked), scores)
+        weights = net.op("Softmax", scores, axis=len(net.shape(x)) - 1)
+        return net.op("MatMul", net.op("Where", net.op("IsNaN", weights), net.constant(0), weights), x)

@@ -41,19 +41,21 @@ def gelu(edit: Edit, data: str, approximate: str) -> str:
     return _written(edit, GELUS["tanh" if approximate == "tanh" else "none"], data)
 
 
-def _deviation(edit: Edit, data: str, axes: Sequence[int], epsilon: float) -> str:
-    variance = edit.with_axes("ReduceMean", edit.op("Pow", data, edit.literal(2, data)), axes)
+def _deviation(edit: Edit, data: str, axes: Sequence[int], epsilon: float, square: Node | None) -> str:
+    operands = data, edit.literal(2, data)
+    squares = edit.clone(square, operands, op="Pow")[0] if square else edit.op("Pow", *operands)
+    variance = edit.with_axes("ReduceMean", squares, axes)
     return edit.op("Sqrt", edit.op("Add", variance, edit.literal(epsilon, data)))
 
 
-def layer_norm(edit: Edit, data: str, axes: Sequence[int], epsilon: float) -> str:
-    """Without a gain and a bias, like the other norms."""
+def layer_norm(edit: Edit, data: str, axes: Sequence[int], epsilon: float, square: Node | None = None) -> str:
+    """Without a gain and a bias, like the other norms. The node that squares takes over the name of `square`."""
     centered = edit.op("Sub", data, edit.with_axes("ReduceMean", data, axes))
-    return edit.op("Div", centered, _deviation(edit, centered, axes, epsilon))
+    return edit.op("Div", centered, _deviation(edit, centered, axes, epsilon, square))
 
 
-def rms_norm(edit: Edit, data: str, axes: Sequence[int], epsilon: float) -> str:
-    return edit.op("Mul", data, edit.op("Reciprocal", _deviation(edit, data, axes, epsilon)))
+def rms_norm(edit: Edit, data: str, axes: Sequence[int], epsilon: float, square: Node | None = None) -> str:
+    return edit.op("Mul", data, edit.op("Reciprocal", _deviation(edit, data, axes, epsilon, square)))
 
 
 def group_norm(edit: Edit, data: str, groups: int, epsilon: float) -> str:

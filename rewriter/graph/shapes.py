@@ -17,7 +17,7 @@ from onnx import TensorProto, numpy_helper
 from rewriter.errors import brief
 from rewriter.graph import operators
 from rewriter.graph.arguments import clamped
-from rewriter.graph.dims import Dim, product, quotient, symbol
+from rewriter.graph.dims import Dim, Symbolic, product, quotient, symbol
 from rewriter.graph.disputes import WINDOWED, disputes
 from rewriter.graph.evaluate import argument, evaluate, slices
 from rewriter.graph.geometry import Convolution, window
@@ -218,6 +218,14 @@ def _stft(node: Node, inputs: _Inputs) -> Info:
     return _info(node, inputs[0].dtype, [batch, frames, frame // 2 + 1 if node.attribute("onesided", 1) else frame, 2])
 
 
+def _range(node: Node, inputs: _Inputs) -> Info:
+    """Counting from 0 up to a dynamic size gives that size. Any other range is left to ONNX."""
+    start, limit, step = (value.item() for value in _values(inputs))
+    if (start, step) != (0, 1) or not isinstance(limit, Symbolic) or min(factor for _, factor in limit.terms) < 0:
+        raise ValueError("no count")
+    return _info(node, inputs[0].dtype, [limit])
+
+
 _RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
     **dict.fromkeys(operators.UNARY | operators.SHAPE_PRESERVING | {"LayerNormalization"}, _unary),
     **dict.fromkeys(operators.BROADCASTING, _elementwise),
@@ -229,6 +237,7 @@ _RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
     "Flatten": _flatten,
     "Gather": _gather,
     "Pad": _pad,
+    "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,
     "Shape": _shape,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -21,10 +21,14 @@ _STEPS = operators.RESHAPES | {"Add", "Mul"}
 
 @dataclass
 class _GroupNorm:
-    """`nodes` normalize `groups` runs of the channels of `data`, and apply a gain and a bias to each channel."""
+    """`nodes` normalize `groups` runs of the channels of `data`, and apply a gain and a bias.
+
+    Those have a value for each channel, or a single one if no node applies them.
+    """
 
     data: str
     core: Node
+    channels: int
     groups: int
     nodes: list[Node]
     gain: Array
@@ -56,7 +60,7 @@ class UnifyGroupNorms(Pass):
         for core in cores:
             if not (norm := _group_norm(graph, core)):
                 continue
-            is_per_channel = norm.groups == norm.gain.size
+            is_per_channel = norm.groups == norm.channels
             if has_operator and not is_per_channel:
                 yield Candidate(norm.nodes, partial(_fuse, norm, "GroupNormalization"), "fuse a GroupNormalization")
             elif core.op == "InstanceNormalization" or is_at_least(context.target, _NATIVE_INSTANCE_NORM):
@@ -102,7 +106,7 @@ def _start(graph: Graph, core: Node) -> _GroupNorm | None:
     gain, bias = graph.constant(core.inputs[1]), graph.constant(core.inputs[2]) if core.input(2) else np.zeros(())
     if gain is None or bias is None or (gain != 1).any() or bias.any():
         return None
-    return _GroupNorm(data, core, groups, nodes, np.ones(channels), np.zeros(channels))
+    return _GroupNorm(data, core, channels, groups, nodes, np.ones(()), np.zeros(()))
 
 
 def _group_norm(graph: Graph, core: Node) -> _GroupNorm | None:
@@ -114,11 +118,14 @@ def _group_norm(graph: Graph, core: Node) -> _GroupNorm | None:
         if shape[:1] != (graph.info(norm.data).shape or ())[:1]:
             break
         if node.op not in operators.RESHAPES:
-            value = _by_channel(graph, node.inputs[node.inputs[0] == name], name, gain.size)
+            value = _by_channel(graph, node.inputs[node.inputs[0] == name], name, norm.channels)
             if value is None or shape != graph.info(name).shape:
                 break
-            gain, bias = (gain * value, bias * value) if node.op == "Mul" else (gain, bias + value)
-        norm = _GroupNorm(norm.data, core, norm.groups, [*norm.nodes, node], gain, bias)
+            if node.op == "Add":
+                bias = bias + value
+            else:
+                gain, bias = gain * value, bias * value if bias.ndim else bias
+        norm = replace(norm, nodes=[*norm.nodes, node], gain=gain, bias=bias)
         name = node.outputs[0]
         if shape == graph.info(norm.data).shape:
             found = norm
@@ -126,7 +133,7 @@ def _group_norm(graph: Graph, core: Node) -> _GroupNorm | None:
 
 
 def _fuse(norm: _GroupNorm, op: str, edit: Edit) -> None:
-    operands = [edit.literal(each, norm.data) for each in (norm.gain, norm.bias)]
+    operands = [edit.literal(np.broadcast_to(each, [norm.channels]), norm.data) for each in (norm.gain, norm.bias)]
     groups = norm.groups if op == "GroupNormalization" else None
     result = edit.op(op, norm.data, *operands, epsilon=norm.core.attribute("epsilon", 1e-5), num_groups=groups)
     edit.replace(norm.nodes[-1].outputs[0], result)

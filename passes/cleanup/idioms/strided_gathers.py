@@ -41,7 +41,7 @@ def _strides(graph: Graph, name: str, depth: int) -> _Strides | None:
     shape, node = graph.info(name).shape, graph.producer(name)
     if (value := graph.constant(name)) is not None:
         steps = [int(value.take(1, axis).flat[0]) if value.size and n > 1 else 0 for axis, n in enumerate(value.shape)]
-        even = sum(step * places for step, places in zip(steps, np.indices(value.shape, sparse=True), strict=True))
+        even = np.tensordot(steps, np.indices(value.shape), 1)
         return list(steps) if np.array_equal(value, even) else None
     if node is None or shape is None or not depth:
         return None

@@ -87,8 +87,9 @@ class Norm:
         if len({edit.info(name).dtype for name in (data, *(node.outputs[0] for node in self.nodes))}) > 1:
             data = edit.cast(data, TensorProto.FLOAT)
         spelling = spellings.layer_norm if trace.is_centered else spellings.rms_norm
+        square = next(node for node in self.nodes if has_squares(trace.values[node.outputs[0]]))  # findings name it
         for name in self.results:
-            normalized = spelling(edit, data, trace.axes, trace.epsilon or 0.0)
+            normalized = spelling(edit, data, trace.axes, trace.epsilon or 0.0, square)
             edit.replace(name, scaled(edit, edit.cast(normalized, edit.info(name).dtype), *self._affine(name)))
 
     def _affine(self, name: str) -> tuple[Array, Array]:
@@ -114,10 +115,10 @@ def _widened(array: Array, rank: int) -> tuple[int, ...]:
 
 
 def scaled(edit: Edit, data: str, gain: Array, bias: Array) -> str:
-    """Apply a gain and a bias, each unless it changes nothing."""
-    if (gain != 1).any():
+    """Apply a gain and a bias, unless they are a single 1 or 0. Vectors stay, so that plans fit retrained weights."""
+    if gain.size > 1 or gain.item() != 1:
         data = edit.op("Mul", data, edit.literal(gain, data))
-    return edit.op("Add", data, edit.literal(bias, data)) if bias.any() else data
+    return edit.op("Add", data, edit.literal(bias, data)) if bias.size > 1 or bias.item() else data
 
 
 def _before_casts(graph: Graph, name: str) -> str:

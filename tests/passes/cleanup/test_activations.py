@@ -132,10 +132,12 @@ def test_data_that_is_a_product_itself():
 
 @pytest.mark.parametrize("nodes", [ERF["tf2onnx"], TANH["factored"], TANH["dynamo"], HARD_SWISH["tf2onnx"]])
 @pytest.mark.parametrize("target", ["tensorrt", "tensorrt-rtx"])
-def test_constants_that_were_rounded_to_fp16(nodes, target):
-    result = rewriter.optimize(model(in_half(nodes), "float16[n,4,5,6] x", 20), passes=["cleanup"], target=target)
+@pytest.mark.parametrize("kind", ["float16", "bfloat16"])
+def test_constants_that_were_rounded_to_a_half_type(nodes, target, kind):
+    before = model(in_half(nodes).replace("float16", kind), f"{kind}[n,4,5,6] x", 22)
+    result = rewriter.optimize(before, passes=["cleanup"], target=target)
     assert result.report.to_dict()["verification"]["outcome"] == "equivalent"
-    assert form(result.model) != form(model(in_half(nodes), "float16[n,4,5,6] x", 20))
+    assert form(result.model) != form(before)
 
 
 _QDQ = "q = QuantizeLinear(g, 0.02, int8{0}); k = DequantizeLinear(q, 0.02, int8{0})"

@@ -7,8 +7,9 @@ from idioms import form, is_left, model, tidied
 import rewriter
 
 _FLAT = "m = ReduceMean<axes=[-1,-2]>(x); f = Reshape(m, [-1])"
-_STRIDED = f"""{_FLAT}; l = Shape<end=1>(x); b = Squeeze(l); r = Range(0, b, 1); s = Mul(r, 4); u = Unsqueeze(s, [1,2,3])
-    c = Add(u, int64[1,4,1,1]{{0,1,2,3}}); i = Add(c, int64[1,1,1,1]{{0}}); o = Gather(f, i)"""
+_STRIDED = f"""{_FLAT}; l = Shape<end=1>(x); b = Squeeze(l); r = Range(0, b, 1); s = Mul(r, 4)
+    u = Unsqueeze(s, [1,2,3]); c = Add(u, int64[1,4,1,1]{{0,1,2,3}}); i = Add(c, int64[1,1,1,1]{{0}})
+    o = Gather(f, i)"""
 KEPT = {
     "TorchScript": "o = GlobalAveragePool(x)",
     "dynamo": "o = ReduceMean<axes=[-1,-2]>(x)",

@@ -64,7 +64,7 @@ def _notes(model, **options):
 def test_a_spelling_becomes_one_node(spelling, form):
     before = _model(SPELLINGS[spelling], **form)
     assert oracle.counts(_fused(before)) == {"LayerNormalization": 1}
-    assert _notes(before, skip=[NAME]) and not _notes(before)
+    assert _notes(before, skip=[NAME, "cleanup"]) and not _notes(before)
 
 
 def test_sums_without_their_axes_are_followed():
@@ -168,7 +168,7 @@ def test_it_is_applied_for_the_overflow_and_not_as_a_repair(options):
 )
 def test_without_the_operator_there_is_a_note_where_the_fp16_flag_applies(opset, options, cure):
     before = _model(SPELLINGS["PyTorch"], opset=opset)
-    result = rewriter.optimize(before, verify=False, **options)
+    result = rewriter.optimize(before, skip=["cleanup"], verify=False, **options)
     assert not result.changed
     reported = [each["fix"] for each in result.report.to_dict()["findings"] if each["code"] == "fp16-overflow"]
     assert reported == [note.fix for note in _notes(before, **options)]
