@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.guards import of_node
 from rewriter.graph.model import Scope
@@ -19,6 +20,25 @@ from rewriter.graph.view import View
 _OF_A_TYPE: dict[int, Range] = {TensorProto.BOOL: Range(0, 1), TensorProto.UINT8: Range(0, 255)}
 
 
+def _truth(view: View, node: Node, get: Lookup) -> Range:
+    """A condition that holds everywhere or nowhere, such as the mask of an input that has no padding."""
+
+    def operand(index: int) -> Range:
+        found = get(node.inputs[index])
+        return Range(int(found.low > 0), int(found.has_nan or found.size > 0))
+
+    if node.op == "Cast" or operators.describe(node.op).keeps_scale:
+        return operand(0)
+    if node.op == "Not":
+        return Range(1 - operand(0).high, 1 - operand(0).low)
+    if node.op in ("And", "Or"):
+        joined = min if node.op == "And" else max
+        return Range(joined(operand(0).low, operand(1).low), joined(operand(0).high, operand(1).high))
+    if node.op == "GreaterOrEqual" and view.info(node.inputs[0]).dtype == TensorProto.INT64:
+        return Range(int(get(node.inputs[0]).low >= 0 >= get(node.inputs[1]).high), 1)
+    return _OF_A_TYPE[TensorProto.BOOL]
+
+
 def _made(view: View, node: Node, name: str, get: Lookup) -> Range:
     dtype = view.info(name).dtype
     if node.op in ("Shape", "Size"):
@@ -26,6 +46,12 @@ def _made(view: View, node: Node, name: str, get: Lookup) -> Range:
     if node.op == "ConstantOfShape":
         value = node.attribute("value")
         return of_constant(np.zeros(1) if value is None else numpy_helper.to_array(value), name)
+    if node.op == "Range" and get(node.inputs[2]).low > 0 and get(node.inputs[0]).is_finite:
+        return Range(get(node.inputs[0]).low)
+    if node.op == "Where" and (condition := get(node.inputs[0])).low == condition.high:
+        return get(node.inputs[1 if condition.low else 2])
+    if dtype == TensorProto.BOOL:
+        return _truth(view, node, get)
     if dtype in _OF_A_TYPE:
         return _OF_A_TYPE[dtype]
     found = of_node(view, node, get)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Set
 
 from rewriter.graph.finiteness import range_of
@@ -80,6 +81,11 @@ class Graph:
     def can_be_nan(self, name: str) -> bool:
         """Whether a finite input of the model may put a NaN into a tensor, as far as its operators tell."""
         return range_of(self._scope, name).has_nan
+
+    def bounds(self, name: str) -> tuple[float, float]:
+        """No finite input of the model gives a tensor a lesser or a greater value, as far as its operators tell."""
+        found = range_of(self._scope, name)
+        return (-math.inf, math.inf) if found.has_nan else (found.low, found.high)
 
     def constant(self, name: str) -> Array | None:
         """The value of an initializer, a Constant node or a constant subgraph. Do not modify it."""

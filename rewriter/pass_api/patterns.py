@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -205,15 +206,37 @@ def _outermost(pattern: Pattern) -> frozenset[str]:
     return pattern.ops if isinstance(pattern, Op) else frozenset()
 
 
-def _can_occur(pattern: Pattern, present: Collection[str]) -> bool:
-    """Whether a graph with these operators can hold a match."""
+def _operators(pattern: Pattern) -> frozenset[str]:
     if isinstance(pattern, OneOf):
-        return any(_can_occur(each, present) for each in pattern.choices)
+        return frozenset().union(*map(_operators, pattern.choices))
     if isinstance(pattern, Product):
-        return all(_can_occur(each, present) for each in pattern.factors)
-    if isinstance(pattern, Op):
-        return not pattern.ops.isdisjoint(present) and all(_can_occur(each, present) for each in pattern.inputs)
-    return True
+        return _MULTIPLYING.union(*map(_operators, pattern.factors))
+    return pattern.ops.union(*map(_operators, pattern.inputs)) if isinstance(pattern, Op) else frozenset()
+
+
+def _landmarks(pattern: Pattern, counts: Counter[str]) -> frozenset[str] | None:
+    """The rarest operators of which every match has one; None if a match needs no operator."""
+    if isinstance(pattern, OneOf):
+        choices = [_landmarks(each, counts) for each in pattern.choices]
+        return None if None in choices else frozenset().union(*filter(None, choices))
+    if not isinstance(pattern, Op | Product):
+        return None
+    own, parts = (pattern.ops, pattern.inputs) if isinstance(pattern, Op) else (None, pattern.factors)
+    options = filter(None, [own, *(_landmarks(each, counts) for each in parts)])
+    return min(options, key=lambda ops: sum(counts[op] for op in ops), default=None)
+
+
+def _ends(graph: Graph, pattern: Pattern) -> Iterator[Node]:
+    """The nodes at which a match can end. Most patterns end in a common operator, and have a rare one further in."""
+    outermost, operators = _outermost(pattern), _operators(pattern)
+    nodes = [node for node in graph.nodes if node.op in operators]
+    landmarks = _landmarks(pattern, Counter(node.op for node in nodes)) or outermost
+    reached: set[str] = set()
+    for node in nodes:
+        if node.op in landmarks or not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+            if node.op in outermost:
+                yield node
 
 
 def matches_at(graph: Graph, pattern: Pattern, name: str) -> Iterator[Match]:
@@ -242,12 +265,7 @@ class Rule(Pass):
         return self.summary[:1].lower() + self.summary[1:]
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        if not _can_occur(self.pattern, {node.op for node in graph.nodes}):
-            return
-        ops = _outermost(self.pattern)
-        for node in graph.nodes:
-            if node.op not in ops:
-                continue
+        for node in _ends(graph, self.pattern):
             try:
                 matches = matches_at(graph, self.pattern, node.outputs[0])
                 if match := next((each for each in matches if self.applies(graph, each, context)), None):

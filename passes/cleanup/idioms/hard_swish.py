@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from onnx import TensorProto
+
 from rewriter.pass_api import Context, Edit, Example, Graph, Match, Node, OneOf, Op, Pattern, Product, arguments
 
 from .activations import Activation
@@ -26,6 +28,11 @@ def _is_that_of_hard_swish(graph: Graph, node: Node) -> bool:
     return math.isclose(node.attribute("alpha", _FIFTH), _SIXTH, rel_tol=5e-6) and node.attribute("beta", 0.5) == 0.5
 
 
+def _has_operator(graph: Graph, data: str) -> bool:
+    """TensorRT's HardSwish takes no BF16."""
+    return graph.opset >= _FIRST_OPSET and graph.info(data).dtype != TensorProto.BFLOAT16
+
+
 def _hard_sigmoid(edit: Edit, data: str, slope: float = _SIXTH) -> str:
     return edit.op("HardSigmoid", data, alpha=slope, beta=0.5)
 
@@ -38,7 +45,7 @@ _UP_TO_ONE = _clamped(OneOf(Op("Add", Product("x", times=_SIXTH), 0.5), Product(
 class UnifyHardSwish(Activation):
     """A spelled-out hard swish, such as `x * relu6(x + 3) / 6`, becomes the operator HardSwish.
 
-    Below opset 14 it becomes a HardSigmoid and a Mul.
+    Below opset 14, and in BF16, it becomes a HardSigmoid and a Mul.
     """
 
     summary = "Give HardSwish one spelling"
@@ -54,11 +61,11 @@ class UnifyHardSwish(Activation):
     )
 
     def applies(self, graph: Graph, match: Match, context: Context) -> bool:
-        is_spelled = "operator" in match and graph.opset < _FIRST_OPSET
+        is_spelled = "operator" in match and not _has_operator(graph, match["x"])
         return not is_spelled and super().applies(graph, match, context)
 
     def rewrite(self, edit: Edit, match: Match) -> str:
-        if edit.opset >= _FIRST_OPSET:
+        if _has_operator(edit.graph, match["x"]):
             return edit.op("HardSwish", match["x"])
         return edit.op("Mul", match["x"], _hard_sigmoid(edit, match["x"]))
 

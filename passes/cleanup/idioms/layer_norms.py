@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rewriter.pass_api import GPUS, Candidate, Context, Example, Graph, Node, Pass, Pattern, Refusal, Traits, matches_at
+from rewriter.pass_api import (
+    GPUS,
+    Candidate,
+    Context,
+    Example,
+    Graph,
+    Match,
+    Node,
+    Pass,
+    Pattern,
+    Refusal,
+    Traits,
+    matches_at,
+)
 
 from ...common import spellings
 from ...common.norms import find_norms
@@ -21,8 +34,14 @@ class _UnifyNorms(Pass):
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         is_centered, has_operator = self.op == "LayerNormalization", can_write(graph, context.target, self.op)
-        spelled = self._spelled(graph)
-        for norm in find_norms(graph, is_centered, () if has_operator else spelled):
+        spelled: set[Node] = set()
+        settled: set[Node] = set()  # tracing a norm costs far more than matching it
+        for match in self._spelled(graph):
+            spelled.update(match.nodes)
+            is_static = all(isinstance(size, int) for size in (graph.info(match["x"]).shape or ())[-1:])
+            if not (has_operator and is_static):
+                settled.update(match.nodes)
+        for norm in find_norms(graph, is_centered, settled):
             if not norm.is_trailing or norm.sharing():
                 continue
             if has_operator and not norm.misfit():
@@ -31,10 +50,12 @@ class _UnifyNorms(Pass):
             elif len(norm.results) == 1 and spelled.isdisjoint(norm.nodes):
                 yield Candidate(norm.nodes, norm.respell, f"spell a norm of {len(norm.nodes)} nodes as PyTorch does")
 
-    def _spelled(self, graph: Graph) -> set[Node]:
-        """The nodes of the norms that have the one spelled-out form."""
-        ends = (node.outputs[0] for node in graph.nodes if node.op in ("Div", "Mul"))
-        return {node for name in ends for match in matches_at(graph, self.spelling, name) for node in match.nodes}
+    def _spelled(self, graph: Graph) -> Iterator[Match]:
+        """The norms that have the one spelled-out form."""
+        roots = {node.outputs[0] for node in graph.nodes if node.op in ("Sqrt", "Reciprocal")}
+        for node in graph.nodes if roots else ():
+            if not roots.isdisjoint(node.inputs):
+                yield from matches_at(graph, self.spelling, node.outputs[0])
 
 
 class UnifyLayerNorms(_UnifyNorms):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 
 from rewriter.pass_api import (
     Array,
@@ -47,7 +47,7 @@ _CAUSAL = Op("Equal", Op("Trilu", Op("Expand", 1, shared=True), shared=True, whe
 class DropNanGuards(Rule):
     """PyTorch replaces the NaN that a Softmax gives for a row that is masked throughout. Most masks leave no such row.
 
-    The guard goes if there is no mask, if a constant or causal mask leaves some of each row, or if the mask's values
+    The guard goes if nothing is masked, if a constant or causal mask leaves some of each row, or if the mask's values
     are moderate, such as -10,000. It stays for a mask that is fed as floats, and for one that is chosen at run time
     and holds -Inf, or a number such as -1e9 that FP16 makes -Inf.
     """
@@ -89,10 +89,9 @@ class _Masks:
         graph, node = self._graph, self._graph.producer(name)
         if graph.info(name).dtype not in (*FLOATS, TensorProto.DOUBLE, TensorProto.UNDEFINED):
             return _OPEN
-        value = graph.constant(name)
-        if node and node.op == "ConstantOfShape":
-            value = numpy_helper.to_array(node.attribute("value")) if node.attribute("value") else np.zeros(())
-        if value is not None:
+        if max(map(abs, graph.bounds(name))) < _MASKING:
+            return _OPEN
+        if (value := graph.constant(name)) is not None:
             wide = value.astype(np.float64)
             return np.asarray(wide > -_MASKING) if (wide < _MASKING).all() else None
         if node is None or not depth:

@@ -24,7 +24,12 @@ def _model(masking, softmax="Softmax", inputs=_INPUTS):
     return model(nodes, inputs)
 
 
+_ONES = "l = Shape(f); e = ConstantOfShape<value=float[1]{1}>(l)"
+_UNPADDED = f"""{_ONES}; c = Cast<to=9>(e); k = Gather(l, 2); r = Range(0, k, 1); z = GreaterOrEqual(r, 0); o = And(z, c)
+    m = Where(o, 0.0, {_INF}); t = Add(s, m)"""
 SAFE = {
+    "a mask of ones": _UNPADDED,
+    "an inverted mask of ones": f"{_ONES}; o = Sub(1.0, e); c = Cast<to=9>(o); m = Where(c, {_MIN}, o); t = Add(s, m)",
     "no mask": "t = Div(s, 8.0)",
     "causal": f"t = Add(s, {_mask('o-- oo- ooo')})",
     "causal by the minimum": f"t = Add({_mask('o-- oo- ooo', _MIN)}, s)",
@@ -36,6 +41,10 @@ SAFE = {
     "a bias of scores": "r = MatMul(q, float[3,3]); u = Transpose<perm=[0,2,1]>(r); t = Add(s, u)",
 }
 UNSAFE = {
+    "a mask of zeros": _UNPADDED.replace("{1}", "{0}"),
+    "a mask of ones and a fed one": _UNPADDED.replace("And(z, c)", "And(c, b)"),
+    "positions that fall short": _UNPADDED.replace("(r, 0)", "(r, 5)"),
+    "positions below zero": _UNPADDED.replace("Range(0, k", "Range(-3, 0"),
     "-inf at run time": f"m = Where(b, 0.0, {_INF}); t = Add(s, m)",
     "the minimum at run time": f"m = Where(b, 0.0, {_MIN}); t = Add(s, m)",
     "filled at run time": "t = Where(b, s, -1000000000.0)",

@@ -113,7 +113,7 @@ def test_a_normalized_tensor_that_others_read_is_the_result():
     "body",
     [
         f"{_CENTERED}  p = Pow(d, two)  v = MEAN(p)  s = Sqrt(v)  e = Add(s, eps)  y = Div(d, e)",
-        "p = Pow(x, two)  v = MEAN(p)  e = Add(v, eps)  s = Sqrt(e)  y = Div(x, s)",
+        "p = Pow(x, two)  v = MEAN(p)  e = Add(v, eps)  s = Sqrt(e)  r = Reciprocal(s)  y = Mul(x, r)",
         f"{_VARIANCE}  s = Sqrt(e)  y = Div(x, s)",
         f"{_CENTERED}  p = Pow(d, two)  v = ReduceMean<axes=[1]>(p)  e = Add(v, eps)  s = Sqrt(e)  y = Div(d, s)",
         f"{_PLAIN}  l = Log(s)  y = Add(n, l)",
