@@ -25,7 +25,8 @@ def _model(masking, softmax="Softmax", inputs=_INPUTS):
 
 
 _ONES = "l = Shape(f); e = ConstantOfShape<value=float[1]{1}>(l)"
-_UNPADDED = f"""{_ONES}; c = Cast<to=9>(e); k = Gather(l, 2); r = Range(0, k, 1); z = GreaterOrEqual(r, 0); o = And(z, c)
+_UNPADDED = f"""{_ONES}; c = Cast<to=9>(e); k = Gather(l, 2); r = Range(0, k, 1)
+    z = GreaterOrEqual(r, 0); o = And(z, c)
     m = Where(o, 0.0, {_INF}); t = Add(s, m)"""
 SAFE = {
     "a mask of ones": _UNPADDED,
