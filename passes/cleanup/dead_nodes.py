@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, counted, operators
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, operators
+from rewriter.pass_api.internal import counted
 
-from ..common.readers import is_read
+from ..common.tensors import is_read
 from .sweeps import TIDIES
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
-from rewriter.pass_api import Candidate, Context, Example, Graph, Node, Pass, counted, operators
+from rewriter.pass_api import Candidate, Context, Example, Graph, Node, Pass, operators
+from rewriter.pass_api.internal import counted
 
-from ..common.readers import is_read
+from ..common.tensors import is_read
 from .sweeps import TIDIES, TIDIES_BY_VALUE, Place, renamed, sweep
 from .weights import is_learned
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, counted, operators
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, operators
+from rewriter.pass_api.internal import counted
 
-from ..common.readers import is_read
+from ..common.tensors import is_read
 from .sweeps import TIDIES, TIDIES_BY_VALUE, Place, sweep
 from .weights import is_learned
 

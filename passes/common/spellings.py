@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rewriter.pass_api import Edit, Graph, Node, Op, Pattern, matches_at
+from rewriter.pass_api import Edit, Graph, Node, Op
+from rewriter.pass_api.internal import Pattern, matches_at
 
 GELU_CUBIC, GELU_SLOPE = 0.044715, math.sqrt(2 / math.pi)
 _CUBIC = Op("Add", "x", Op("Mul", Op("Pow", "x", 3), GELU_CUBIC))

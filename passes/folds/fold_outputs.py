@@ -12,19 +12,20 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
     Refusal,
     Traits,
+    arguments,
     convolutions,
     operators,
-    window,
 )
 
-from ..common.marks import UNSHUFFLED
+from ..common.marks import FOLDED, UNSHUFFLED
 from ..common.refold import Layout
-from ..common.traits import FOLDED
+from ..common.tensors import has_quantizer
 from .stages import THIN, Block, Held, Stage, carry, divides, foldable, label, layer, step, thin_blocks
 
 _NARROW = 32  # output channels, up to which a layer can begin a stack
@@ -36,8 +37,27 @@ def _is_wanted(conv: Convolution) -> bool:
 
 
 class FoldOutputs(Pass):
+    """A layer with few output channels takes as long as one that fills a Tensor Core's tile. With a stride it fills the
+    tile with neighbouring pixels. Only a result of at most 8 channels is then shuffled back, and a Slice cuts off any
+    surplus. Grouped convolutions are left.
+
+    A layer with at most 32 outputs can also begin a stack, which keeps a block of pixels in up to 128 channels through
+    activations, residual blocks, MaxPools and further convolutions, and which a ConvTranspose ends with no shuffle. The
+    length of that axis must be a multiple of the block. A dynamic length usually rules that out: give `--static`, or
+    leave the stack to `fold-width`.
+
+    Refusals:
+        uneven-stride: The layer's stride and the block of pixels lead to no whole stride.
+    """
+
     summary = "Compute a block of outputs at a time by a strided Conv: thin output layers, and stacks of thin layers"
     traits = Traits(least_gain_us=3, marks=(FOLDED, UNSHUFFLED))
+    example = Example(
+        "float[1,64,32,32] x",
+        before="y = Conv<pads=[1,1,1,1]>(x, float[3,64,3,3])",
+        after="""a = Conv<pads=[1,1,1,1], strides=[2,2]>(x, float[12,64,4,4]); b = Reshape(a, [1,2,2,3,16,16])
+                 c = Transpose<perm=[0,3,4,1,5,2]>(b); y = Reshape(c, [1,3,32,32])""",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         stacked: set[Node] = set()
@@ -107,9 +127,9 @@ def _pooled(graph: Graph, stage: Stage) -> tuple[Node, Block] | None:
         return None
     if max(stage.block) == 1 or _sole_layer(graph, stage) is None:
         return None
-    if not graph.is_constant(stage.nodes[0].inputs[1]) or any(node.op in operators.QUANTIZERS for node in stage.nodes):
+    if not graph.is_constant(stage.nodes[0].inputs[1]) or has_quantizer(stage.nodes):
         return None
-    axes = window(pool, pool.attribute("kernel_shape"), shape[2:])
+    axes = arguments.pool(graph, pool)
     if axes is None or pool.attribute("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
     block = []

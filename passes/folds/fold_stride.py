@@ -7,48 +7,42 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from types import MappingProxyType
 
-from rewriter.pass_api import (
-    Candidate,
-    Context,
-    Convolution,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Size,
-    Traits,
-    convolutions,
-    round_up,
-)
+from rewriter.pass_api import Candidate, Context, Convolution, Edit, Example, Graph, Node, Refused, Traits
+from rewriter.pass_api.internal import ConvolutionPass, Offers, Size, round_up
 
-from ..common.marks import UNSHUFFLED
+from ..common.marks import FOLDED, UNSHUFFLED
 from ..common.pointwise import unfold_after_activation
 from ..common.polyphase import Folded, output_length, resized, with_explicit_pads
-from ..common.traits import FOLDED, only_on_rtx
+from ..common.traits import only_on_rtx
 
 _THIN = 32  # input channels of a group, above which a strided convolution already has a fast kernel
 _WIDEST_INPUT, _WIDEST = 128, 256  # input and output channels that folding neighbouring outputs may lead to
 
 
-def _is_strided(conv: Convolution) -> bool:
-    return not conv.transposed and any(axis.stride > 1 for axis in conv.axes)
+class FoldStride(ConvolutionPass):
+    """A strided layer with few input channels cannot fill the Tensor Cores, and the DLA takes no stride above 8. After
+    a space-to-depth shuffle, the layer has more channels, a smaller kernel and a stride of 1. A filter with few outputs
+    can also compute several neighbouring outputs at once. `gather-taps` serves the same layers with no shuffle.
+    """
 
-
-class FoldStride(Pass):
     summary = "Move a stride into the channels: STFTs and filter banks, waveform front ends, stems, patch embeddings"
     traits = Traits(repairs=("dla-stride",), marks=(FOLDED,))
     traits_by_kind = MappingProxyType({"stem": only_on_rtx(traits)})
+    example = Example(
+        "float[1,1,4096] x",
+        before="y = Conv<strides=[128]>(x, float[512,1,512])",
+        after="a = Reshape(x, [1,32,128]); b = Transpose<perm=[0,2,1]>(a); y = Conv(b, float[512,128,4])",
+    )
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node, conv in (yield from convolutions(graph, _is_strided)):
-            if UNSHUFFLED in node.marks:
-                continue
-            if any(axis.begin >= axis.span for axis in conv.axes):
-                yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
-                continue
-            multiples = (context.multiple,) if context.multiple else context.target.multiples[:3]
-            yield from _candidates(node, conv, multiples)
+    def wants(self, conv: Convolution, context: Context) -> bool:
+        return not conv.transposed and any(axis.stride > 1 for axis in conv.axes)
+
+    def rewrites(self, graph: Graph, node: Node, conv: Convolution, context: Context) -> Offers:
+        if UNSHUFFLED in node.marks:
+            return ()
+        if any(axis.begin >= axis.span for axis in conv.axes):
+            raise Refused("pad-exceeds-kernel", f"{conv}: some outputs see only padding")
+        return _candidates(node, conv, (context.multiple,) if context.multiple else context.target.multiples[:3])
 
 
 def _candidates(node: Node, conv: Convolution, multiples: Sequence[int]) -> Iterator[Candidate]:

@@ -17,31 +17,37 @@ from rewriter.pass_api import (
     Context,
     Convolution,
     Edit,
+    Example,
     Graph,
     Node,
     Pass,
     Refusal,
-    Size,
     Traits,
     convolutions,
     grow_regions,
+    operators,
 )
+from rewriter.pass_api.internal import Size
 
 from ..common import pointwise
+from ..common.marks import FOLDED, SCALED
 from ..common.polyphase import Fold, Folded, output_length, resized
 from ..common.splitting import sum_of_kernel_pieces
-from ..common.traits import FOLDED, SCALED, only_on_rtx
+from ..common.tensors import sees_its_input
+from ..common.traits import only_on_rtx
 
 _THIN = 32  # channels of a group, on either side
 _LONG = 32  # taps
 _WIDEST = 1024  # channels of a group after folding
-# Operators that can turn a finite value into an infinite one, or into NaN.
-_UNBOUNDED = {"Acos", "Acosh", "Asin", "Atanh", "Cosh", "Div", "Exp", "Log", "Mod", "Pow", "Reciprocal", "Sinh"}
-_UNBOUNDED |= {"Sqrt", "Tan"}
 
 
 def _is_long(conv: Convolution) -> bool:
     return max(conv.kernel) > _LONG
+
+
+def _keeps_finite(node: Node) -> bool:
+    operator = operators.describe(node.op)
+    return operator.keeps_finite or operator.changes_type or node.op == "Where"
 
 
 def _axis(graph: Graph, node: Node, conv: Convolution) -> int | None:
@@ -54,10 +60,22 @@ def _axis(graph: Graph, node: Node, conv: Convolution) -> int | None:
 
 
 class FoldWidth(Pass):
+    """Convolutions with few channels, grouped ones included, cannot fill the Tensor Cores. A shuffle moves neighbouring
+    positions into the channels ahead of a stack of them, and another moves them back at its end. The layers between get
+    more channels and shorter kernels. Where the factor may not divide the length, the tail is padded, masked between
+    the layers and cut off at the end. A kernel longer than 32 can also become a sum of kernels of 16 or 32.
+    `fold-outputs` serves a stack with no shuffle and no mask.
+    """
+
     summary = "Move neighbouring positions into the channels of thin convolutions and long kernels, a stack at a time"
     traits = Traits(least_gain_us=3, marks=(FOLDED,))  # on small layers it loses as often as it wins
     traits_by_kind = MappingProxyType(
         {"grouped": only_on_rtx(traits), "split-kernel": only_on_rtx(replace(traits, partial_sums=True))}
+    )
+    example = Example(
+        "float[1,8,1024] x",
+        before="y = Conv<pads=[19,19]>(x, float[8,8,39])",
+        after="... c = Reshape(b, [1,32,256]); d = Conv<pads=[5,5]>(c, float[32,32,11]) ...",
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
@@ -66,7 +84,7 @@ class FoldWidth(Pass):
             axis = _axis(graph, node, conv)
             if axis is None or FOLDED in node.marks:
                 continue
-            if any(each.begin >= each.span or each.end >= each.span for each in conv.axes):
+            if not sees_its_input(conv):
                 yield Refusal(node, "pad-exceeds-kernel", f"{conv}: some outputs see only padding")
             elif _is_long(conv) or min(conv.inputs, conv.outputs) // conv.groups <= _THIN:
                 # Stored plans name stacks in which scaled and unscaled layers do not mix.
@@ -117,7 +135,7 @@ class _Stack:
         self.inner = {node.outputs[0] for node in region}
         self.lengths: dict[str, list[Size]] = {}  # unfolded, and never read from a tensor that is being replaced
         self.channels: dict[str, int] = {}
-        self.finite = not any(node.op in _UNBOUNDED for node in region)
+        self.finite = all(map(_keeps_finite, region))
         self.mask = functools.cache(self._mask)
 
     def length(self, name: str) -> list[Size]:

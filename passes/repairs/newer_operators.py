@@ -7,12 +7,12 @@ from functools import partial
 
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refused
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refused
 
 from ..common import spellings
 from ..common.norms.trace import HALVES
-from ..common.readers import is_read
 from ..common.releases import FIRST_RELEASES, GROUP_NORM_OPSET, REQUIRED, is_older
+from ..common.tensors import is_read
 
 
 def _trailing_norm(node: Node, edit: Edit) -> str:
@@ -65,8 +65,23 @@ _SPELLINGS: dict[str, _Spelling] = {
 
 
 class SpellOutOperators(Pass):
+    """TensorRT has no LayerNormalization before 8.6, and no Gelu, Mish or CastLike in 8.x. The GroupNormalization of
+    opset 21 needs 10.9, and RMSNormalization 10.15. They are written with plain operators, as the cleanup spells them.
+    Without `--tensorrt-version`, nothing changes for a GPU.
+
+    Refusals:
+        unsupported-operator: The mean or the deviation that a LayerNormalization gives is read too.
+    """
+
     summary = "Spell out norms, Gelu, Mish and CastLike for a --tensorrt-version that lacks them"
     traits = REQUIRED
+    example = Example(
+        "float[1,64] x",
+        before="y = Mish(x)",
+        after="a = Softplus(x); b = Tanh(a); y = Mul(x, b)",
+        opset=18,
+        tensorrt_version="8.6",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
         for node in graph.nodes:

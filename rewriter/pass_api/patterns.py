@@ -12,12 +12,12 @@ from functools import partial
 
 from onnx import TensorProto
 
-from rewriter.graph.draft import Refused
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import FLOATS
-from rewriter.pass_api.contract import Candidate, Context, Pass, Refusal
+from rewriter.pass_api.contract import Candidate, Context
 from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.graph import Graph
+from rewriter.pass_api.scans import NodePass, Offers
 
 _COMMUTATIVE = ("Add", "And", "Equal", "Max", "Min", "Mul", "Or")
 _MULTIPLYING = frozenset({"Div", "Mul", "Neg", "Pow"})
@@ -247,10 +247,17 @@ def matches_at(graph: Graph, pattern: Pattern, name: str) -> Iterator[Match]:
             yield replace(match, nodes=tuple(dict.fromkeys(match.nodes)))
 
 
-class Rule(Pass):
+class Rule(NodePass):
     """A pass that replaces the result of each `pattern` for which `applies` holds by what `rewrite` gives."""
 
     pattern: Pattern
+
+    @property
+    def ops(self) -> Collection[str]:
+        return _outermost(self.pattern)
+
+    def scanned(self, graph: Graph) -> Iterator[Node]:
+        return _ends(graph, self.pattern)
 
     def applies(self, graph: Graph, match: Match, context: Context) -> bool:
         """False passes over a match in silence. To say why a match that looks fit is left, raise `Refused`."""
@@ -264,14 +271,10 @@ class Rule(Pass):
         """The words for one rewrite in a report."""
         return self.summary[:1].lower() + self.summary[1:]
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        for node in _ends(graph, self.pattern):
-            try:
-                matches = matches_at(graph, self.pattern, node.outputs[0])
-                if match := next((each for each in matches if self.applies(graph, each, context)), None):
-                    yield Candidate(match.nodes, partial(self._build, match), self.describe(match))
-            except Refused as refused:
-                yield Refusal(node, refused.code, str(refused))
+    def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
+        matches = matches_at(graph, self.pattern, node.outputs[0])
+        if match := next((each for each in matches if self.applies(graph, each, context)), None):
+            yield Candidate(match.nodes, partial(self._build, match), self.describe(match))
 
     def _build(self, match: Match, edit: Edit) -> None:
         edit.replace(match.nodes[0].outputs[0], self.rewrite(edit, match))

@@ -6,13 +6,18 @@ from idioms import model
 import rewriter
 from rewriter.graph.load import load
 from rewriter.graph.sampling import assume
-from rewriter.pass_api import Graph, OneOf, Op, Product, Refused, Rule, matches_at
+from rewriter.pass_api import Graph, OneOf, Op, Product, Refused, Rule
+from rewriter.pass_api.internal import matches_at
+
+
+def _graph(nodes, inputs):
+    loaded = load(model(nodes, inputs))
+    assume(loaded, None)
+    return Graph(loaded.graph)
 
 
 def _matches(pattern, nodes, inputs="float[2,4] x, float[2,4] z"):
-    loaded = load(model(nodes, inputs))
-    assume(loaded, None)
-    return list(matches_at(Graph(loaded.graph), pattern, "y"))
+    return list(matches_at(_graph(nodes, inputs), pattern, "y"))
 
 
 def test_a_match_names_its_tensors_and_lists_its_nodes_from_the_outermost():
@@ -88,6 +93,15 @@ class _DropDoubleNeg(Rule):
 
     def rewrite(self, edit, match):
         return edit.op("Identity", match["x"])
+
+
+def test_a_rule_finds_each_choice_from_its_rarest_operator():
+    class Found(_DropDoubleNeg):
+        pattern = OneOf(Op("Neg", Op("Neg", Op("Erf", "x"))), Product(Op("Tanh", "x"), times=2))
+
+    nodes = "a = Erf(x); b = Neg(a); y1 = Neg(b); c = Neg(x); y2 = Neg(c); d = Tanh(x); e = Neg(d); y3 = Div(e, -0.5)"
+    offered = Found().propose(_graph(nodes, "float[4] x"), None)
+    assert [each.nodes[0].outputs[0] for each in offered] == ["y1", "y3"]
 
 
 def test_a_rule_rewrites_and_refuses():

@@ -41,7 +41,8 @@ class UnifyGelu(_Fuse):
     """A spelled-out GELU becomes the operator Gelu, from opset 20 and TensorRT 10.0 on.
 
     Otherwise it is spelled as PyTorch's TorchScript exporter and Paddle do, and its approximation by tanh as the
-    transformers library does. The two are different functions, and stay apart.
+    transformers library does. The two are different functions, and stay apart. At `--precision int8` the
+    spelled-out nodes stay as they are, so that their tensors keep their scales.
     """
 
     summary = "Give GELU one spelling"
@@ -56,7 +57,7 @@ class UnifyGelu(_Fuse):
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if can_write(graph, context.target, "Gelu"):
             return _Fuse().propose(graph, context)
-        return super().propose(graph, context)
+        return iter(()) if context.target.precision == "int8" else super().propose(graph, context)
 
     def applies(self, graph: Graph, match: Match, context: Context) -> bool:
         is_spelled = spellings.is_spelled(graph, match.nodes[0], spellings.GELUS[_approximation(match)])

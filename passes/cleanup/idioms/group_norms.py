@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from rewriter.pass_api import GPUS, Array, Candidate, Context, Edit, Example, Graph, Node, Pass, Traits, operators
+from rewriter.pass_api import GPUS, Candidate, Context, Edit, Example, Graph, Node, Pass, Traits, operators
+from rewriter.pass_api.internal import Array
 
 from ...common import spellings
 from ...common.norms import scaled

@@ -6,7 +6,8 @@ import math
 
 from onnx import TensorProto
 
-from rewriter.pass_api import Context, Edit, Example, Graph, Match, Node, OneOf, Op, Pattern, Product, arguments
+from rewriter.pass_api import Context, Edit, Example, Graph, Match, Node, OneOf, Op, Product, arguments
+from rewriter.pass_api.internal import Pattern
 
 from .activations import Activation
 

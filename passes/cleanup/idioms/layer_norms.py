@@ -4,20 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rewriter.pass_api import (
-    GPUS,
-    Candidate,
-    Context,
-    Example,
-    Graph,
-    Match,
-    Node,
-    Pass,
-    Pattern,
-    Refusal,
-    Traits,
-    matches_at,
-)
+from rewriter.pass_api import GPUS, Candidate, Context, Example, Graph, Match, Node, Pass, Refusal, Traits
+from rewriter.pass_api.internal import Pattern, matches_at
 
 from ...common import spellings
 from ...common.norms import find_norms

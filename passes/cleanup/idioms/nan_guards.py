@@ -8,7 +8,6 @@ import numpy as np
 from onnx import TensorProto
 
 from rewriter.pass_api import (
-    Array,
     Context,
     Edit,
     Example,
@@ -21,9 +20,9 @@ from rewriter.pass_api import (
     Rule,
     Traits,
     arguments,
-    matches_at,
     operators,
 )
+from rewriter.pass_api.internal import Array, matches_at
 
 from ...common.norms.trace import FLOATS
 
@@ -48,8 +47,11 @@ class DropNanGuards(Rule):
     """PyTorch replaces the NaN that a Softmax gives for a row that is masked throughout. Most masks leave no such row.
 
     The guard goes if nothing is masked, if a constant or causal mask leaves some of each row, or if the mask's values
-    are moderate, such as -10,000. It stays for a mask that is fed as floats, and for one that is chosen at run time
-    and holds -Inf, or a number such as -1e9 that FP16 makes -Inf.
+    are moderate, such as -10,000.
+
+    Refusals:
+        row-can-be-masked: The mask is fed as floats. Or it holds -Inf, or a number such as -1e9 that FP16 makes -Inf,
+            and may cover a whole row.
     """
 
     summary = "Drop the IsNaN and Where behind a Softmax that gives no NaN"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from rewriter.pass_api import Context, Dim, Edit, Example, Graph, Match, Op, Rule, Traits, arguments, product
+from rewriter.pass_api import Context, Edit, Example, Graph, Match, Op, Rule, Traits, arguments
+from rewriter.pass_api.internal import Dim, product
 
 _Strides = list[Dim]  # by how much an index rises along each axis, from 0; it is 0 for an axis of size 1
 _DEEPEST = 12  # nodes that compute the indices

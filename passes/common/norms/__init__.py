@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Array, Edit, Graph, Node, OneOf, Op, Refusal, matches_at
+from rewriter.pass_api import Edit, Graph, Node, OneOf, Op, Refusal
+from rewriter.pass_api.internal import Array, matches_at
 
 from .. import spellings
 from .polynomials import as_norm, has_squares

@@ -10,24 +10,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 
-from rewriter.pass_api import (
-    DLAS,
-    Array,
-    Candidate,
-    Context,
-    Edit,
-    Graph,
-    Node,
-    Pass,
-    Refusal,
-    Traits,
-    connected,
-    counted,
-    operators,
-)
+from rewriter.pass_api import DLAS, Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Traits, operators
+from rewriter.pass_api.internal import Array, connected, counted
 
+from ...common.channelwise import joins_channels
+from ...common.tensors import is_float
 from ..positions import MOVES, Level, Levels, Lost, laid_out, moved
 from .maps import Map, Maps, Writer, runs_of
 from .work import MOST_RUNS, computed
@@ -36,9 +24,29 @@ _ENTRIES = operators.RESHAPES | {"Transpose"}
 
 
 class DecodeByLevel(Pass):
+    """A head such as YOLO's flattens its feature maps, joins them and decodes the result in three axes, all of which
+    falls back to the GPU. The pass does that work on each map in NCHW, and flattens last. It follows reshapes,
+    Transposes, Concat, Split, Slice and Gather; Add, Sub, Mul, Max, Min and the DLA's activations; and Softmax, 1x1
+    Conv, MatMul by a constant and ReduceSum across the channels, in up to 32 groups. Any other operator, such as Exp,
+    ends the head and stays on the GPU. Anchors and strides are stored in full, since the DLA broadcasts only over whole
+    channels. Transposes to channels-last run on an Orin's DLA, and on a Xavier's GPU.
+
+    The DLA's Softmax is approximate, which verification on a CPU cannot see: check the accuracy on the board, or skip
+    this pass. In INT8 the Concat of boxes and scores has one scale for both, so keep the head in FP16.
+
+    Refusals:
+        too-many-slices: The result would take too many Slices on one level.
+    """
+
     summary = "Decode a detector's boxes and scores level by level in NCHW, ahead of its reshapes, for the DLA"
     targets = DLAS
     traits = Traits(repairs=("dla-rank",), marks=("level-by-level",))
+    example = Example(
+        "float[1,16,8,8] x1, float[1,16,4,4] x2",
+        before="a = Reshape(x1, [1,16,64]); b = Reshape(x2, [1,16,16]); c = Concat<axis=2>(a, b); y = Sigmoid(c)",
+        after="""a = Sigmoid(x1); b = Reshape(a, [1,16,64]); c = Sigmoid(x2); d = Reshape(c, [1,16,16])
+                 y = Concat<axis=2>(b, d)""",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         trace = _Trace(graph)
@@ -62,8 +70,7 @@ def _joins_dynamic_levels(graph: Graph, node: Node) -> bool:
 
 def _is_map(graph: Graph, name: str) -> bool:
     info = graph.info(name)
-    floating = info.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
-    return floating and info.rank == 4 and bool(info.size) and not graph.is_constant(name)
+    return is_float(graph, name) and info.rank == 4 and bool(info.size) and not graph.is_constant(name)
 
 
 def _is_entry(graph: Graph, node: Node) -> bool:
@@ -111,7 +118,7 @@ class _Trace:
     def _planes_of(self, name: str) -> Array:
         """Those of a Concat along the channels are its inputs', so that no Slice has to undo it."""
         source = self.graph.producer(name)
-        parts = source.inputs if source and source.op == "Concat" and source.attribute("axis") in (1, -3) else (name,)
+        parts = source.inputs if source and joins_channels(self.graph, source) else (name,)
         if any(part in self.known or not _is_map(self.graph, part) for part in parts):
             parts = (name,)
         for part in parts:

@@ -5,16 +5,31 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Graph, Node, Pass, Refusal, counted, weights_refusal
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal
+from rewriter.pass_api.internal import counted, has_weights
 
-from .families import Layout, arranged, order_of
-from .handlers import HANDLERS, Move
+from ...common.tensors import is_dequantized
+from ..moves import HANDLERS, Layout, Move
+from .families import arranged, order_of
 from .search import Region, Search
 from .writer import layout_name, write
 
 
 class PointwiseToMatmul(Pass):
+    """A 1x1 convolution is a MatMul on channels-last data. Some models transpose only to run one, as the convolution
+    module of a Conformer does. TensorRT can compile a MatMul together with the norm and the activations around it, with
+    no reformat between them, so this can pay even if as many Transposes remain.
+
+    The convolution must have one group, no stride and no padding, and no more data may be transposed afterwards.
+    Quantized convolutions are left, since TensorRT fuses their Q/DQ nodes and their bias as a convolution.
+    """
+
     summary = "Write 1x1 convolutions on channels-last data as MatMul, so that the data is not transposed for them"
+    example = Example(
+        "float[1,100,64] x",
+        before="a = Transpose<perm=[0,2,1]>(x); b = Conv(a, float[128,64,1]); y = Transpose<perm=[0,2,1]>(b)",
+        after="y = MatMul(x, float[64,128])",
+    )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op == "Transpose" for node in graph.nodes):
@@ -63,10 +78,9 @@ def _is_pointwise(graph: Graph, node: Node) -> bool:
 
 
 def _refusal(graph: Graph, node: Node) -> Refusal | None:
-    if refusal := weights_refusal(graph, node):
-        return refusal
-    sources = [graph.definition(name) for name in node.inputs if name]
-    if any(source is not None and source.op == "DequantizeLinear" for source in sources):
+    if not has_weights(graph, node):
+        return Refusal(node, "weights-not-constant", "its weights are computed at run time, or can be overridden")
+    if is_dequantized(graph, *node.inputs):
         return Refusal(node, "quantization-would-change", "TensorRT fuses its Q/DQ nodes and its bias as a convolution")
     return None
 

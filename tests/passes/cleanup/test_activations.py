@@ -78,6 +78,10 @@ def test_gelu_is_written_only_where_it_is_known_to_be_taken(opset, options, is_f
     assert ("Gelu" in oracle.counts(tidied(model(ERF["dynamo"], opset=opset), **options))) == is_fused
 
 
+def test_spelled_out_tensors_keep_their_int8_scales():
+    assert is_left(model(ERF["dynamo"]), "unify-gelu", precision="int8")
+
+
 def test_a_model_that_has_the_operator_gets_it_throughout():
     before = model(f'{ERF["dynamo"]}; y2 = Gelu<approximate="tanh">(x)', opset=20)
     assert oracle.counts(tidied(before)) == {"Gelu": 2}
