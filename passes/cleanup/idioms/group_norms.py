@@ -85,7 +85,7 @@ def _by_channel(graph: Graph, constant: str, tensor: str, channels: int) -> Arra
     value = value.astype(np.float64).reshape((1,) * (len(shape) - value.ndim) + value.shape)
     varying = max((axis for axis, size in enumerate(value.shape) if size > 1), default=0)
     leading = [size for size in shape[1 : varying + 1] if isinstance(size, int)]
-    if value.shape[0] != 1 or len(leading) < varying or channels % math.prod(leading):
+    if value.shape[0] != 1 or len(leading) < varying or 0 in leading or channels % math.prod(leading):
         return None
     spread = np.broadcast_to(value.reshape(value.shape[1 : varying + 1]), leading)
     return np.repeat(spread.reshape(-1), channels // spread.size)

@@ -51,6 +51,7 @@ class Trace:
         self.values: dict[str, Polynomial] = {source: {Term(data=1): np.ones(())}}
         self.nodes: list[Node] = []  # in topological order
         self.epsilon: float | None = None
+        self.is_rescaled = False  # whether the root is of a multiple of the variance, such as a sum of squares
         pending = deque(graph.consumers(source))
         while pending and len(self.nodes) < _MOST_NODES:
             node = pending.popleft()
@@ -117,6 +118,7 @@ class Trace:
             factor, epsilon = variance
             if self.epsilon not in (None, epsilon):
                 return None
+            self.is_rescaled |= not math.isclose(factor, 1, rel_tol=1e-3)
             self.epsilon, value = epsilon, {Term(deviation=2): np.array(factor)}
         term, *others = value
         degree = term.deviation * exponent

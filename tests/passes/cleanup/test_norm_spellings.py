@@ -115,9 +115,10 @@ def test_a_norm_over_a_dynamic_image_settles(opset):
         (f"{_ROOT}; r = Relu(x); y = Div(r, s)", "[3]"),
         (f"{_ROOT}; y = Div(x, s); y2 = Relu(v)", "[3]"),
         (f"{_VARIANCE}; y = Div(x, s)", "[3]"),
+        (f"{_ROOT.replace('MEAN(p)', 'ReduceSum(p, [3])')}; y = Div(x, s)", "[3]"),
         (f"{_VARIANCE}; r = Reciprocal(s); y = Mul(d, r)", "[1]"),
     ],
-    ids=["epsilon outside", "other data", "shared statistics", "not centered", "over the channels"],
+    ids=["epsilon outside", "other data", "shared statistics", "not centered", "L2", "over the channels"],
 )
 def test_a_near_miss_stays(nodes, axes):
     assert is_left(_model(nodes, 23, axes), "unify-layer-norms", "unify-rms-norms", target="tensorrt-rtx")
