@@ -2,45 +2,43 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refused, operators
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refused
 
+from ..common import spellings
 from ..common.builds import replacing
-from ..common.releases import REQUIRED, is_older
+from ..common.norms.trace import HALVES
+from ..common.releases import GROUP_NORM_OPSET, REQUIRED, first_release, is_older
 from ..common.tensors import is_read
 
-_GELU_CUBIC = 0.044715
 
-
-def _layer_normalization(edit: Edit, node: Node) -> str:
+def _trailing_norm(edit: Edit, node: Node) -> str:
     """The statistics are taken in FP32, as the operator takes them."""
-    data, dtype, rank = node.inputs[0], edit.info(node.inputs[0]).dtype, len(edit.sizes(node.inputs[0]))
+    data, rank = node.inputs[0], len(edit.sizes(node.inputs[0]))
     if any(is_read(edit.graph, name) for name in node.outputs[1:] if name):
         raise Refused("unsupported-operator", "its mean or its deviation is read too")
-    axes = range(node.attribute("axis", -1) % rank, rank)
-    if dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+    axes, dtype = range(node.attribute("axis", -1) % rank, rank), edit.info(node.outputs[0]).dtype
+    if edit.info(data).dtype in HALVES:
         data = edit.cast(data, TensorProto.FLOAT)
-    centered = edit.op("Sub", data, edit.with_axes("ReduceMean", data, axes))
-    variance = edit.with_axes("ReduceMean", edit.op("Pow", centered, edit.literal(2, data)), axes)
-    deviation = edit.op("Sqrt", edit.op("Add", variance, edit.literal(node.attribute("epsilon", 1e-5), data)))
-    result = edit.op("Mul", edit.cast(edit.op("Div", centered, deviation), dtype), node.inputs[1])
+    spelling = spellings.layer_norm if node.op == "LayerNormalization" else spellings.rms_norm
+    result = spelling(edit, data, axes, node.attribute("epsilon", 1e-5))
+    result = edit.op("Mul", edit.cast(result, dtype), node.inputs[1])
     return edit.op("Add", result, node.inputs[2]) if node.input(2) else result
 
 
-def _gelu(edit: Edit, node: Node) -> str:
+def _group_norm(edit: Edit, node: Node) -> str:
     data = node.inputs[0]
-    if node.attribute("approximate") == "tanh":
-        cube = edit.op("Mul", edit.op("Mul", data, data), data)
-        inner = edit.op("Add", data, edit.op("Mul", cube, edit.literal(_GELU_CUBIC, data)))
-        gate = edit.op("Tanh", edit.op("Mul", inner, edit.literal(math.sqrt(2 / math.pi), data)))
-    else:
-        gate = edit.op("Erf", edit.op("Div", data, edit.literal(math.sqrt(2), data)))
-    half = edit.op("Mul", data, edit.literal(0.5, data))
-    return edit.op("Mul", half, edit.op("Add", gate, edit.literal(1, data)))
+    result = spellings.group_norm(edit, data, node.attribute("num_groups"), node.attribute("epsilon", 1e-5))
+    shape = [-1] + [1] * (len(edit.sizes(data)) - 2)
+    gain, bias = (edit.reshape(name, shape) for name in node.inputs[1:])
+    return edit.op("Add", edit.op("Mul", result, gain), bias)
+
+
+def _gelu(edit: Edit, node: Node) -> str:
+    return spellings.gelu(edit, node.inputs[0], node.attribute("approximate", "none"))
 
 
 def _mish(edit: Edit, node: Node) -> str:
@@ -55,18 +53,27 @@ def _cast_like(edit: Edit, node: Node) -> str:
     return edit.op("Cast", node.inputs[0], to=dtype)
 
 
-_SPELLINGS = {"LayerNormalization": _layer_normalization, "CastLike": _cast_like, "Gelu": _gelu, "Mish": _mish}
+_Spelling = Callable[[Edit, Node], str]
+_SPELLINGS: dict[str, _Spelling] = {
+    "CastLike": _cast_like,
+    "Gelu": _gelu,
+    "GroupNormalization": _group_norm,
+    "LayerNormalization": _trailing_norm,
+    "Mish": _mish,
+    "RMSNormalization": _trailing_norm,
+}
 
 
 class SpellOutOperators(Pass):
-    """TensorRT has no LayerNormalization before 8.6, and no Gelu, Mish or CastLike in 8.x. They are written with plain
-    operators. Without `--tensorrt-version`, nothing changes for a GPU.
+    """TensorRT has no LayerNormalization before 8.6, and no Gelu, Mish or CastLike in 8.x. The GroupNormalization of
+    opset 21 needs 10.9, and RMSNormalization 10.15. They are written with plain operators, as the cleanup spells them.
+    Without `--tensorrt-version`, nothing changes for a GPU.
 
     Refusals:
         unsupported-operator: The mean or the deviation that a LayerNormalization gives is read too.
     """
 
-    summary = "Spell out LayerNormalization, Gelu, Mish and CastLike for a --tensorrt-version that lacks them"
+    summary = "Spell out norms, Gelu, Mish and CastLike for a --tensorrt-version that lacks them"
     traits = REQUIRED
     example = Example(
         "float[1,64] x",
@@ -78,7 +85,9 @@ class SpellOutOperators(Pass):
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
         for node in graph.nodes:
-            release = operators.describe(node.op).first_release
-            if node.op in _SPELLINGS and is_older(context.target, release):
+            if node.op not in _SPELLINGS or (node.op == "GroupNormalization" and graph.opset < GROUP_NORM_OPSET):
+                continue
+            release = first_release(node.op)
+            if is_older(context.target, release):
                 summary = f"spell out {node.op}, which needs TensorRT {release[0]}.{release[1]}"
                 yield Candidate([node], replacing(node, _SPELLINGS[node.op]), summary)

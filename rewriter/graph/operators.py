@@ -167,7 +167,7 @@ _TABLE = {
     "GroupNormalization": _norm(Kind.GROUP_NORM, first_release=(8, 6)),
     "LRN": Operator(Kind.GROUP_NORM, keeps_finite=True, needs_fp32=True),
     "LayerNormalization": _norm(Kind.TRAILING_NORM, first_release=(8, 6)),
-    "RMSNormalization": _norm(Kind.TRAILING_NORM),
+    "RMSNormalization": _norm(Kind.TRAILING_NORM, first_release=(10, 15)),
     "LpNormalization MeanVarianceNormalization": Operator(stays_small=True, needs_fp32=True),
     "Hardmax": _norm(Kind.SOFTMAX, first_release=(9, 2)),
     "LogSoftmax": Operator(Kind.SOFTMAX, keeps_finite=True, is_approximated=True),

@@ -13,7 +13,7 @@ from rewriter.pass_api.edit import Edit
 from rewriter.pass_api.example import Example
 from rewriter.pass_api.graph import Graph
 from rewriter.pass_api.layers import convolutions, emit_convolution, integers, value_of
-from rewriter.pass_api.patterns import Match, OneOf, Op, Rule
+from rewriter.pass_api.patterns import Match, OneOf, Op, Product, Rule
 from rewriter.pass_api.regions import Carrier, grow_regions
 from rewriter.pass_api.surgery import surgery
 from rewriter.pass_api.target import Target
@@ -35,6 +35,7 @@ __all__ = [
     "OneOf",
     "Op",
     "Pass",
+    "Product",
     "Refusal",
     "Refused",
     "Rule",

@@ -7,7 +7,7 @@ from rewriter.pass_api.contract import WOULD_UNDO
 from rewriter.pass_api.cut import SINK, SOURCE, Network
 from rewriter.pass_api.extent import Size
 from rewriter.pass_api.layers import geometry_of, has_weights, is_expanded, require_weights, round_up
-from rewriter.pass_api.patterns import matches_at
+from rewriter.pass_api.patterns import Pattern, matches_at
 from rewriter.pass_api.regions import connected
 from rewriter.pass_api.scans import ConvolutionPass, NodePass, Offers
 from rewriter.text import counted
@@ -22,6 +22,7 @@ __all__ = [
     "Network",
     "NodePass",
     "Offers",
+    "Pattern",
     "Size",
     "connected",
     "counted",

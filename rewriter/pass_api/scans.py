@@ -27,14 +27,16 @@ class NodePass(Pass):
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         """Raises `Refused` to say why a node that looks fit gets no candidate, or no further one."""
 
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+    def scanned(self, graph: Graph) -> Iterator[Node]:
         ops = self.ops
-        for node in graph.nodes:
-            if node.op in ops:
-                try:
-                    yield from self.offers(graph, node, context)
-                except Refused as refused:
-                    yield Refusal(node, refused.code, str(refused))
+        return (node for node in graph.nodes if node.op in ops)
+
+    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
+        for node in self.scanned(graph):
+            try:
+                yield from self.offers(graph, node, context)
+            except Refused as refused:
+                yield Refusal(node, refused.code, str(refused))
 
 
 class ConvolutionPass(NodePass):

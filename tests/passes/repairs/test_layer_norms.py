@@ -64,7 +64,7 @@ def _notes(model, **options):
 def test_a_spelling_becomes_one_node(spelling, form):
     before = _model(SPELLINGS[spelling], **form)
     assert oracle.counts(_fused(before)) == {"LayerNormalization": 1}
-    assert _notes(before, skip=[NAME]) and not _notes(before)
+    assert _notes(before, skip=[NAME, "cleanup"]) and not _notes(before)
 
 
 def test_sums_without_their_axes_are_followed():
@@ -113,7 +113,7 @@ def test_a_normalized_tensor_that_others_read_is_the_result():
     "body",
     [
         f"{_CENTERED}  p = Pow(d, two)  v = MEAN(p)  s = Sqrt(v)  e = Add(s, eps)  y = Div(d, e)",
-        "p = Pow(x, two)  v = MEAN(p)  e = Add(v, eps)  s = Sqrt(e)  y = Div(x, s)",
+        "p = Pow(x, two)  v = MEAN(p)  e = Add(v, eps)  s = Sqrt(e)  r = Reciprocal(s)  y = Mul(x, r)",
         f"{_VARIANCE}  s = Sqrt(e)  y = Div(x, s)",
         f"{_CENTERED}  p = Pow(d, two)  v = ReduceMean<axes=[1]>(p)  e = Add(v, eps)  s = Sqrt(e)  y = Div(d, s)",
         f"{_PLAIN}  l = Log(s)  y = Add(n, l)",
