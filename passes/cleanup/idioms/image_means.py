@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import GPUS, Candidate, Context, Edit, Example, Graph, Node, Pass, Traits, arguments
+from rewriter.pass_api import GPUS, Candidate, Context, Edit, Example, Graph, Node, Pass, Traits, arguments, operators
 
 from ...common.norms.trace import FLOATS
 
@@ -67,5 +67,8 @@ def _means(graph: Graph, first: Node) -> list[Node]:
 
 
 def _build(nodes: list[Node], edit: Edit) -> None:
-    name, mean = nodes[-1].outputs[0], edit.op("GlobalAveragePool", nodes[0].inputs[0])
+    """The pool is a copy of the last node, so that findings and INT8 scales stay with it."""
+    name, schema = nodes[-1].outputs[0], operators.schema(nodes[-1].op, edit.opset)
+    dropped = dict.fromkeys(schema.attributes if schema else ())
+    [mean] = edit.clone(nodes[-1], nodes[0].inputs[:1], "GlobalAveragePool", **dropped)
     edit.replace(name, edit.op("Flatten", mean) if edit.info(name).rank == 2 else mean)

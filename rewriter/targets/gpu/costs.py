@@ -78,7 +78,7 @@ class Layer(NamedTuple):
 
 
 def layer_of(side: Side, node: Node) -> Layer | None:
-    data, result = side.sample(node.inputs[0]), side.sample(node.outputs[0])
+    data, result = side.sample(node.input(0)), side.sample(node.outputs[0])
     if not data or not result or 0 in data or 0 in result:
         return None
     if node.op in operators.CONVOLUTIONS:
