@@ -26,7 +26,7 @@ from rewriter.graph.ranges import FP16_LIMIT
 from rewriter.graph.shrink import shrunk
 from rewriter.graph.tensors import FLOATS, Info, numpy_type
 from rewriter.runtime.half import Rehearsal
-from rewriter.runtime.runner import RunError, quiet
+from rewriter.runtime.runner import RunError
 
 CODE = "fp16-accuracy"
 _HARMLESS = 2e-3  # the relative error of a few roundings
@@ -68,7 +68,7 @@ def _harm(rehearsal: Rehearsal, noise: Feed, is_faint: bool) -> Refused | None:
 
 def _rehearse(cutout: Cutout, samples: Mapping[str, Info], is_faint: bool) -> None:
     for sides in shrunk(cutout, samples):
-        with quiet(), ExitStack() as cleanup, suppress(RunError):
+        with np.errstate(all="ignore"), ExitStack() as cleanup, suppress(RunError):
             before, after = map(load, sides)
             noise = _noise(real_inputs(before))
             rehearsal = Rehearsal(before, after, cleanup, _HARMLESS)

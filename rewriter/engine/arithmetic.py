@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -17,6 +16,8 @@ from rewriter.graph.tensors import Array
 # These make no value that their input lacks, or only a mean of some, which can neither overflow nor cancel.
 _BENIGN = MOVES | MAXIMA | MEANS | operators.QUANTIZERS | {"Cast", "Concat", "Max", "Min", "Pad", "Relu", "Where"}
 _OF_SIZES = ("Constant", "ConstantOfShape", "Range", "Shape", "Size")
+_MIXERS = np.array([0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53], np.uint64)  # those of MurmurHash3
+_CHUNK = 2**14  # elements
 
 
 def _links(nodes: Sequence[Node], data: Collection[str]) -> set[tuple[str, ...]]:
@@ -41,12 +42,38 @@ def _stored(cutout: Cutout, names: Collection[str]) -> Iterator[Array]:
     return (array for array in arrays if array.dtype.kind in "fV")
 
 
-def _digest(array: Array) -> bytes:
-    return hashlib.sha256(array.tobytes()).digest()
-
-
 def _magnitudes(array: Array) -> Array:
     return np.abs(array.astype(np.float32, copy=False).reshape(-1))
+
+
+def _digests(array: Array) -> Array:
+    """For each filter, a hash of its magnitudes other than zero, in whatever order. Their sum is that of the whole."""
+    filters = _filters(array)
+    digests, step = np.empty(len(filters), np.uint64), max(_CHUNK // max(filters.shape[1], 1), 1)
+    for start in range(0, len(filters), step):
+        part = filters[start : start + step]
+        bits = _magnitudes(part).view(np.uint32).astype(np.uint64)
+        for factor in _MIXERS:
+            bits *= factor
+            bits ^= bits >> np.uint64(32)
+        digests[start : start + step] = bits.reshape(part.shape).sum(1)
+    return digests
+
+
+def _filters(array: Array) -> Array:
+    """A row for each. A vector or a scalar counts as one."""
+    return array.reshape(len(array) if array.ndim > 1 and array.size else 1, -1)
+
+
+def _unmatched(cutout: Cutout, old: Collection[str]) -> Iterator[Array]:
+    """The computed weights, but for the arrays and the filters that hold just what an old one does."""
+    known = {0}
+    for digests in map(_digests, _stored(cutout, old)):
+        known.update(digests.tolist(), [int(digests.sum())])
+    for array in _stored(cutout, cutout.computed):
+        digests = _digests(array)
+        if int(digests.sum()) not in known:
+            yield _filters(array)[[digest not in known for digest in digests.tolist()]]
 
 
 def _sizes(array: Array) -> Array:
@@ -69,8 +96,7 @@ def _has_new_values(cutout: Cutout) -> bool:
     old = {name for node in cutout.nodes(after=False) for name in reads_of(node)}
     if _has_a_new_peak(cutout, old):
         return True
-    digests = {_digest(each) for each in _stored(cutout, old)}  # weights that are only reshaped need no sorting
-    changed = [_sizes(each) for each in _stored(cutout, cutout.computed) if _digest(each) not in digests]
+    changed = map(_sizes, _unmatched(cutout, old))  # weights that are only moved or padded need no sorting
     values = _sizes(np.concatenate([[1], *changed], dtype=np.float32))
     is_old = values == 1
     for array in _stored(cutout, old):

@@ -38,7 +38,8 @@ def _quantiles(rows: Array, shares: Sequence[float]) -> Array:
     """A column for each share. `np.quantile` would import `numpy.ma`, which takes as long as a small trial."""
     places = np.multiply(shares, rows.shape[1] - 1)
     floors, ceilings = np.floor(places).astype(int), np.ceil(places).astype(int)
-    ordered = np.partition(rows, [*floors, *ceilings])
+    bits = rows.view(f"u{rows.itemsize}")  # magnitudes are in the order of their bits, which compare faster
+    ordered = np.partition(bits, [*floors, *ceilings]).view(rows.dtype)
     below, above = ordered[:, floors], ordered[:, ceilings]
     between: Array = below + (above - below) * (places % 1)
     return between

@@ -80,6 +80,8 @@ class Runner:
     `wide` computes in FP32, and `rounding` does so with the tensors that it names rounded.
     """
 
+    _LEAST_BYTES_FOR_THREADS = 2**16  # of weights
+
     def __init__(
         self,
         model: Model,
@@ -116,7 +118,7 @@ class Runner:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level, options.enable_cpu_mem_arena, options.enable_mem_pattern = 4, False, False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if model.node_count() < 64 and weight_bytes(model) < 2**16:
+        if model.node_count() < 64 and weight_bytes(model) < self._LEAST_BYTES_FOR_THREADS:
             options.intra_op_num_threads = 1
         try:
             source = str(path) if path else proto.SerializeToString()
@@ -144,6 +146,8 @@ class Runner:
 
 class BareRunner(Runner):
     """Without Polygraphy's runner, which imports PyTorch if that is installed: seconds and 500 MB in `check`."""
+
+    _LEAST_BYTES_FOR_THREADS = 2**22  # its inputs are made small, and threads would cost more than they save
 
     def _inference(self, session: Any, cleanup: ExitStack) -> Inference:
         names = [output.name for output in session.get_outputs()]

@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx_text import noise, parsed
 
 import rewriter
-from rewriter.engine import site
+from rewriter.engine import accuracy, site
 from rewriter.pass_api import Candidate, Pass
 
 
@@ -162,3 +162,37 @@ def test_the_trial_does_not_import_an_installed_pytorch(tmp_path):
     onnx.save(high_pass(), tmp_path / "model.onnx")
     code = "import sys, rewriter; rewriter.check('model.onnx'); print({'onnxruntime', 'torch'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "{'onnxruntime'}\n"
+
+
+def with_one_new_value(weights):
+    weights = weights.copy()
+    weights[2, 1, 0] = np.nextafter(weights[2, 1, 0], np.float32(0))
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("compute", "is_tried"),
+    [
+        (lambda w: w[[3, 0, 0, 1], ::-1], False),
+        (lambda w: -w.swapaxes(0, 1), False),
+        (lambda w: np.tril(w), False),
+        (with_one_new_value, True),
+        (lambda w: with_one_new_value(w[::-1]), True),
+    ],
+)
+def test_computed_weights_get_a_trial_only_if_a_magnitude_is_new(monkeypatch, compute, is_tried):
+    class Recompute(Pass):
+        def propose(self, graph, context):
+            def build(edit):
+                edit.replace("y", edit.clone(node, ["x", edit.store(compute(edit.constant("w")), "w")])[0])
+
+            node = graph.producer("y")
+            if not node.made_by:
+                yield Candidate([node], build, "recompute")
+
+    trials = []
+    monkeypatch.setattr(accuracy, "_rehearse", lambda *arguments: trials.append(arguments))
+    weights = np.linspace(2, 3, 48).reshape(4, 4, 3)
+    model = parsed("(float[1,4,16] x) => (float[1,4,14] y) { y = Conv(x, w) }", w=weights)
+    assert rewriter.optimize(model, passes=[Recompute()], force=True, verify=False).changed
+    assert bool(trials) == is_tried
