@@ -28,11 +28,6 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 OURS, PEERS = "trt-rewriter", ("onnxslim", "onnxsim")
-_MODELS = (
-    "piper-decoder", "wav2vec2-front", "whisper-encoder", "basic-pitch", "dnsmos", "ppocr-det", "resnet18", "resnet50",
-    "resnext50", "resnet50-pruned", "r2plus1d-18", "wav2vec2-front-dynamo", "resnet50-dynamo", "unet", "piper",
-    "kokoro", "silero-vad", "minilm", "chain", "region",
-)  # fmt: skip
 _NODES = (2_000, 20_000)
 _PEER_SECONDS = 120
 
@@ -159,9 +154,7 @@ def main() -> None:
     import models
 
     parser = argparse.ArgumentParser(description="What rewriting costs in time and memory.")
-    parser.add_argument(
-        "names", metavar="MODEL", nargs="*", help="from models.py, 'chain' or 'region' (default: the page's)"
-    )
+    parser.add_argument("names", metavar="MODEL", nargs="*", help="from models.py, 'chain' or 'region' (default: all)")
     parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--peers", action="store_true", help="also measure onnxslim and onnxsim")
     args = parser.parse_args()
@@ -173,7 +166,8 @@ def main() -> None:
     print("On four nodes:", ", ".join(f"{t} {c.seconds:.2f} s, {c.peak_bytes / 1e6:.0f} MB" for t, c in idle.items()))
     print(f"\n| Model | MB in → out | Our memory | {' | '.join(idle)} |\n|---|--:|--:|{'--:|' * len(idle)}")
     growth = []
-    for name in args.names or _MODELS:
+    real = [name for name in models.SOURCES if not name.endswith("-dynamic")]  # those repeat the classic set's
+    for name in args.names or [*real, *_MADE]:
         if name not in _MADE:
             _row(name, models.fetch(name), idle, args.repeat)
             continue
