@@ -97,12 +97,14 @@ def chained(first: Map, second: Map) -> Map:
 def _chained_values(first: Map, second: Map, conv: Convolution, edit: Edit) -> Values:
     (inner, inner_bias), (outer, outer_bias) = first.values(edit), second.values(edit)
     groups = second.conv.groups
-    rows = regrouped(inner, first.conv.groups, conv.groups).reshape(groups, second.conv.inputs // groups, -1)
+    is_separable = groups == 1 and first.conv.groups == first.conv.inputs == first.conv.outputs
+    rows = inner if is_separable else regrouped(inner, first.conv.groups, conv.groups)
+    rows = rows.reshape(groups, second.conv.inputs // groups, -1)
     mixing = outer.reshape(groups, conv.outputs // groups, *outer.shape[1:])
     weights = np.zeros(weight_shape(conv))
     for tap in np.ndindex(second.conv.kernel):
         offsets = [i * b.dilation * a.stride for i, a, b in zip(tap, first.conv.axes, second.conv.axes, strict=True)]
-        mixed = mixing[(..., *tap)] @ rows
+        mixed = mixing[(..., *tap, None)] * rows if is_separable else mixing[(..., *tap)] @ rows
         weights[taps_within(first.conv.axes, conv.axes, offsets)] += mixed.reshape(conv.outputs, -1, *first.conv.kernel)
     passed_on = mixing.reshape(*mixing.shape[:3], -1).sum(3) @ inner_bias.reshape(groups, -1, 1)
     return weights, outer_bias + passed_on.reshape(-1)

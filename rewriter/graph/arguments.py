@@ -52,7 +52,6 @@ class Given:
 
 
 @functools.cache
-@functools.cache
 def place(op: str, opset: int, name: str) -> int | None:
     """Which input holds an argument; None if it is an attribute, or if the opset lacks it."""
     found = schema(op, opset)

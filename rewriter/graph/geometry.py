@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from rewriter.graph.dims import Dim
-from rewriter.graph.disputes import of_axis
+from rewriter.graph.disputes import may_be_disputed, of_axis
 from rewriter.graph.node import Node, form_of
 from rewriter.graph.operators import CONVOLUTIONS
-from rewriter.graph.tensors import Info
+from rewriter.graph.tensors import Info, Shape
 from rewriter.graph.windows import Stated, stated
 
 _Length = TypeVar("_Length", bound=Any)  # a number, a symbolic dimension, or a size that the graph computes
@@ -94,15 +94,19 @@ class Convolution:
 
     @staticmethod
     def of(node: Node, data: Info, weights: Info) -> Convolution | None:
-        return form_of(node).remembered((data.shape, weights.shape), Convolution._read, node, data, weights)
+        lengths = None if data.shape is None else data.shape[2:]
+        return form_of(node).remembered((lengths, weights.static), Convolution._read, node, lengths, weights.static)
 
     @staticmethod
-    def _read(node: Node, data: Info, weights: Info) -> Convolution | None:
-        shape, groups = weights.static, node.attribute("group", 1)
+    def _read(node: Node, lengths: Sequence[Dim] | None, shape: Shape | None) -> Convolution | None:
+        groups = node.attribute("group", 1)
         if shape is None or len(shape) < 3 or groups < 1 or 0 in shape or shape[0] % groups:
             return None
         kernel = shape[2:]
-        axes = window(node, kernel, [None] * len(kernel) if data.shape is None else data.shape[2:])
+        if lengths is None or (len(lengths) == len(kernel) and not may_be_disputed(node)):  # its pads are written out
+            axes = form_of(node).remembered(("window", kernel), window, node, kernel, [None] * len(kernel))
+        else:
+            axes = window(node, kernel, lengths)
         if axes is None:
             return None
         if node.op == "ConvTranspose":

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -122,10 +123,11 @@ class Layouts:
     def _lay_out(self, space: Space) -> Layout:
         if space.parts:
             parts = [self._known[part.root] for part in space.parts]
-            offsets = np.cumsum([0] + [part.size for part in parts])
+            offsets = list(accumulate((part.size for part in parts), initial=0))
             joined = np.concatenate([part.positions + offset for part, offset in zip(parts, offsets, strict=False)])
-            repeated = joined[:, None] * space.repeat + np.arange(space.repeat)
-            return Layout(repeated.reshape(-1), int(offsets[-1]) * space.repeat)
+            if space.repeat > 1:
+                joined = (joined[:, None] * space.repeat + np.arange(space.repeat)).reshape(-1)
+            return Layout(joined, offsets[-1] * space.repeat)
         width = space.size // space.groups
         padded = width if space.fixed or space in self._fixed else round_up(width, self._multiple)
         return _in_groups(space.groups, width, padded)

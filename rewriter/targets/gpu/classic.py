@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from rewriter.graph import arguments, operators
 from rewriter.graph.change import Change, Side
+from rewriter.graph.model import Infos
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.operators import POINTWISE
 from rewriter.graph.tensors import Shape
@@ -44,9 +45,22 @@ class Classic:
         self._precision = precision
         self._layer_us = functools.lru_cache(_MOST_LAYERS)(slow_layer_us if is_slow else layer_us)
         self._scale = BYTES[precision] / BYTES["fp16"] * (SLOWDOWN["work"] if is_slow else 1)
+        self._standing: tuple[Layouts, int, Infos, Infos] | None = None  # with its scope's state then
+
+    def _layouts(self, side: Side) -> Layouts:
+        """Many candidates are weighed against a scope before it changes, so what is known of it is kept."""
+        if isinstance(side, Change):
+            return Layouts(side)
+        if self._standing:
+            layouts, revision, infos, samples = self._standing
+            has_same_shapes = infos is side.infos and samples is side.samples
+            if layouts.side is side and revision == side.model.revision and has_same_shapes:
+                return layouts.retraced()
+        self._standing = Layouts(side), side.model.revision, side.infos, side.samples
+        return self._standing[0]
 
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
-        layouts, scale = Layouts(side), self._scale
+        layouts, scale = self._layouts(side), self._scale
         costs: Costs = {}
         reformatted: set[str] = set()
         for node in nodes:
@@ -76,7 +90,7 @@ class Classic:
         return costs
 
     def affected(self, change: Change) -> list[Node]:
-        scope, gone, layouts = change.scope, change.gone, Layouts(change.scope)
+        scope, gone, layouts = change.scope, change.gone, self._layouts(change.scope)
         found: dict[Node, None] = {}
         for name in dict.fromkeys(name for node in (*change.removed, *change.added) for name in node.inputs):
             source = scope.producers.get(name)

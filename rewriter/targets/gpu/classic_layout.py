@@ -38,6 +38,11 @@ class Layouts:
         self._data: dict[str, bool] = {}
         self._operands: dict[Node, list[str]] = {}
 
+    def retraced(self) -> Layouts:
+        """Forget the layouts alone. As a trace is cut short, they can depend on the order of the questions."""
+        self._packed = {}
+        return self
+
     def is_data(self, name: str) -> bool:
         """Whether a tensor is an activation, and not a weight or a shape."""
         found = self._data.get(name)
