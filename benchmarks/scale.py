@@ -166,8 +166,7 @@ def main() -> None:
     print("On four nodes:", ", ".join(f"{t} {c.seconds:.2f} s, {c.peak_bytes / 1e6:.0f} MB" for t, c in idle.items()))
     print(f"\n| Model | MB in → out | Our memory | {' | '.join(idle)} |\n|---|--:|--:|{'--:|' * len(idle)}")
     growth = []
-    real = [name for name in models.SOURCES if not name.endswith("-dynamic")]  # those repeat the classic set's
-    for name in args.names or [*real, *_MADE]:
+    for name in args.names or [*models.SOURCES, *_MADE]:
         if name not in _MADE:
             _row(name, models.fetch(name), idle, args.repeat)
             continue
