@@ -27,7 +27,7 @@ _NEUTRAL = {
 
 class DropNoOps(Pass):
     """Exporters leave Identity and Dropout nodes, Casts to the same type, and Reshapes, Transposes, Slices, Pads,
-    Expands and Concats that change nothing. Each hides its neighbours from the other passes.
+    Expands, Concats and Wheres that change nothing. Each hides its neighbours from the other passes.
 
     An output keeps its name: the node ahead takes it over. Where that cannot be, as for an input, the node stays.
     """
@@ -100,6 +100,8 @@ def _source(graph: Graph, node: Node) -> str:
         return _ahead_of_reshapes(graph, node)
     if node.op in _NEUTRAL:
         return _beside_neutral(graph, node, learned=False)
+    if node.op == "Where":
+        return _always_chosen(graph, node)
     is_idle = _IS_IDLE.get(node.op)
     return node.input(0) if is_idle and is_idle(graph, node) else ""
 
@@ -135,6 +137,15 @@ def _beside_neutral(graph: Graph, node: Node, learned: bool) -> str:
             if values is not None and (values == neutral).all():
                 return data
     return ""
+
+
+def _always_chosen(graph: Graph, where: Node) -> str:
+    """The operand that a constant condition picks throughout, if nothing broadcasts it."""
+    condition = graph.info(where.input(0)).known
+    if condition is None or condition.any() != condition.all():
+        return ""
+    chosen = where.input(1 if condition.all() else 2)
+    return chosen if _has_shape_of(graph, chosen, where.outputs[0]) else ""
 
 
 def _keeps_shape(graph: Graph, node: Node) -> bool:

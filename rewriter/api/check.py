@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from rewriter.api import advice, examination, parsing, precisions
+from rewriter.api.faults import blaming_invalid_nodes
 from rewriter.api.optimize import optimized
 from rewriter.api.run import Run, estimate, rewrite, sample, start
 from rewriter.api.settings import Settings
@@ -94,7 +95,8 @@ def check(
 def checked(source: Any, settings: Settings) -> Findings:
     if settings.fix and (settings.trtexec_log is not None or not isinstance(source, str | os.PathLike)):
         raise InputError("--fix rewrites a file in place: give the model's path, and no --trtexec-log")
-    found = _examined(source, settings)
+    with blaming_invalid_nodes(source):
+        found = _examined(source, settings)
     if settings.fix and _needs_fixing(found.findings):
         return _fixed(source, settings)
     return found

@@ -72,12 +72,13 @@ def of_the_file(run: Run) -> list[Finding]:
 
 def _dla_summary(run: Run, dla: Hardware, before: Placement, after: Placement) -> dict[str, Any]:
     is_dynamic = bool(freezing_advice(run.model))
+    is_idle = run.outcome.is_only_tidied and explain.totals(after) == explain.totals(before)
     return {
         "prediction": True,
         "tensorrt_version": dla.release,
         **explain.totals(before),
         "subgraph_limit": dla.limits["subgraphs"],
-        "optimized": explain.totals(after) if run.outcome.steps else None,
+        "optimized": explain.totals(after) if run.outcome.steps and not is_idle else None,
         "optimized_static": explain.totals(place(run.model, dla, frozen=True)) if is_dynamic else None,
         "nodes": explain.nodes(before),
     }

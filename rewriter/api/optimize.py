@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rewriter.api import advice, conversion, destinations, parsing, planning, precisions, stages
+from rewriter.api.faults import blaming_invalid_nodes
 from rewriter.api.result import Result
 from rewriter.api.run import Run, estimate, rewrite, sample, start
 from rewriter.api.settings import Settings
@@ -80,7 +81,8 @@ def optimized(source: Any, asked: Settings) -> _Optimized:
     """The result, and why it could not be timed if that was asked for."""
     destinations.require_distinct(source, asked)
     parsing.start_parser(asked.target)
-    return _optimized(source, asked, [])
+    with blaming_invalid_nodes(source):
+        return _optimized(source, asked, [])
 
 
 def _without(source: Any, asked: Settings, passes: Sequence[str], notes: list[str]) -> _Optimized:

@@ -98,6 +98,10 @@ def _divided(dim: Symbolic, divisor: int) -> Dim:
     return whole if isinstance(rest, int) else whole + _opaque(f"({rest})//{divisor}")
 
 
+def is_never_negative(dim: Dim) -> bool:
+    return all(coefficient >= 0 for _, coefficient in _terms(dim))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:

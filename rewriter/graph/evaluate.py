@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from rewriter.graph import arguments, operators
 from rewriter.graph.arguments import Given
-from rewriter.graph.dims import Dim, quotient
+from rewriter.graph.dims import Dim, is_never_negative, quotient
 from rewriter.graph.node import Node, bodies_of, proto_of
 from rewriter.graph.tensors import Array, Info, numpy_type
 
@@ -54,6 +54,20 @@ def _divide(node: Node, values: _Values) -> Any:
     return values[0] / values[1]
 
 
+def _equal(node: Node, values: _Values) -> Any:
+    """PyTorch's `expand` compares each size with -1."""
+
+    def one(a: Dim, b: Dim) -> bool:
+        gap = a - b
+        if isinstance(gap, int):
+            return gap == 0
+        if is_never_negative(gap - 1) or is_never_negative(-gap - 1):
+            return False
+        raise ValueError("it depends on the sizes")
+
+    return np.frompyfunc(one, 2, 1)(values[0].astype(object), values[1].astype(object))
+
+
 def _reshape(node: Node, values: _Values) -> Any:
     copies = not node.attribute("allowzero")
     return values[0].reshape([values[0].shape[i] if d == 0 and copies else d for i, d in enumerate(values[1].tolist())])
@@ -74,6 +88,8 @@ _SYMBOLIC: dict[str, Callable[[Node, _Values], Any]] = {
     "Mul": lambda n, v: v[0] * v[1],
     "Neg": lambda n, v: -v[0],
     "Div": _divide,
+    "Equal": _equal,
+    "Where": lambda n, v: np.where(v[0], v[1], v[2]),
     "Concat": lambda n, v: np.concatenate(v, n.attribute("axis")),
     "Gather": lambda n, v: np.take(v[0], v[1], n.attribute("axis", 0)),
     "Reshape": _reshape,
@@ -85,7 +101,6 @@ _NUMERIC = _SYMBOLIC | {
     "Equal": lambda n, v: v[0] == v[1],
     "Not": lambda n, v: ~v[0],
     "Range": lambda n, v: np.arange(*(each.item() for each in v)),
-    "Where": lambda n, v: np.where(v[0], v[1], v[2]),
 }
 
 

@@ -15,6 +15,7 @@ from rewriter.errors import InputError
 from rewriter.graph import limits, opsets
 from rewriter.graph.freeze import make_weights_constant
 from rewriter.graph.inference import infer_declared
+from rewriter.graph.malformed import fault_of
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.tensors import Storage, is_external
 
@@ -95,6 +96,10 @@ def _checked(proto: ModelProto, path: Path | None) -> Model:
     if not proto.opset_import:
         raise InputError("the model imports no opset; the file may be truncated")
     model = Model(proto, Storage.beside(path) if path else Storage(), path)
+    for graph in model.scopes():
+        for node in graph.members:
+            if fault := fault_of(node, graph.opset):
+                raise InputError(f"{node!r} is malformed: {fault}")
     if 0 < model.graph.opset < opsets.OLDEST_WRITTEN:
         model = opsets.raised(model)
     for tensor in tensors_in(proto):

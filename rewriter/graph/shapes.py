@@ -46,7 +46,8 @@ def _values(inputs: _Inputs) -> list[Any]:
 
 def _vector(info: Info) -> list[Any]:
     """The entries of a shape tensor, None where unknown."""
-    return [None] * _dims(info)[0] if info.value is None else list(info.value.tolist())
+    [length] = _dims(info)
+    return [None] * length if info.value is None else list(info.value.tolist())
 
 
 def _broadcast(shapes: Sequence[Sequence[Dim | None]]) -> list[Dim | None]:
