@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rewriter.pass_api import Edit, Graph, Node, Op
+from rewriter.pass_api import Edit, Graph, Node, OneOf, Op
 from rewriter.pass_api.internal import Pattern, matches_at
 
 GELU_CUBIC, GELU_SLOPE = 0.044715, math.sqrt(2 / math.pi)
@@ -22,7 +22,12 @@ def _root_mean_square(data: str) -> Op:
     return Op("Sqrt", Op("Add", Op(_MEANS, Op("Pow", data, 2)), "epsilon"))
 
 
-LAYER_NORM = Op("Div", Op("Sub", "x", Op(_MEANS, "x", shared=True), name="c", shared=True), _root_mean_square("c"))
+_MEAN = Op(_MEANS, "x", shared=True)
+_CENTERED = OneOf(
+    Op("Sub", "x", _MEAN, name="c", shared=True),
+    Op("Cast", Op("Sub", "x", _MEAN, shared=True), name="c", shared=True),  # as --to-fp16 leaves it
+)
+LAYER_NORM = Op("Div", _CENTERED, _root_mean_square("c"))
 RMS_NORM = Op("Mul", "x", Op("Reciprocal", _root_mean_square("x")))
 
 

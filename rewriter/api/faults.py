@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from rewriter.errors import InputError, PassError, brief
 from rewriter.graph.load import load
+from rewriter.graph.node import Node
 from rewriter.graph.shapes import objection
+from rewriter.graph.tensors import Info
+
+
+def _misses_axes(node: Node, inputs: Sequence[Info]) -> str:
+    """ONNX's inference lets this pass."""
+    order = node.attribute("perm") if node.op == "Transpose" else None
+    return f"its 'perm' {order} does not fit its input" if order and inputs[0].rank not in (None, len(order)) else ""
 
 
 def _first_objection(source: Any) -> str:
     for scope in load(source).scopes():
         for node in scope.nodes:
-            if reason := objection(node, [scope.info(name) for name in node.inputs], scope.opset):
+            inputs = [scope.info(name) for name in node.inputs]
+            if reason := objection(node, inputs, scope.opset) or _misses_axes(node, inputs):
                 return f"{node!r} is invalid: {reason}"
     return ""
 

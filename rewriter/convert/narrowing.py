@@ -34,6 +34,7 @@ class _Writer:
         self.readers = {slot: (step, place) for step in flow.steps for place, slot in enumerate(step.slots)}
         self.made = {tensor: flow.narrow for step in narrow for tensor in step.results}  # where the type changes
         self.wanted: dict[Tensor, set[int]] = defaultdict(set)  # the types in which each tensor is read
+        self.added: dict[Scope, dict[str, TensorProto]] = defaultdict(dict)  # the new initializers
         self.same: dict[Tensor, Tensor] = {}  # the output of each cast that has nothing left to do, and its input
         for step in flow.steps:
             self._plan(step)
@@ -90,15 +91,17 @@ class _Writer:
         return self._rounded(self.flow.model.storage.array(tensor.stored))
 
     def _twins(self, scope: Scope, names: Iterable[str]) -> list[NodeProto]:
-        """The nodes that give these tensors in the other type, where that is read too."""
+        """The nodes that give these tensors in the other type, where that is read too. A constant needs none."""
         nodes = []
         for tensor in (self.flow.tensor(scope, name) for name in names if name):
             for dtype in self.wanted[tensor] - {self._type(tensor)}:
                 name = self._name(tensor, dtype)
-                if tensor.stored is not None:
-                    nodes.append(helper.make_node("Constant", [], [name], value=self._constant(tensor)))
-                else:
+                if tensor.stored is None:
                     nodes.append(helper.make_node("Cast", [self._name(tensor, self._type(tensor))], [name], to=dtype))
+                elif scope.takes_initializers and not scope.is_output(tensor.name):
+                    self.added[scope][name] = self._constant(tensor)
+                else:
+                    nodes.append(helper.make_node("Constant", [], [name], value=self._constant(tensor)))
         return nodes
 
     def graph(self, scope: Scope, proto: GraphProto) -> None:
@@ -115,6 +118,8 @@ class _Writer:
             if (tensor := self.flow.tensor(scope, stored.name)) in self.made:
                 stored.ClearField("float_data")
                 stored.data_type, stored.raw_data = self.flow.narrow, self._constant(tensor).raw_data
+        for name, constant in self.added[scope].items():
+            proto.initializer.add(name=name).MergeFrom(constant)
         self._declarations(scope, proto)
 
     def _declarations(self, scope: Scope, proto: GraphProto) -> None:

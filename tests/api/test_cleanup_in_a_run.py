@@ -184,3 +184,40 @@ def test_a_scale_follows_to_the_tensor_that_stays(tmp_path):
     result = rewriter.optimize(net.model(y), passes=["cleanup"], calibration_cache=cache, output=tmp_path / "m.onnx")
     assert "Dropout" not in ops(result.model)
     assert f"{result.model.graph.node[-1].input[0]}: {np.array(0.01, '>f4').tobytes().hex()}" in cache.read_text()
+
+
+def test_a_layer_norm_that_was_converted_to_fp16_is_not_spelled_anew():
+    model = parsed(
+        """(float[2,8,32] x) => (float[2,8,32] y) { h = MatMul(x, w)  m = ReduceMean<axes=[-1]>(h)  d = Sub(h, m)
+        p = Pow(d, two)  v = ReduceMean<axes=[-1]>(p)  e = Add(v, eps)  s = Sqrt(e)  n = Div(d, s)
+        y = MatMul(n, w) }""",
+        opset=13, w=(32, 32), two=2.0, eps=1e-5,
+    )  # fmt: skip
+    converted = rewriter.optimize(model, to_fp16=True).model
+    assert not rewriter.optimize(converted, to_fp16=True).changed
+
+
+def _between_convolutions(middle):
+    text = f"(float[1,16,8,8] x) => (float[1,16,8,8] y) {{ a = Conv(x, w)  {middle}  y = Conv(b, w) }}"
+    return rewriter.check(parsed(text, w=(16, 16, 1, 1), one=1.0), target="orin-dla").to_dict()
+
+
+def test_a_fallback_that_the_cleanup_removes_is_a_note_that_says_so():
+    found = _between_convolutions("b = Pow(a, one)")
+    assert [(f["node"], f["severity"], f["fix"]) for f in found["findings"]] == [
+        ("b", "note", "the cleanup removes it")
+    ]
+    assert found["dla"]["optimized"]["fallbacks"] == 0
+
+
+def test_a_cleanup_that_moves_nothing_onto_the_dla_is_not_advertised():
+    assert _between_convolutions("b = Identity(a)")["dla"]["optimized"] is None
+
+
+def test_a_constant_that_is_read_in_two_precisions_leaves_nothing_to_tidy():
+    text = "(float[2,8] x) => (float[2,8] y, float[2,8] z) { a = MatMul(x, w)  b = Mul(a, k)  y = MatMul(b, w)"
+    model = parsed(text + "  c = Mul(x, big)  z = Mul(c, k) }", w=(8, 8), k=0.5, big=1e6)
+    converted = rewriter.optimize(model, to_fp16=True).model
+    halves = [tensor.data_type for tensor in converted.graph.initializer if not tensor.dims]
+    assert sorted(halves) == [onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16]
+    assert not rewriter.optimize(converted, to_fp16=True).changed

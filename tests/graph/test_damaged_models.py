@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
+from onnx_text import parsed
 from samples import FORCED, model_of, ragged, refused, value, write
 
 import rewriter
@@ -158,18 +159,47 @@ def test_tiny_files_that_ask_for_much_end_quickly_within_256_mib(tmp_path):
         assert cause in outcome and seconds < 2, name
 
 
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ("y = Conv()", "Conv 'y' is malformed: it cannot have 0 inputs"),
+        ("y = Mul(x)", "it cannot have 1 input"),
+        ("y, z = Relu(x)", "it cannot have 2 outputs"),
+        ("y = Add(x, ,x)", "it cannot have 3 inputs"),
+        ("y = Clip(, x)", "an input that it needs is left out"),
+        ("y = Transpose<perm=1.5>(x)", "'perm' cannot be of the type FLOAT"),
+        ("y = Transpose<perm=[0,0,0]>(x)", "no order of axes"),
+        ("y = If(x)", "it lacks the subgraph"),
+        ("a = Transpose<perm=[0,1]>(x)  y = Relu(a)", "Transpose 'a' is invalid: .* the likely cause"),
+    ],
+)
+@pytest.mark.parametrize("command", [rewriter.optimize, rewriter.check])
+def test_a_malformed_node_is_named(command, nodes, cause):
+    with pytest.raises(rewriter.InputError, match=cause):
+        command(parsed(f"(float[2,4,6] x) => (float[?,?,?] y) {{ {nodes} }}"))
+
+
+@pytest.mark.parametrize(
+    "node", ["Unsqueeze<axes=[0]>(x)", "LeakyRelu<alpha=1>(x)", 'Relu<plugin_version="1">(x, x)', "Mish(x, x)"]
+)
+def test_what_tensorrt_may_take_is_not_refused_as_malformed(node):
+    model = parsed(f"(float[2,4,6] x) => (float[?,?,?] y) {{ y = {node} }}")
+    assert rewriter.optimize(model, verify=False).model == model
+
+
 SMALL = ragged(widths=(2, 3, 2)).SerializeToString()
 
 
+@pytest.mark.parametrize("options", [FORCED, {"verify": False}], ids=["forced", "default"])
 @settings(max_examples=10 * settings.default.max_examples)
 @given(st.lists(st.tuples(st.integers(0, len(SMALL) - 1), st.integers(0, 255)), min_size=1, max_size=3))
-def test_corrupted_bytes_give_a_model_or_an_input_error(tmp_path_factory, changes):
+def test_corrupted_bytes_give_a_model_or_an_input_error(tmp_path_factory, options, changes):
     data, path = bytearray(SMALL), tmp_path_factory.getbasetemp() / "corrupted.onnx"
     for place, byte in changes:
         data[place] = byte
     path.write_bytes(data)
     try:
-        result = rewriter.optimize(path, **FORCED)
+        result = rewriter.optimize(path, **options)
     except rewriter.InputError:
         return
     except rewriter.PassError as error:  # TensorRT cuts a name at a NUL, so the names made from it then clash

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import statistics
+import subprocess
 import sys
 
 import chart
@@ -13,7 +14,9 @@ from onnx_text import parsed
 from samples import ROOT
 
 import rewriter
+from rewriter import pass_api
 from rewriter.api.examples import run_example
+from rewriter.commands import main
 from rewriter.engine import discovery
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
@@ -58,6 +61,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
+
+
+def test_the_guide_shows_every_name_that_a_pass_may_import():
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", (ROOT / "docs" / "writing-a-pass.md").read_text()))
+    assert [name for name in pass_api.__all__ if not re.search(rf"(?<![\w.]){name}\b", code)] == []
+
+
+def test_the_output_for_the_demo_is_quoted_as_it_is(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    subprocess.run([sys.executable, ROOT / "examples" / "demo.py", "model.onnx"], check=True)
+    assert main(["optimize", "model.onnx", "-o", "fast.onnx"]) == 0
+    [quoted] = re.findall(r"(?ms)^```text\n(.*?)^```", (ROOT / "docs" / "speed-up.md").read_text())
+    assert capsys.readouterr().out.startswith(quoted)
 
 
 def test_the_hand_written_pages_have_at_most_18000_words():

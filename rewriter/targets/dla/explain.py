@@ -55,6 +55,7 @@ def fallbacks(before: Placement, after: Placement, rewrites: Mapping[str, list[R
     """A finding for each broken rule. One that `rewrites` at its node repair is an error, and takes them from there."""
     left = {(each, o.code) for node, o, _ in _problems(after) for each in (id_of(node), *origins_of(node))}
     fixes: dict[str, str] = {}
+    remover = "the rewrite of a neighbour" if rewrites else "the cleanup"
     for node, obstacle, lead in _problems(before):
         finding = noted(node.name, obstacle, lead)
         if (id_of(node), obstacle.code) in left:
@@ -66,7 +67,7 @@ def fallbacks(before: Placement, after: Placement, rewrites: Mapping[str, list[R
         if node.name in fixes:
             yield replace(finding, severity="error", fix=fixes[node.name], fixable=True)
         else:
-            yield replace(finding, fix="the rewrite of a neighbour removes it", fixable=True)
+            yield replace(finding, fix=f"{remover} removes it", fixable=True)
 
 
 def overall(before: Placement, after: Placement) -> Iterator[Finding]:

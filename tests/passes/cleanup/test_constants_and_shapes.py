@@ -179,3 +179,21 @@ def test_external_weights_stay_external_and_none_is_orphaned(tmp_path):
     assert sorted(oracle.stored(after)) == ["u", "w"]
     assert data.stat().st_size < 2.5 * 128 * 128 * 4
     assert oracle.difference(expected[0], oracle.run(after, ROWS)[0]) < 1e-6
+
+
+def test_the_sizes_of_pytorchs_expand_are_known_not_to_be_minus_one():
+    model = parsed(
+        """(float[n,1,6] x) => (float[n,4,6] y) { s = Shape<end=1>(x)  c = Concat<axis=0>(s, rest)  q = Equal(c, minus)
+        w = Where(q, ones, c)  e = Expand(x, w)  t = Shape(e)  r = Reshape(e, t)  y = Abs(r) }""",
+        rest=[4, 6], minus=[-1] * 3, ones=[1] * 3,
+    )  # fmt: skip
+    assert ops(cleaned(model, feeds((2, 1, 6), (5, 1, 6), (0, 1, 6)))) == ["Abs", "Concat", "Expand", "Shape"]
+
+
+@pytest.mark.parametrize(("offset", "other"), [(0, 0), (0, 3), (-4, -1)])
+def test_a_comparison_that_some_size_meets_stays(offset, other):
+    model = parsed(
+        "(float[n] x) => (float[1] y) { s = Shape(x)  a = Add(s, offset)  q = Equal(a, other)  y = Cast<to=1>(q) }",
+        offset=[offset], other=[other],
+    )  # fmt: skip
+    assert "Equal" in ops(cleaned(model, feeds((0,), (3,), (7,))))

@@ -131,3 +131,11 @@ def test_a_reshape_that_another_node_reads_stays():
 def test_two_transposes_become_one():
     nodes = "a = Transpose<perm=[1,0,2]>(x)  y = Transpose<perm=[0,2,1]>(a)"
     assert ops(cleaned(parsed(f"(float[n,4,6] x) => (float[4,6,n] y) {{ {nodes} }}"), DATA)) == ["Transpose"]
+
+
+@pytest.mark.parametrize(
+    ("condition", "stays"), [([True] * 6, False), ([False] * 6, True), ([True] * 5 + [False], True)]
+)
+def test_a_where_goes_if_it_always_picks_a_tensor_of_its_own_shape(condition, stays):
+    model = around("r = ReduceMax<axes=[1]>(a)  b = Where(c, a, r)", c=condition)
+    assert ("Where" in ops(cleaned(model, DATA[:2]))) == stays
