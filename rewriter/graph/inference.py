@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
 
@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto
 
 from rewriter.errors import InputError
 from rewriter.graph import limits
-from rewriter.graph.dims import Dim, symbol
+from rewriter.graph.dims import Dim, is_never_negative, symbol
 from rewriter.graph.model import Infos, Model, Scope, literal
 from rewriter.graph.node import Node, attributes_of, bodies_of, reads_of
 from rewriter.graph.operators import schema
@@ -130,10 +130,8 @@ class _Inference:
             names = bodies_of(node)[0].inputs[2:]
             carried = {n: Info(i.dtype, i.shape) for n, i in zip(names, inputs[2:], strict=False) if i.static}
         results = [self.scope(subgraph, carried, visible) for subgraph in bodies_of(node)]
-        if node.op == "Loop" and not self.sampling:
-            body = bodies_of(node)[0]
-            if varying := _varying(body, self.results[body], inputs[2:], results[0][1:]):
-                results = [self.scope(body, varying, visible)]
+        if node.op in ("Loop", "Scan") and not self.sampling:
+            results = [self.without_stale_sizes(node, _first_turn(node, inputs), results[0], visible)]
         if node.op == "Loop":
             return self.outside(node, [Info(info.dtype) for info in results[0][1:]])
         if node.op != "If":
@@ -144,6 +142,28 @@ class _Inference:
         # Another subgraph may name its tensors, and so its symbols, as this one does.
         known = {size for name in reads_of(node) for size in visible.get(name, Info()).shape or ()}
         return self.outside(node, taken, known, with_values=True)
+
+    def without_stale_sizes(
+        self, node: Node, first: Sequence[Info], results: list[Info], visible: Mapping[str, Info]
+    ) -> list[Info]:
+        """A body's results. If one of its declared shapes is wrong, only the sizes that provably hold are kept."""
+        body = bodies_of(node)[0]
+        if len(first) != len(body.inputs):
+            return results
+        is_loop = node.op == "Loop"
+        carried = body.inputs[1:] if is_loop else body.inputs[: len(first) - node.attribute("num_scan_inputs", 0)]
+        infos, later = self.results[body], dict(zip(carried, results, strict=False))
+        firsts = dict(zip(body.inputs, first, strict=True))
+        if not any(_is_stale(infos[name], firsts[name], later.get(name, Info())) for name in body.inputs):
+            return results
+        held = {name: Info(infos[name].dtype, infos[name].shape) for name in body.inputs}
+        while True:
+            before, later = dict(held), dict(zip(carried, results, strict=False))
+            for name in body.inputs[2:] if is_loop else body.inputs:
+                held[name] = _common([held[name], firsts[name], later.get(name, held[name])], name)
+            if held == before:
+                return results
+            results = self.scope(body, held, visible)
 
     @staticmethod
     def outside(node: Node, results: list[Info], kept: Collection[Dim] = (), with_values: bool = False) -> list[Info]:
@@ -164,14 +184,28 @@ def _ignores_dynamic_sizes(node: Node, hint: Info, visible: Mapping[str, Info]) 
     return hint.static is not None and any(info.shape is not None and info.static is None for info in inputs)
 
 
-def _varying(body: Scope, infos: Infos, first: Sequence[Info], later: Sequence[Info]) -> Infos:
-    """The values that a Loop carries and that evidently do not keep their declared shapes, with all that does hold."""
-    found = {}
-    for name, *arriving in zip(body.inputs[2:], first, later, strict=False):
-        pairs = (pair for info in arriving for pair in zip(infos[name].shape or (), info.shape or (), strict=False))
-        if any(isinstance(gap := declared - size, int) and gap for declared, size in pairs):
-            found[name] = _common([infos[name], *arriving], name)
-    return found
+def _first_turn(node: Node, inputs: Sequence[Info]) -> list[Info]:
+    """What the body of a Loop or a Scan gets at first, for each of its inputs."""
+    if node.op == "Loop":
+        return [Info(), Info(), *inputs[2:]]
+    count = node.attribute("num_scan_inputs", 0)
+    first = list(inputs[: len(inputs) - count])
+    for info, axis in zip(inputs[len(first) :], node.attribute("scan_input_axes") or repeat(0), strict=False):
+        kept = [size for place, size in enumerate(info.shape or ()) if axis not in (place, place - (info.rank or 0))]
+        first.append(Info(info.dtype, None if info.shape is None else tuple(kept)))
+    return first
+
+
+def _size_pairs(declared: Info, arriving: Info) -> Iterator[tuple[Dim, Dim]]:
+    return zip(declared.shape or (), arriving.shape or (), strict=False)
+
+
+def _is_stale(declared: Info, first: Info, later: Info) -> bool:
+    """Whether a body's input evidently does not keep its declared shape: it begins as another, grows or shrinks."""
+    if any(isinstance(old, int) and old != new for old, new in _size_pairs(declared, first)):
+        return True
+    pairs = (*_size_pairs(declared, first), *_size_pairs(declared, later))
+    return any(old != new and (is_never_negative(new - old) or is_never_negative(old - new)) for old, new in pairs)
 
 
 def _taken_branch(node: Node, inputs: Sequence[Info], results: Sequence[list[Info]]) -> list[Info] | None:

@@ -197,3 +197,34 @@ def test_a_comparison_that_some_size_meets_stays(offset, other):
         offset=[offset], other=[other],
     )  # fmt: skip
     assert "Equal" in ops(cleaned(model, feeds((0,), (3,), (7,))))
+
+
+def _loop(declared, body, given="x"):
+    """Its body carries u and v, and gives the size of u as its last result."""
+    return parsed(
+        f"""(float[n] x) => (float[?,1] y) {{ p, q, y = Loop(turns, go, {given}, {given}) <body = b
+        (int64 i, bool c, float[{declared}] u, float[{declared}] v) => (bool d, float[?] u2, float[?] v2, float[1] f)
+        {{ d = Identity(c)  s = Shape(u)  t = Shape(x)  e = Sub(s, {"t" if declared == "n" else "zero"})
+        f = Cast<to=1>(e)  {body} }}> }}""",
+        turns=4, go=True, zero=[0], four=(4,),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        _loop("4", "u2 = Neg(u)  v2 = Neg(v)"),
+        _loop("4", "u2 = Concat<axis=0>(u, x)  v2 = Neg(v)", given="four"),
+        _loop("4", "u2 = Neg(v)  v2 = Concat<axis=0>(v, four)", given="four"),
+        _loop("n", "u2 = Concat<axis=0>(u, x)  v2 = Neg(v)"),
+        parsed(
+            """(float[n] x) => (float[?,1] y) { r = Unsqueeze(x, zero)  y = Scan(r) <num_scan_inputs = 1,
+            body = b (float[4] u) => (float[1] f) { s = Shape(u)  f = Cast<to=1>(s) }> }""",
+            zero=[0],
+        ),
+    ],
+    ids=["made-dynamic", "grows", "takes-what-grows", "named", "scan"],
+)
+def test_a_stale_size_that_a_body_declares_is_not_folded(model):
+    after, data = rewriter.optimize(model, verify=False).model, feeds((4,), (3,))
+    np.testing.assert_equal(oracle.run(after, data), oracle.run(model, data))
