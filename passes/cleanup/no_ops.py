@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, operators
-from rewriter.pass_api.internal import counted
+from rewriter.pass_api.internal import Dim, counted
 
 from ..common.tensors import is_read
 from .sweeps import TIDIES, TIDIES_BY_VALUE, Place, sweep
 from .weights import is_learned
 
+_FARTHEST = 64  # nodes that are searched ahead of a Slice
 _LONGEST_RUN = 8  # of reshapes that may undo each other
 # The operand that changes nothing, and the inputs at which it may stand.
 _NEUTRAL = {
@@ -172,7 +174,27 @@ def _keeps_order(graph: Graph, node: Node) -> bool:
 
 def _cuts_nothing(graph: Graph, node: Node) -> bool:
     steps = arguments.listed(graph, node, "steps")
-    return steps is not None and set(steps) <= {1} and _keeps_shape(graph, node)
+    if steps is None or not set(steps) <= {1} or not _keeps_shape(graph, node):
+        return False
+    return arguments.listed(graph, node, "ends") is not None or not _follows_a_deep_crop(graph, node)
+
+
+def _follows_a_deep_crop(graph: Graph, last: Node) -> bool:
+    """`x[:-2]` is taken to be two shorter than `x`, but cannot be shorter than empty. Filled up again, it may be longer
+    than is inferred, so that a Slice to the length of `x` does cut it.
+    """
+    nodes = [last]
+    for node in itertools.islice(nodes, _FARTHEST):
+        sizes = graph.info(node.outputs[0]).shape or ()
+        if node is not last and node.op == "Slice" and any(map(_is_negative_at_one, sizes)):
+            return True
+        makers = dict.fromkeys(map(graph.definition, node.inputs))
+        nodes += [maker for maker in makers if maker and maker not in nodes]
+    return False
+
+
+def _is_negative_at_one(size: Dim) -> bool:
+    return not isinstance(size, int) and sum(coefficient for _, coefficient in size.terms) < 0
 
 
 def _pads_nothing(graph: Graph, node: Node) -> bool:

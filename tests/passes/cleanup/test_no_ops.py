@@ -139,3 +139,13 @@ def test_two_transposes_become_one():
 def test_a_where_goes_if_it_always_picks_a_tensor_of_its_own_shape(condition, stays):
     model = around("r = ReduceMax<axes=[1]>(a)  b = Where(c, a, r)", c=condition)
     assert ("Where" in ops(cleaned(model, DATA[:2]))) == stays
+
+
+@pytest.mark.parametrize(("shift", "slices"), [(1, 1), (3, 2)])
+def test_the_slice_behind_a_shift_stays_if_a_short_input_needs_it(shift, slices):
+    model = parsed(
+        """(float[n] x) => (float[?] y) { c = Slice(x, zero, end)  p = Pad(c, pads)  t = Tanh(p)  s = Shape(x)
+        b = Slice(t, zero, s)  y = Abs(b) }""",
+        zero=[0], end=[-shift], pads=[shift, 0],
+    )  # fmt: skip
+    assert ops(cleaned(model, feeds((1,), (2,), (9,)))).count("Slice") == slices
