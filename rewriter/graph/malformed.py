@@ -35,7 +35,7 @@ def _allowed(op: str) -> _Allowed:
     types: dict[str, set[int]] = {}
     for version in versions:
         for name, attribute in version.attributes.items():
-            types.setdefault(name, set()).add(int(attribute.type))
+            types.setdefault(name, set()).add(int(attribute.type))  # type: ignore[call-overload]
     for kinds in types.values():
         if AttributeProto.FLOAT in kinds:  # GraphSurgeon writes `alpha=1` as an integer
             kinds.add(AttributeProto.INT)
