@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, operators
-from rewriter.pass_api.internal import counted
+from rewriter.pass_api.internal import Dim, counted
 
 from ..common.tensors import is_read
 from .sweeps import TIDIES, TIDIES_BY_VALUE, Place, sweep
 from .weights import is_learned
 
+_FARTHEST = 64  # nodes that are searched ahead of a Slice
 _LONGEST_RUN = 8  # of reshapes that may undo each other
 # The operand that changes nothing, and the inputs at which it may stand.
 _NEUTRAL = {
@@ -27,7 +29,7 @@ _NEUTRAL = {
 
 class DropNoOps(Pass):
     """Exporters leave Identity and Dropout nodes, Casts to the same type, and Reshapes, Transposes, Slices, Pads,
-    Expands and Concats that change nothing. Each hides its neighbours from the other passes.
+    Expands, Concats and Wheres that change nothing. Each hides its neighbours from the other passes.
 
     An output keeps its name: the node ahead takes it over. Where that cannot be, as for an input, the node stays.
     """
@@ -100,6 +102,8 @@ def _source(graph: Graph, node: Node) -> str:
         return _ahead_of_reshapes(graph, node)
     if node.op in _NEUTRAL:
         return _beside_neutral(graph, node, learned=False)
+    if node.op == "Where":
+        return _always_chosen(graph, node)
     is_idle = _IS_IDLE.get(node.op)
     return node.input(0) if is_idle and is_idle(graph, node) else ""
 
@@ -137,6 +141,15 @@ def _beside_neutral(graph: Graph, node: Node, learned: bool) -> str:
     return ""
 
 
+def _always_chosen(graph: Graph, where: Node) -> str:
+    """The operand that a constant condition picks throughout, if nothing broadcasts it."""
+    condition = graph.info(where.input(0)).known
+    if condition is None or condition.any() != condition.all():
+        return ""
+    chosen = where.input(1 if condition.all() else 2)
+    return chosen if _has_shape_of(graph, chosen, where.outputs[0]) else ""
+
+
 def _keeps_shape(graph: Graph, node: Node) -> bool:
     return _has_shape_of(graph, node.input(0), node.outputs[0])
 
@@ -161,7 +174,27 @@ def _keeps_order(graph: Graph, node: Node) -> bool:
 
 def _cuts_nothing(graph: Graph, node: Node) -> bool:
     steps = arguments.listed(graph, node, "steps")
-    return steps is not None and set(steps) <= {1} and _keeps_shape(graph, node)
+    if steps is None or not set(steps) <= {1} or not _keeps_shape(graph, node):
+        return False
+    return arguments.listed(graph, node, "ends") is not None or not _follows_a_deep_crop(graph, node)
+
+
+def _follows_a_deep_crop(graph: Graph, last: Node) -> bool:
+    """`x[:-2]` is taken to be two shorter than `x`, but cannot be shorter than empty. Filled up again, it may be longer
+    than is inferred, so that a Slice to the length of `x` does cut it.
+    """
+    nodes = [last]
+    for node in itertools.islice(nodes, _FARTHEST):
+        sizes = graph.info(node.outputs[0]).shape or ()
+        if node is not last and node.op == "Slice" and any(map(_is_negative_at_one, sizes)):
+            return True
+        makers = dict.fromkeys(map(graph.definition, node.inputs))
+        nodes += [maker for maker in makers if maker and maker not in nodes]
+    return False
+
+
+def _is_negative_at_one(size: Dim) -> bool:
+    return not isinstance(size, int) and sum(coefficient for _, coefficient in size.terms) < 0
 
 
 def _pads_nothing(graph: Graph, node: Node) -> bool:

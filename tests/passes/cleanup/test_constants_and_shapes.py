@@ -179,3 +179,52 @@ def test_external_weights_stay_external_and_none_is_orphaned(tmp_path):
     assert sorted(oracle.stored(after)) == ["u", "w"]
     assert data.stat().st_size < 2.5 * 128 * 128 * 4
     assert oracle.difference(expected[0], oracle.run(after, ROWS)[0]) < 1e-6
+
+
+def test_the_sizes_of_pytorchs_expand_are_known_not_to_be_minus_one():
+    model = parsed(
+        """(float[n,1,6] x) => (float[n,4,6] y) { s = Shape<end=1>(x)  c = Concat<axis=0>(s, rest)  q = Equal(c, minus)
+        w = Where(q, ones, c)  e = Expand(x, w)  t = Shape(e)  r = Reshape(e, t)  y = Abs(r) }""",
+        rest=[4, 6], minus=[-1] * 3, ones=[1] * 3,
+    )  # fmt: skip
+    assert ops(cleaned(model, feeds((2, 1, 6), (5, 1, 6), (0, 1, 6)))) == ["Abs", "Concat", "Expand", "Shape"]
+
+
+@pytest.mark.parametrize(("offset", "other"), [(0, 0), (0, 3), (-4, -1)])
+def test_a_comparison_that_some_size_meets_stays(offset, other):
+    model = parsed(
+        "(float[n] x) => (float[1] y) { s = Shape(x)  a = Add(s, offset)  q = Equal(a, other)  y = Cast<to=1>(q) }",
+        offset=[offset], other=[other],
+    )  # fmt: skip
+    assert "Equal" in ops(cleaned(model, feeds((0,), (3,), (7,))))
+
+
+def _loop(declared, body, given="x"):
+    """Its body carries u and v, and gives the size of u as its last result."""
+    return parsed(
+        f"""(float[n] x) => (float[?,1] y) {{ p, q, y = Loop(turns, go, {given}, {given}) <body = b
+        (int64 i, bool c, float[{declared}] u, float[{declared}] v) => (bool d, float[?] u2, float[?] v2, float[1] f)
+        {{ d = Identity(c)  s = Shape(u)  t = Shape(x)  e = Sub(s, {"t" if declared == "n" else "zero"})
+        f = Cast<to=1>(e)  {body} }}> }}""",
+        turns=4, go=True, zero=[0], four=(4,),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        _loop("4", "u2 = Neg(u)  v2 = Neg(v)"),
+        _loop("4", "u2 = Concat<axis=0>(u, x)  v2 = Neg(v)", given="four"),
+        _loop("4", "u2 = Neg(v)  v2 = Concat<axis=0>(v, four)", given="four"),
+        _loop("n", "u2 = Concat<axis=0>(u, x)  v2 = Neg(v)"),
+        parsed(
+            """(float[n] x) => (float[?,1] y) { r = Unsqueeze(x, zero)  y = Scan(r) <num_scan_inputs = 1,
+            body = b (float[4] u) => (float[1] f) { s = Shape(u)  f = Cast<to=1>(s) }> }""",
+            zero=[0],
+        ),
+    ],
+    ids=["made-dynamic", "grows", "takes-what-grows", "named", "scan"],
+)
+def test_a_stale_size_that_a_body_declares_is_not_folded(model):
+    after, data = rewriter.optimize(model, verify=False).model, feeds((4,), (3,))
+    np.testing.assert_equal(oracle.run(after, data), oracle.run(model, data))
