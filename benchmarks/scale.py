@@ -1,6 +1,6 @@
 """What rewriting costs in time and memory; docs/benchmarks.md has the results.
 
-    python benchmarks/scale.py [--repeat N] [--peers] [MODEL ...]
+    python benchmarks/scale.py [--repeat N] [--peers | --peer NAME] [MODEL ...]
 
 Each tool loads, rewrites and saves a model in a fresh process, without verification and without TensorRT's parser.
 Time is the process's CPU time. Memory is its peak resident size, less that of the same tool on a model of four nodes.
@@ -157,8 +157,9 @@ def main() -> None:
     parser.add_argument("names", metavar="MODEL", nargs="*", help="from models.py, 'chain' or 'region' (default: all)")
     parser.add_argument("--repeat", type=int, default=5)
     parser.add_argument("--peers", action="store_true", help="also measure onnxslim and onnxsim")
+    parser.add_argument("--peer", choices=PEERS, help="also measure this one alone")
     args = parser.parse_args()
-    tools = [OURS, *PEERS] if args.peers else [OURS]
+    tools = [OURS, *(peer for peer in PEERS if args.peers or peer == args.peer)]
     print(f"Python {platform.python_version()},", ", ".join(f"{name} {version(name)}" for name in (*tools, "onnx")))
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(chain(4), Path(folder, "tiny.onnx"))
