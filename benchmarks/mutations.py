@@ -9,6 +9,7 @@ than 99% of those that matter are rejected, or if a correct rewrite is.
 from __future__ import annotations
 
 import argparse
+import copy
 import importlib
 import itertools
 import random
@@ -110,8 +111,23 @@ def real_subjects(faults: int) -> Iterator[Subject]:
         yield Subject("real", name, "FP16", to_fp16(model), feeds, {}, faults)
 
 
+def _normalizes_nothing(model: onnx.ModelProto, feeds: Sequence[Feed]) -> bool:
+    """Whether an InstanceNormalization gets an empty tensor, on which ONNX Runtime crashes the process."""
+    if not oracle.nodes(model, "InstanceNormalization"):
+        return False
+    probe = copy.deepcopy(model)
+    for node in probe.graph.node:
+        if node.op_type == "InstanceNormalization":
+            node.CopyFrom(onnx.helper.make_node("Identity", node.input[:1], node.output))
+            if all(value.name != node.output[0] for value in probe.graph.output):
+                probe.graph.output.add(name=node.output[0])
+    return not all(value.size for outputs in oracle.run(probe, feeds) for value in outputs)
+
+
 def results(model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[Any] | None:
     try:
+        if _normalizes_nothing(model, feeds):
+            return None
         return [output for outputs in oracle.run(model, feeds) for output in outputs]
     except Exception:  # ONNX Runtime's exceptions share no base
         return None

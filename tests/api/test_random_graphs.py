@@ -23,6 +23,11 @@ def test_any_passes_keep_a_graph_valid_and_equivalent(seed):
     assume(random_graphs.trial(seed))
 
 
+@pytest.mark.parametrize("seed", [901309])
+def test_passes_that_could_undo_each_other_come_to_an_end(seed):
+    assert random_graphs.trial(seed)
+
+
 def first_failure(move, seeds):
     for seed in range(seeds):
         try:

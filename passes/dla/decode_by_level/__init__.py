@@ -164,6 +164,9 @@ def _candidates(trace: _Trace, head: list[Node]) -> Iterator[Candidate | Refusal
     levels = [part for name in exits for part in trace.known[name].parts]
     if not any(level.span for level in levels):
         return
+    if moved_back := next((node for node in head if LEVELS in node.marks), None):  # behind another pass's reshape
+        yield would_undo(moved_back)
+        return
     if any(len(runs_of(level.planes)) > MOST_RUNS for level in levels):
         yield Refusal(head[0], "too-many-slices", f"its result would take more than {MOST_RUNS} Slices on one level")
         return
