@@ -8,7 +8,7 @@ from functools import partial
 from onnx import TensorProto, helper
 
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, operators
-from rewriter.pass_api.internal import counted
+from rewriter.pass_api.internal import connected, counted
 
 from .sweeps import TIDIES
 
@@ -105,21 +105,8 @@ def _follows_from_sizes(graph: Graph, node: Node) -> bool:
 
 def _groups(graph: Graph, nodes: Sequence[Node]) -> list[list[Node]]:
     """The nodes that large tensors connect, each group in the graph's order."""
-    places = {node: place for place, node in enumerate(nodes)}
-    groups = []
-    while places:
-        group = [next(iter(places))]
-        found = {group[0]: places.pop(group[0])}
-        for node in group:
-            for name in (*node.inputs, *node.outputs):
-                if _size(graph, name) > _SMALL:
-                    linked = [
-                        each for each in (graph.producer(name), *graph.consumers(name)) if each and each in places
-                    ]
-                    found.update((each, places.pop(each)) for each in linked)
-                    group += linked
-        groups.append(sorted(found, key=found.__getitem__))
-    return groups
+    large = {node: [name for name in (*node.inputs, *node.outputs) if _size(graph, name) > _SMALL] for node in nodes}
+    return connected(large)
 
 
 def _affordable(graph: Graph, group: Sequence[Node]) -> Collection[Node]:

@@ -20,7 +20,7 @@ from rewriter.pass_api import (
     Traits,
     arguments,
 )
-from rewriter.pass_api.internal import NodePass, Offers
+from rewriter.pass_api.internal import WOULD_UNDO, NodePass, Offers
 
 from ..common.marks import FOLDED
 from ..common.tensors import has_quantizer, is_float
@@ -55,7 +55,7 @@ class LowerPads(NodePass):
         if graph.is_constant(data) or graph.info(data).rank != 4 or not is_float(graph, data):
             return
         if node.made_by and _serves_a_lowered_pad(graph, node):
-            raise Refused("would-undo", "it serves a convolution that stands for a Pad itself")
+            raise Refused(WOULD_UNDO, "it serves a convolution that stands for a Pad itself")
         padding, shape = arguments.padding(graph, node), graph.info(data).static
         if not padding.is_zeros:
             raise Refused("not-zero-padding", "it does not fill with zeros")
