@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import classic_architectures
+import everyday_architectures
 import torch
+from everyday_architectures import as_if_trained, from_timm
 from torch import nn
 
 _DYNAMIC_SIZES = {"wav2vec2-front": {1: "samples"}, "detr": {2: "height", 3: "width"}}
@@ -101,18 +103,14 @@ def _r2plus1d() -> nn.Module:
     return torchvision.models.video.r2plus1d_18()
 
 
-def _from_timm(name: str) -> nn.Module:
-    import timm
-
-    return timm.create_model({"resnext50": "resnext50_32x4d"}.get(name, name))
-
-
 def _seeded(name: str) -> nn.Module:
     """A stock architecture with random weights and statistics that keep its activations in FP16's range."""
     torch.manual_seed(0)
+    if name in everyday_architectures.MAKERS:
+        return as_if_trained(everyday_architectures.MAKERS[name]())
     makers = {"resnet50-pruned": _pruned_resnet50, "r2plus1d-18": _r2plus1d, "unet": UNet, "detr": Detr}
     makers |= classic_architectures.MAKERS
-    model = makers[name]() if name in makers else _from_timm(name)
+    model = makers[name]() if name in makers else from_timm({"resnext50": "resnext50_32x4d"}.get(name, name))
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Conv3d):
             nn.init.kaiming_normal_(layer.weight)

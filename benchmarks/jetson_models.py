@@ -270,7 +270,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], int]] = {
     "yolov5s": (yolov5s, SIDE),
     "yolov5s-focus": (partial(yolov5s, focus=True), SIDE),
     "yolo11n": (yolo11n, SIDE),
-    "esrgan": (esrgan, 64),
+    "rrdb-net": (esrgan, 64),
     "shufflenetv2": (shufflenet, 224),
 }
 

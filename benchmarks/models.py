@@ -1,6 +1,6 @@
 """Fetch or build the real models that the tests and benchmarks use.
 
-    python benchmarks/models.py [NAME | classic | rtx ...]
+    python benchmarks/models.py [NAME | classic | everyday | rtx ...]
 
 Models are cached outside the repository, in $TRT_REWRITER_MODELS or the user's cache folder
 (on Linux, ~/.cache/trt-rewriter/models).
@@ -24,11 +24,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from blocks import BLOCKS
 
 from rewriter.files import cache_folder
 
 Shape = tuple[int, ...]
 CACHE = Path(os.environ.get("TRT_REWRITER_MODELS", cache_folder() / "models"))
+_NEAR_ONE = {("LayerNormalization", 1), ("BatchNormalization", 1), ("BatchNormalization", 4), ("Mul", 1)}
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,15 @@ def for_a_jetson(name: str, path: Path) -> None:
 def seed_weights(model: onnx.ModelProto) -> None:
     """Draw weights that keep activations in FP16's range and, unlike PyTorch's, are the same on every machine."""
     random = np.random.default_rng(0)
-    scales = {node.input[1] for node in model.graph.node if node.op_type == "LayerNormalization"}
+    uses = {(name, node.op_type, place) for node in model.graph.node for place, name in enumerate(node.input)}
+    near_one = {name for name, *use in uses if tuple(use) in _NEAR_ONE}
+    matrices = {name for name, op, _ in uses if op == "MatMul"}
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT:
-            bound = 2 / math.sqrt(math.prod(tensor.dims[1:])) if len(tensor.dims) > 1 else 0.1
+            terms = math.prod(tensor.dims[:1] if tensor.name in matrices else tensor.dims[1:])
+            bound = 2 / math.sqrt(terms) if terms > 1 else 0.1
             values = (2 * random.random(tuple(tensor.dims)) - 1) * bound
-            if tensor.name in scales:
+            if tensor.name in near_one and terms == 1:
                 values += 1
             tensor.raw_data = values.astype("<f4").tobytes()
 
@@ -141,15 +146,26 @@ CLASSIC_SET = {
     **{name: _random(name, shape, static=True) for name, shape in _STATIC_EXPORTS.items()},
     **{n: BENCHMARK_SET[n] for n in ("wav2vec2-front", "basic-pitch", "dnsmos", "resnet18", "resnet50-pruned")},
 }
+_EVERYDAY_EXPORTS = {
+    "convnext-tiny": _IMAGES,
+    "ecapa-tdnn": (16, 80, 400),
+    "hifigan": (1, 400, 80),
+    "esrgan": (1, 3, 256, 256),
+    "vae-decoder": (1, 4, 256, 256),
+    "segformer-b0": (4, 3, 512, 512),
+    "mobilenet-v3": _IMAGES,
+}
+EVERYDAY_SET = {name: _random(name, shape, static=True) for name, shape in _EVERYDAY_EXPORTS.items()}
 JETSON_SET = {
     name: Source(partial(for_a_jetson, name))
-    for name in ("yolov8n", "yolov5s", "yolov5s-focus", "yolo11n", "shufflenetv2", "esrgan")
+    for name in ("yolov8n", "yolov5s", "yolov5s-focus", "yolo11n", "shufflenetv2", "rrdb-net")
 }
 SOURCES = {
     **BENCHMARK_SET,
     **CLASSIC_SET,
+    **EVERYDAY_SET,
     **JETSON_SET,
-    **{f"{name}-dynamic": _random(name, shape) for name, shape in _STATIC_EXPORTS.items()},
+    **{f"{name}-dynamic": _random(name, shape) for name, shape in (_STATIC_EXPORTS | _EVERYDAY_EXPORTS).items()},
     "wav2vec2-front-dynamo": _torch("wav2vec2-front", (4, 160000), dynamo=True),
     "resnet50-dynamo": _torch("resnet50", _IMAGES, dynamo=True),
     "unet": _torch("unet", (1, 3, 256, 256)),
@@ -163,12 +179,12 @@ SOURCES = {
 
 
 def named(names: str) -> list[str]:
-    """The models in a list, with commas between, of models and of the sets `classic` and `rtx`."""
-    sets = {"classic": CLASSIC_SET, "rtx": BENCHMARK_SET}
+    """The models in a list of models and sets, with commas between."""
+    sets = {"classic": CLASSIC_SET, "everyday": EVERYDAY_SET, "rtx": BENCHMARK_SET, "blocks": BLOCKS}
     found = [model for name in names.split(",") for model in sets.get(name, [name])]
     for model in found:
-        if model not in SOURCES:
-            sys.exit(f"unknown model '{model}'; there are {', '.join([*sets, *SOURCES])}")
+        if model not in SOURCES and model not in BLOCKS:
+            sys.exit(f"unknown model '{model}'; there are {', '.join([*sets, *SOURCES, *BLOCKS])}")
     return list(dict.fromkeys(found))
 
 
@@ -192,7 +208,7 @@ def shapes(name: str, batch: int | None = None) -> dict[str, Shape]:
 
 def inputs(name: str, sizes: dict[str, Shape], path: Path) -> Path | None:
     """Write the data to time a model on, if normal noise will not do: as a mask, it overflows FP16."""
-    if not (masks := SOURCES[name].masks):
+    if name in BLOCKS or not (masks := SOURCES[name].masks):
         return None
     random = np.random.default_rng(0)
     arrays = {n: np.ones(s) if n in masks else random.standard_normal(s) for n, s in sizes.items()}

@@ -1,6 +1,6 @@
 """Time a set of models in FP16, before and after rewriting, with whichever TensorRT is installed.
 
-    python benchmarks/speed.py prepare WORK [--models classic|rtx|A,B] [--variant NAME=FLAGS] [--file NAME=PATTERN]
+    python benchmarks/speed.py prepare WORK [--models A,B] [--variant NAME=FLAGS] [--file NAME=PATTERN]
     python benchmarks/speed.py verify WORK VERIFIED.json
     python benchmarks/speed.py time WORK TIMED.json [--profile]
 
@@ -82,7 +82,7 @@ def prepare(args: argparse.Namespace) -> None:
             if source.exception():
                 print(f"{cell.model} {cell.column}: cannot be made: {source.exception()!r}")
                 continue
-            for recipe in recipes:
+            for recipe in (*recipes, *variants.twins_of(cell)):
                 writes[pool.submit(variants.write_variant, cell, recipe, args.spell_out_norms)] = cell, recipe
         for write in futures.as_completed(writes):
             cell, recipe = writes[write]
@@ -215,7 +215,7 @@ def measure(args: argparse.Namespace) -> None:
 def build(args: argparse.Namespace) -> None:
     from stored_engines import build_queue
 
-    build_queue(args.work, args.column, args.queue)
+    build_queue(args.work, args.column, args.queue, args.level)
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -230,7 +230,9 @@ def _parser() -> argparse.ArgumentParser:
     for step, run in ((preparing, prepare), (verifying, verify), (timing, measure)):
         step.set_defaults(run=run)
         step.add_argument("work", type=Path)
-        step.add_argument("--models", default="classic", help="sets or models, with commas between")
+        step.add_argument(
+            "--models", default="classic", help="models or sets (classic, everyday, rtx, blocks), with commas"
+        )
         step.add_argument("--columns", nargs="+", choices=COLUMNS, default=["static"])
     for step in (verifying, timing):
         step.add_argument("output", type=Path)
@@ -246,6 +248,7 @@ def _parser() -> argparse.ArgumentParser:
     building.add_argument("work", type=Path)
     building.add_argument("--column", choices=COLUMNS, default="static")
     building.add_argument("--queue", nargs="+", required=True, metavar="MODEL[:VARIANT,...]")
+    building.add_argument("--level", type=int, help="classic TensorRT's builder optimization level, from 8.6")
     timing.add_argument("--stored", action="store_true", help="time the engines that `build` stored, and no others")
     timing.add_argument("--only", nargs="+", metavar="VARIANT", help="time these against the original")
     timing.add_argument("--profile", action="store_true", help="also record each layer's time")

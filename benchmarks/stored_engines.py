@@ -58,7 +58,7 @@ def _build(builder: Any, cell: Cell, variant: str) -> str:
     return f"built in {time.monotonic() - started:.0f} s; the timing cache has {cached} bytes"
 
 
-def build_queue(work: Path, column: str, queue: list[str]) -> None:
+def build_queue(work: Path, column: str, queue: list[str], level: int | None = None) -> None:
     """Builds, in this process, each entry MODEL:VARIANT,... that no other process has claimed in WORK/claims."""
     engine = next(iter(installed_engines()), None)
     if engine is None:
@@ -67,7 +67,7 @@ def build_queue(work: Path, column: str, queue: list[str]) -> None:
         os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
     from rewriter.measure.builder import Builder  # Polygraphy reads that variable as it is imported
 
-    builder = Builder(engine, "any GPU")  # `_build` chooses the cache's file
+    builder = Builder(engine, "any GPU", level)  # `_build` chooses the cache's file
     (work / "engines").mkdir(parents=True, exist_ok=True)
     for entry in queue:
         try:

@@ -21,6 +21,7 @@ import models
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from blocks import BLOCKS
 
 from rewriter.commands import main as trt_rewriter
 
@@ -34,7 +35,7 @@ class VariantError(Exception):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to make a variant: with `flags` for `optimize`, or from `file`. The original and onnxslim's need neither."""
+    """How to make a variant: with `flags` for `optimize`, or from `file`. Its name says how otherwise."""
 
     name: str
     flags: str | None = None
@@ -85,13 +86,21 @@ def _small_end(model: onnx.ModelProto, shapes: dict[str, models.Shape]) -> dict[
     return small
 
 
-def write_source(cell: Cell) -> None:
+def _source(cell: Cell) -> tuple[onnx.ModelProto, dict[str, models.Shape]]:
     name = cell.model
+    if name in BLOCKS:
+        model = BLOCKS[name].model(ORIGINAL)
+        (value,) = model.graph.input
+        return model, {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)}
     if cell.column != "static" and f"{name}-dynamic" in models.SOURCES:
         name = f"{name}-dynamic"
-    model = onnx.load(models.fetch(name))
+    return onnx.load(models.fetch(name)), models.shapes(name, 1 if cell.column == "batch-1" else None)
+
+
+def write_source(cell: Cell) -> None:
+    model, shapes = _source(cell)
     model.ClearField("producer_version")  # so that two machines' exports can have one hash
-    sets = [models.shapes(name, 1 if cell.column == "batch-1" else None)]
+    sets = [shapes]
     if cell.column == "dynamic":
         sets.append(_small_end(model, sets[0]))
     else:
@@ -154,12 +163,18 @@ def _optimize(cell: Cell, flags: str, output: Path) -> dict[str, int]:
         return dict(Counter(step["pass"] for step in json.loads(report.read_text())["rewrites"]))
 
 
+def twins_of(cell: Cell) -> list[Recipe]:
+    return [Recipe(form) for form in BLOCKS[cell.model].twins] if cell.model in BLOCKS else []
+
+
 def _write(cell: Cell, recipe: Recipe) -> dict[str, Any]:
     path = cell.path(recipe.name)
     if recipe.flags is not None:
         return {"flags": recipe.flags, "rewrites": _optimize(cell, recipe.flags, path)}
     if recipe.file is not None:
         shutil.copyfile(recipe.file.format(model=cell.model, column=cell.column), path)
+    elif recipe in twins_of(cell):
+        onnx.save(BLOCKS[cell.model].model(recipe.name), path)
     elif recipe.name == ONNXSLIM:
         import onnxslim
 

@@ -28,13 +28,14 @@ _OLDEST = (8, 5)
 
 
 class Builder(Library):
-    """Given the name of the GPU, builds share a timing cache."""
+    """Given the name of the GPU, builds share a timing cache. `level` is the builder's optimization level."""
 
-    def __init__(self, engine: str, gpu: str | None = None) -> None:
+    def __init__(self, engine: str, gpu: str | None = None, level: int | None = None) -> None:
         super().__init__(engine)
         if not self.rtx and self.release < _OLDEST:
             raise MeasureError(f"TensorRT {self.version} is too old; install 8.5 or later, or use --trtexec")
         self.cache_file = None if self.rtx or gpu is None else CacheFile(gpu, self.version)
+        self._level = level
         G_LOGGER.colors = False
         polygraphy_util.TRT_LOGGER = self.logger
 
@@ -70,6 +71,7 @@ class Builder(Library):
                 tf32=True,  # TensorRT's default, which Polygraphy would turn off
                 profiles=[_profile(network, job.shapes, feeds)],
                 profiling_verbosity=self.trt.ProfilingVerbosity.DETAILED,
+                builder_optimization_level=self._level,
                 **flags,
             )(builder, network)
             if self._before_10:
