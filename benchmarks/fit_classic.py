@@ -1,27 +1,33 @@
 """Fit the rates of classic TensorRT to profiled layers, and print them as rewriter/targets/gpu/rates.toml has them.
 
-    python benchmarks/fit_classic.py benchmarks/results/classic-layers.csv
+    python benchmarks/fit_classic.py
 
-A row has a convolution's input, output and kernel shapes, its groups, whether it is transposed, and its time.
+It reads two files of benchmarks/results, which profile_rows.py writes. A row of classic-layers.csv has a convolution's
+input, output and kernel shapes, its groups, whether it is transposed, and its time. One of classic-kernels.csv has the
+kind of another kernel, its elements and its time.
 """
 
 from __future__ import annotations
 
 import csv
 import math
-import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict, astuple
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rewriter.graph.geometry import Axis, Convolution
-from rewriter.targets.gpu.classic_kernels import LAYER_RATES, Rates, combined_us, kernel_class, work_of
+from rewriter.targets.gpu.classic_kernels import KERNELS, LAYER_RATES, Line, Rates, combined_us, kernel_class, work_of
 from rewriter.targets.gpu.costs import Layer
 
 PROFILER_US = 3.0  # what profiling adds to each layer
-Sample = tuple[tuple[float, float, float, float], float]  # a layer's work, and its time
+_SHORTEST_US = 0.5
+Sample = tuple[Any, float]  # a kernel's work, and its time
+R = TypeVar("R", Rates, Line)
+Predict = Callable[[Any, R], float]
 
 
 def layer_in(row: dict[str, str]) -> Layer:
@@ -31,43 +37,58 @@ def layer_in(row: dict[str, str]) -> Layer:
     return Layer(Convolution(data[1], result[1], int(row["groups"]), axes, row["transposed"] == "1"), data, result)
 
 
-def errors_of(samples: list[Sample], rates: Rates) -> np.ndarray:
-    return np.log([combined_us(work, rates) / time for work, time in samples])
+def rows_of(name: str) -> list[dict[str, str]]:
+    return list(csv.DictReader((Path(__file__).parent / "results" / name).read_text().splitlines()))
 
 
-def fitted(samples: list[Sample], start: Rates) -> Rates:
+def time_in(row: dict[str, str]) -> float:
+    return max(float(row["us"]) - PROFILER_US, _SHORTEST_US)
+
+
+def errors_of(samples: list[Sample], rates: R, predict: Predict[R]) -> np.ndarray:
+    return np.log([predict(work, rates) / time for work, time in samples])
+
+
+def fitted(samples: list[Sample], start: R, predict: Predict[R]) -> R:
     """By coordinate descent. A rate that the samples say little about stays near where it was."""
-    first = np.array(astuple(start))
+    first, make = np.array(astuple(start)), type(start)
 
     def loss(factors: np.ndarray) -> float:
-        errors = errors_of(samples, Rates(*first * factors))
+        errors = errors_of(samples, make(*first * factors), predict)
         return float(np.sqrt(errors**2 + 0.01).sum() + 0.1 * (np.log(factors) ** 2).sum())
 
     factors = np.ones(len(first))
     for step in np.geomspace(1.5, 1.01, 30):
         for unit in np.eye(len(first)):
             factors = min((factors * step ** (sign * unit) for sign in (0, 1, -1)), key=loss)
-    return Rates(*first * factors)
+    return make(*first * factors)
 
 
-def print_table(engine: str, rows: dict[str, dict[str, float]], errors: np.ndarray, source: str) -> None:
+def print_table(table: str, rows: dict[str, dict[str, float]], errors: np.ndarray, source: str) -> None:
     median, high = (math.exp(value) - 1 for value in np.percentile(np.abs(errors), (50, 90)))
     print(f"# Fitted to {len(errors)} timings in {source}: median error {median:.0%}, 90th percentile {high:.0%}")
-    print(f"[{engine}.layers]")
+    print(f"[{table}]")
     for name, rates in rows.items():
         print(f'"{name}" = {{ {", ".join(f"{key} = {rate:.3g}" for key, rate in rates.items())} }}')
 
 
-def main(path: Path) -> None:
+def _fit(table: str, source: str, by_class: dict[str, list[Sample]], now: dict[str, R], predict: Predict[R]) -> None:
     """A class without samples keeps its rates."""
-    by_class: dict[str, list[Sample]] = defaultdict(list)
-    for row in csv.DictReader(path.read_text().splitlines()):
+    rates = now | {name: fitted(samples, now[name], predict) for name, samples in by_class.items()}
+    errors = np.concatenate([errors_of(samples, rates[name], predict) for name, samples in by_class.items()])
+    print_table(table, {name: asdict(each) for name, each in rates.items()}, errors, source)
+
+
+def main() -> None:
+    kernels, layers = defaultdict(list), defaultdict(list)
+    for row in rows_of("classic-kernels.csv"):
+        kernels[row["kind"]].append((int(row["elements"]) / 1e6, time_in(row)))
+    _fit("tensorrt.kernels", "classic-kernels.csv", kernels, KERNELS, lambda millions, line: line.us(millions))
+    for row in rows_of("classic-layers.csv"):
         layer = layer_in(row)
-        by_class[kernel_class(layer.conv)].append((work_of(layer, "fp16"), float(row["us"]) - PROFILER_US))
-    rates = LAYER_RATES | {name: fitted(samples, LAYER_RATES[name]) for name, samples in by_class.items()}
-    errors = np.concatenate([errors_of(samples, rates[name]) for name, samples in by_class.items()])
-    print_table("tensorrt", {name: asdict(each) for name, each in rates.items()}, errors, path.name)
+        layers[kernel_class(layer.conv)].append((work_of(layer, "fp16"), time_in(row)))
+    _fit("tensorrt.layers", "classic-layers.csv", layers, LAYER_RATES, combined_us)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

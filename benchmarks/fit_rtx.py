@@ -81,7 +81,7 @@ def main(paths: list[Path]) -> None:
         kernel.name: {"tflops": 1 / per_flop, "traffic": traffic, "step_us": step}
         for kernel, (per_flop, traffic, step) in zip(rules.KERNELS, rates, strict=True)
     }
-    print_table("tensorrt-rtx", rows, errors, ", ".join(path.name for path in paths))
+    print_table("tensorrt-rtx.layers", rows, errors, ", ".join(path.name for path in paths))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How long classic TensorRT's convolution kernels take. docs/cost-model.md has the method."""
+"""How long classic TensorRT's kernels take. docs/cost-model.md has the method."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ FIXED_US: dict[str, float] = RATES["tensorrt"]["fixed"]
 SLOWDOWN: dict[str, float] = RATES["tensorrt"]["slow_card"]
 _OUTPUT_TILE = 64
 _LONGEST_PACKED_DEPTHWISE = _LONGEST_FIRST_LAYER = 7  # taps along one axis
+_LONGEST_FAST_DEPTHWISE = 3
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,29 @@ class Rates:
 LAYER_RATES = {name: Rates(**rates) for name, rates in RATES["tensorrt"]["layers"].items()}
 
 
+@dataclass(frozen=True)
+class Line:
+    """The time of a kernel without weights: its launch, and a rate for each million elements."""
+
+    launch: float
+    rate: float
+
+    def us(self, millions: float) -> float:
+        return self.launch + millions * self.rate
+
+
+KERNELS = {name: Line(**line) for name, line in RATES["tensorrt"]["kernels"].items()}
+
+
 def kernel_class(conv: Convolution) -> str:
     inputs = conv.inputs // conv.groups
     if conv.transposed:
         return "transposed"
     if conv.depthwise:
         is_long = len(conv.axes) == 1 or max(conv.kernel) > _LONGEST_PACKED_DEPTHWISE
-        return "planar depthwise" if is_long else "depthwise"
+        if is_long:
+            return "planar depthwise"
+        return "large depthwise" if max(conv.kernel) > _LONGEST_FAST_DEPTHWISE else "depthwise"
     if conv.groups > 1:
         return "narrow groups" if inputs < 16 else "wide groups"
     if inputs == 1:
@@ -58,7 +75,7 @@ def work_of(layer: Layer, precision: str) -> tuple[float, float, float, float]:
     """In millions: the input values gathered, the products, and the FP16 elements moved. Then one sum's length."""
     conv, scale = layer.conv, BYTES[precision] / BYTES["fp16"]
     depth, outputs = conv.taps * _padded_inputs(conv), conv.outputs // conv.groups
-    places = layer.positions * conv.groups * scale / 1e6
+    places = layer.positions * layer.waste * conv.groups * scale / 1e6
     if conv.transposed:  # each input is multiplied by all taps, and the results are scattered
         gathered = places * conv.taps * round_up(outputs, 8)
         products = places * _padded_inputs(conv) * round_up(outputs * conv.taps, _OUTPUT_TILE)

@@ -1,83 +1,84 @@
-"""Predicts the layouts and the fusions that classic TensorRT chooses.
+"""Predicts the layouts that classic TensorRT chooses.
 
 Its convolutions read and write packed tensors: channels-last, in vectors of 8. Shuffles, norms and the model's inputs
-and outputs are linear. Pools, activations and the like take either. Where the two meet, it inserts a reformat.
+and outputs are linear. Pools, activations and the like take either. Where the two meet, it inserts a reformat. Only
+Myelin sees that a packed tensor is the Transpose of a linear one.
 """
 
 from __future__ import annotations
 
 import math
 from itertools import repeat
-from operator import attrgetter
 
 from rewriter.graph import arguments, operators
 from rewriter.graph.change import Side
 from rewriter.graph.node import Node
 from rewriter.graph.operators import POINTWISE
+from rewriter.targets.gpu.classic_dataflow import Dataflow
 from rewriter.targets.gpu.classic_kernels import kernel_class
-from rewriter.targets.gpu.costs import is_activation, sampled
+from rewriter.targets.gpu.classic_myelin import Regions
+from rewriter.targets.gpu.costs import sampled
 
 VECTOR = 8  # channels
-_EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZES | {"Dropout"}
-# The parser wraps a 1D layer in reshapes, which TensorRT then moves past these operators alone.
-_THROUGH_1D = operators.POOLS | operators.QUANTIZERS | {"Add", "BatchNormalization", "Identity", "Relu"}
-_ON_CHANNELS = {"Concat", "Split", "Slice"}
-_MAY_TAKE_EITHER = _EITHER | _THROUGH_1D | _ON_CHANNELS | operators.RESHAPES | operators.REDUCTIONS
-_FUSIBLE_READERS = POINTWISE | {"Shape"}
-_op = attrgetter("op")
+_EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZES | {"Concat", "Dropout"}
+_ACTIVATIONS = {"Clip", "Elu", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Tanh"}
+# The parser wraps a 1D layer in reshapes. TensorRT moves them past these operators, and there they cost nothing.
+_THROUGH_1D = operators.POOLS | operators.QUANTIZERS | _ACTIVATIONS | {"Add", "BatchNormalization", "Identity", "Sum"}
+_PARTING = {"Split", "Slice"}
+_MAY_TAKE_EITHER = _EITHER | _THROUGH_1D | _PARTING | operators.RESHAPES | operators.REDUCTIONS
 _DEEPEST = 48  # nodes that a layout is traced back through
 
 
 class Layouts:
     """The answers for one side of a change. They are remembered, so the side must not change meanwhile."""
 
-    def __init__(self, side: Side) -> None:
-        self.side = side
+    def __init__(self, side: Side, has_myelin: bool) -> None:
+        self.side, self.flow = side, Dataflow(side)
+        self.operands, self.readers = self.flow.operands, self.flow.readers
+        self.myelin = Regions(self.flow, has_myelin)
         self._packed: dict[Node, bool] = {}
         self._fused_pads: dict[Node, bool] = {}
-        self._data: dict[str, bool] = {}
-        self._operands: dict[Node, list[str]] = {}
 
     def retraced(self) -> Layouts:
-        """Forget the layouts alone. As a trace is cut short, they can depend on the order of the questions."""
-        self._packed = {}
+        """Forget what comes from searches. As they are cut short, it can depend on the order of the questions."""
+        self._packed, self.myelin = {}, Regions(self.flow, self.myelin.may_exist)
         return self
-
-    def is_data(self, name: str) -> bool:
-        """Whether a tensor is an activation, and not a weight or a shape."""
-        found = self._data.get(name)
-        if found is None:
-            found = self._data[name] = bool(name) and is_activation(self.side, name)
-        return found
-
-    def operands(self, node: Node) -> list[str]:
-        found = self._operands.get(node)
-        if found is None:
-            found = self._operands[node] = []
-            for name in node.inputs:
-                if self.is_data(name) and name not in found:
-                    found.append(name)
-        return found
-
-    def readers(self, name: str) -> list[Node]:
-        return [node for node in self.side.consumers(name) if node.op != "Shape"]
 
     def is_packed(self, name: str, depth: int = _DEEPEST) -> bool:
         source = self.side.producer(name)
-        return source is not None and self.runs_packed(source, depth)
+        return source is not None and self.writes_packed(source, depth)
 
-    def runs_packed(self, node: Node, depth: int = _DEEPEST) -> bool:
+    def writes_packed(self, node: Node, depth: int = _DEEPEST) -> bool:
         if node not in self._packed:
             if not depth:
                 return True
             if node.op in operators.CONVOLUTIONS and (conv := self.side.convolution(node)):
                 self._packed[node] = kernel_class(conv) != "planar depthwise"
             elif node.op == "Pad" and self.is_fused_pad(node):
-                self._packed[node] = self.runs_packed(self.readers(node.outputs[0])[0])
+                self._packed[node] = self.writes_packed(self.readers(node.outputs[0])[0])
+            elif node.op == "Transpose":
+                self._packed[node] = self._views(node, -1, 1) and not self.is_packed(node.inputs[0], depth - 1)
             else:
                 inherited = map(self.is_packed, self.operands(node), repeat(depth - 1))
                 self._packed[node] = self.takes_either(node) and any(inherited)
         return self._packed[node]
+
+    def reads_packed(self, node: Node) -> bool:
+        if node.op == "Transpose":
+            return self._views(node, 1, -1) and self.is_packed(node.inputs[0])
+        if node.op == "MatMul" and node in self.myelin:  # it reads either, by its strides
+            return self.is_packed(node.inputs[0])
+        return self.writes_packed(node)
+
+    def _views(self, transpose: Node, source: int, target: int) -> bool:
+        """Whether it is Myelin's, and moves only one axis, from a place to another."""
+        if transpose not in self.myelin:
+            return False
+        order = list(range(len(self.side.sample(transpose.inputs[0]) or ())))
+        if len(order) < 3:
+            return False
+        order.insert(target % len(order), order.pop(source))
+        return arguments.permutation(self.side, transpose, len(order)) == order
 
     def takes_either(self, node: Node) -> bool:
         """Whether a node works in the layout that its input has."""
@@ -89,13 +90,30 @@ class Layouts:
         data, result = self.side.sample(operands[0]) or (), self.side.sample(node.outputs[0]) or ()
         if len(data) < 3 or len(result) < 3:
             return False
-        if node.op in operators.RESHAPES:  # only axes of size 1 may come or go, after the channels
-            return data[:2] == result[:2] and [n for n in data[2:] if n != 1] == [n for n in result[2:] if n != 1]
+        if node.op in operators.RESHAPES:  # outside Myelin, only axes of size 1 may come or go
+            is_same = [n for n in data[2:] if n != 1] == [n for n in result[2:] if n != 1]
+            return data[:2] == result[:2] and (is_same or node in self.myelin)
+        if node in self.myelin:
+            return node.op not in operators.REDUCTIONS
         if len(result) == 3:
-            return node.op in _THROUGH_1D
-        if node.op in _ON_CHANNELS:
-            return self._is_on_channels(node)
-        return node.op in _EITHER or (node.op in operators.REDUCTIONS and data[:2] == result[:2])
+            return node.op in _THROUGH_1D or self._is_rescaling(node)
+        if node.op in _PARTING:
+            return self._is_on_channels(node) or self.is_cut_by_its_copy(node)
+        if node.op in operators.REDUCTIONS:  # it becomes a pool
+            return node.op in operators.MEANS | operators.MAXIMA and data[:2] == result[:2]
+        return node.op in _EITHER
+
+    def _is_rescaling(self, node: Node) -> bool:
+        """Whether it is a Mul or a Div by a constant, and no part of a larger activation."""
+        operands = self.operands(node)
+        return node.op in ("Mul", "Div") and len(operands) == 1 and self.flow.has_one_use(operands[0])
+
+    def is_cut_by_its_copy(self, node: Node) -> bool:
+        """Whether it is a Slice of a block that only Concats read. They copy the block from where it lies."""
+        if node.op != "Slice" or self.side.is_output(node.outputs[0]):
+            return False
+        is_block = all(step == 1 for step in arguments.listed(sampled(self.side), node, "steps") or ())
+        return is_block and all(reader.op == "Concat" for reader in self.readers(node.outputs[0]))
 
     def _is_on_channels(self, node: Node) -> bool:
         shapes = [self.side.sample(name) or () for name in (*self.operands(node), *node.outputs)]
@@ -129,23 +147,6 @@ class Layouts:
             return False
         pad = arguments.padding(side, node, len(data))
         return pad.is_zeros and pad.amounts is not None
-
-    def is_fused(self, node: Node) -> bool:
-        """Whether a pointwise node runs inside the kernel that makes one of its operands."""
-        for name in self.operands(node):
-            source = self.side.producer(name)
-            if source is None or self.side.is_output(name) or self.runs_packed(source) != self.runs_packed(node):
-                continue
-            if self._has_epilogue(source, node) and _FUSIBLE_READERS.issuperset(map(_op, self.side.consumers(name))):
-                return True
-        return False
-
-    def _has_epilogue(self, source: Node, node: Node) -> bool:
-        if source.op in POINTWISE or source.op in operators.PRODUCTS:
-            return True
-        if source.op == "Conv" and self.runs_packed(source):
-            return True
-        return source.op in operators.CONVOLUTIONS and node.op in ("Relu", "BatchNormalization")
 
     def elements(self, name: str, packed: bool = False) -> float:
         """A tensor's size in millions of elements, with the padding that a packed layout adds to few channels."""

@@ -53,11 +53,15 @@ class Engine(Protocol):
 
 
 class Layer(NamedTuple):
-    """A node with weights as a convolution, with its input and output shapes."""
+    """A node with weights as a convolution, with its input and output shapes.
+
+    `waste` is the factor by which unfilled tiles add to its arithmetic.
+    """
 
     conv: Convolution
     data: Shape
     result: Shape
+    waste: float = 1.0
 
     @property
     def positions(self) -> int:

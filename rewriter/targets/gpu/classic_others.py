@@ -1,0 +1,145 @@
+"""The time that classic TensorRT takes for the nodes without weights."""
+
+from __future__ import annotations
+
+import math
+
+from rewriter.graph import arguments, operators
+from rewriter.graph.node import Node
+from rewriter.graph.operators import POINTWISE
+from rewriter.targets.gpu.classic_fusion import Fusions
+from rewriter.targets.gpu.classic_kernels import FIXED_US, KERNELS
+from rewriter.targets.gpu.classic_layout import Layouts
+from rewriter.targets.gpu.costs import RATES, TRIFLE_US, Work, reorders, sampled
+
+_RATE: dict[str, float] = RATES["tensorrt"]["per_million"]
+_MYELIN_RATE: dict[str, float] = _RATE | RATES["tensorrt"]["myelin"]
+_READ_IN_PLACE = POINTWISE | operators.WEIGHTED | {"Concat"}
+_STREAM, _COPY = KERNELS["stream"], KERNELS["copy"]
+
+
+class Others:
+    """`scale` is how many times longer an element takes than one of FP16 on the measured card."""
+
+    def __init__(self, layouts: Layouts, scale: float) -> None:
+        self._layouts, self._side, self._scale = layouts, layouts.side, scale
+        self._fusions = Fusions(layouts)
+
+    def _size(self, node: Node, *names: str) -> float:
+        """In millions of elements, in the node's layout."""
+        packed = self._layouts.writes_packed(node)
+        return sum(self._layouts.elements(name, packed) for name in names) * self._scale
+
+    def cost(self, node: Node) -> tuple[Work, float]:
+        """It is a trifle if the node is fused or only renames memory."""
+        if node.op in operators.RESHAPES or node.op == "Dropout" or self._layouts.is_fused_pad(node):
+            return Work.COPIES, TRIFLE_US
+        if node.op in POINTWISE and node.op != "Where":
+            return Work.OTHER, self._pointwise_us(node)
+        if node.op in operators.MOVES or node.op in ("Concat", "Pad", "Where"):
+            return Work.COPIES, self._copy_us(node)
+        read, written = self._size(node, *self._layouts.operands(node)), self._size(node, *node.outputs)
+        if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
+            return Work.OTHER, self._reduction_us(node, read)
+        if node.op in operators.SOFTMAXES and node in self._layouts.myelin:
+            return Work.OTHER, written * _MYELIN_RATE["softmax"]
+        if node.op in operators.SOFTMAXES:
+            return Work.OTHER, KERNELS["softmax"].us(written)
+        if node.op in operators.NORMS:
+            return Work.OTHER, _STREAM.launch + max(read, written) * _RATE["norm"]
+        return Work.OTHER, _STREAM.us(read + written)
+
+    def _pointwise_us(self, node: Node) -> float:
+        is_myelin, extra = node in self._layouts.myelin, 0.0
+        if node.op in ("Erf", "Gelu"):
+            extra = self._size(node, *node.outputs) * (_MYELIN_RATE if is_myelin else _RATE)["erf"]
+        operands = self._layouts.operands(node)
+        if len(operands) > 1 and not is_myelin and len(set(map(self._side.sample, operands))) > 1:
+            extra = self._size(node, *node.outputs) * _RATE["broadcast"]
+        if self._fusions.is_fused(node):
+            loaded = self._fusions.further_reads(node)
+            return TRIFLE_US + extra + (self._size(node, *loaded) * _STREAM.rate if loaded else 0)
+        if node.op == "BatchNormalization":
+            return KERNELS["scale"].us(self._size(node, *node.outputs))
+        return extra + _STREAM.us(self._size(node, *operands, *node.outputs))
+
+    def _reduction_us(self, node: Node, read: float) -> float:
+        if not self._layouts.writes_packed(node):
+            return KERNELS["reduce"].us(read)
+        walked = math.prod((self._side.sample(node.inputs[0]) or ())[2:])
+        walk = min(walked * FIXED_US["position"], FIXED_US["longest_walk"])
+        return max(KERNELS["reduce"].us(read), KERNELS["reduce"].launch + walk)
+
+    def _copy_us(self, node: Node) -> float:
+        if node.op == "Concat":
+            return self._concat_us(node)
+        written = self._size(node, *node.outputs)
+        if node.op == "Where":
+            return FIXED_US["mask"] + written * _COPY.rate
+        if node.op in ("Slice", "Split"):
+            return self._slice_us(node, written)
+        if node.op in ("Pad", "Expand", "Tile"):
+            return KERNELS["pad"].us(written)
+        if node.op == "Transpose":
+            return self._transpose_us(node, written)
+        return KERNELS["shuffle"].us(written)
+
+    def _concat_us(self, node: Node) -> float:
+        """A kernel whose result nothing else reads writes it straight into a Concat of whole vectors."""
+        layouts, time = self._layouts, TRIFLE_US
+        packed = layouts.writes_packed(node)
+        on_channels = node.attribute("axis", 1) % len(self._side.sample(node.outputs[0]) or (0,)) == 1
+        if packed:
+            on_channels = layouts.is_aligned_on_channels(node)
+        for place, name in enumerate(node.inputs):
+            if not layouts.flow.is_data(name):
+                continue
+            source = self._side.producer(name)
+            is_computed = source is not None and (source.op in operators.WEIGHTED or source.op in POINTWISE)
+            is_own = layouts.flow.has_one_use(name) and name not in node.inputs[:place]
+            if not (on_channels and is_computed and is_own and layouts.is_packed(name) == packed):
+                time += _COPY.us(layouts.elements(name) * self._scale)
+        return time
+
+    def _slice_us(self, node: Node, written: float) -> float:
+        """A run of channels is read in place by a layer or an activation."""
+        layouts, side = self._layouts, self._side
+        if layouts.is_cut_by_its_copy(node):
+            return TRIFLE_US
+        readers = [reader for name in node.outputs for reader in layouts.readers(name)]
+        in_place = all(reader.op in _READ_IN_PLACE for reader in readers)
+        is_whole = node in layouts.myelin or layouts.is_aligned_on_channels(node)
+        if in_place and is_whole and not any(map(side.is_output, node.outputs)):
+            return TRIFLE_US
+        is_strided = any(step != 1 for step in arguments.listed(sampled(side), node, "steps") or ())
+        line = KERNELS["pad"] if is_strided else _COPY
+        return line.launch * len(node.outputs) + written * line.rate
+
+    def _transpose_us(self, node: Node, written: float) -> float:
+        if not reorders(self._side, node) or self._follows_a_transpose(node):
+            return TRIFLE_US
+        layouts = self._layouts
+        if node not in layouts.myelin:
+            return KERNELS["shuffle"].us(written)
+        if layouts.reads_packed(node):
+            return TRIFLE_US
+        if layouts.writes_packed(node):  # Myelin stores the tensor twice if it is also read as it is
+            return TRIFLE_US if layouts.flow.has_one_use(node.inputs[0]) else _COPY.us(written)
+        return TRIFLE_US if self._is_beside_a_product(node) else KERNELS["reformat"].us(written)
+
+    def _follows_a_transpose(self, node: Node) -> bool:
+        """Transposes with only reshapes between them run as one."""
+        side, flow = self._side, self._layouts.flow
+        source = side.producer(node.inputs[0])
+        while source is not None and source.op in operators.RESHAPES and flow.has_one_use(source.outputs[0]):
+            source = side.producer(source.inputs[0])
+        if source is None or source.op != "Transpose":
+            return False
+        return reorders(side, source) and flow.has_one_use(source.outputs[0])
+
+    def _is_beside_a_product(self, node: Node) -> bool:
+        """Attention's products read and write their heads by strides."""
+        readers = self._layouts.readers(node.outputs[0])
+        later = [each for reader in readers if reader.op == "Mul" for each in self._layouts.readers(reader.outputs[0])]
+        nearby = (self._side.producer(node.inputs[0]), *readers, *later)
+        return any(each and each.op == "MatMul" and len(self._layouts.operands(each)) > 1 for each in nearby)
