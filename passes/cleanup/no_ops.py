@@ -29,7 +29,7 @@ _NEUTRAL = {
 
 class DropNoOps(Pass):
     """Exporters leave Identity and Dropout nodes, Casts to the same type, and Reshapes, Transposes, Slices, Pads,
-    Expands, Concats and Wheres that change nothing. Each hides its neighbours from the other passes.
+    Resizes, Expands, Concats and Wheres that change nothing. Each hides its neighbours from the other passes.
 
     An output keeps its name: the node ahead takes it over. Where that cannot be, as for an input, the node stays.
     """
@@ -202,6 +202,14 @@ def _pads_nothing(graph: Graph, node: Node) -> bool:
     return bool(pads) and not any(pads or ())
 
 
+def _resizes_nothing(graph: Graph, node: Node) -> bool:
+    """Every grid but TensorFlow's shifted one then meets the positions of the data."""
+    resizing = arguments.resizing(graph, node)
+    if not resizing.is_plain or resizing.grid == "tf_half_pixel_for_nn":
+        return False
+    return _keeps_shape(graph, node) if resizing.by == "sizes" else set(resizing.scales or ()) == {1}
+
+
 _IS_IDLE: dict[str, Callable[[Graph, Node], bool]] = {
     **dict.fromkeys(("Cast", "CastLike"), _keeps_type),
     **dict.fromkeys(("Concat", "Max", "Mean", "Min", "Split", "Sum"), _has_one_part),
@@ -209,6 +217,7 @@ _IS_IDLE: dict[str, Callable[[Graph, Node], bool]] = {
     "Expand": _keeps_shape,
     "Identity": lambda graph, node: True,
     "Pad": _pads_nothing,
+    **dict.fromkeys(operators.RESIZES, _resizes_nothing),
     "Slice": _cuts_nothing,
     "Tile": lambda graph, node: set(arguments.listed(graph, node, "repeats") or ()) == {1},
     "Transpose": _keeps_order,

@@ -7,7 +7,10 @@ from rewriter.pass_api.internal import WOULD_UNDO
 
 from . import stored_plans
 
+AS_CONVOLUTION = "as-convolution"  # the node was a MatMul, or works on the result of one
+AS_PRODUCT = "as-product"  # the node was a convolution, or works on the result of one
 FOLDED = "folded"  # the node works on positions that were moved into another axis
+GAINLESS = "gainless"  # the node is a norm whose gain is in the weights of the layers behind it
 KEPT_APART = "kept-apart"  # merging the node with its siblings would bring back the Slices that a pass removed
 LEVELS = "level-by-level"  # the node is part of a detector's head that was moved ahead of its reshapes
 MERGED = "merged-linear"  # the node stands for several linear layers

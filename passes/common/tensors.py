@@ -35,10 +35,10 @@ def size_along(view: Graph | Edit, name: str, axis: int) -> int:
     return size if isinstance(size, int) else 0
 
 
-def is_per_channel(graph: Graph, name: str, rank: int) -> bool:
+def is_per_channel(graph: Graph, name: str, rank: int, axis: int = 1) -> bool:
     """Whether a tensor, broadcast to this rank, has a fixed shape and varies along the channels at most."""
     info = graph.info(name)
-    return info.rank in range(rank + 1) and info.size == size_along(graph, name, 1 - rank)
+    return info.rank in range(rank + 1) and info.size == size_along(graph, name, axis - rank)
 
 
 def has_quantizer(nodes: Iterable[Node | None]) -> bool:

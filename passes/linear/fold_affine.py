@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Example, Graph, Node, Traits, operators
 from rewriter.pass_api.internal import NodePass, Offers
 
-from ..common.affine import affine_of, is_affine
+from ..common.affine import chain_of, is_affine
 from ..common.stored_plans import SCALED
 from ..common.tensors import require_constants
 from .layers import rounded, values_of
@@ -48,13 +46,10 @@ class FoldAffine(NodePass):
 
 def _folded(node: Node, conv: Convolution, chain: Sequence[Node], edit: Edit) -> Values:
     weights, bias = values_of(node, conv, edit)
-    scale, name = np.ones(conv.outputs), node.outputs[0]
-    for each in chain:
-        factor, shift = affine_of(edit, each, name)
-        scale, bias, name = scale * factor, bias * factor + shift, each.outputs[0]
+    scale, shift = chain_of(edit, chain, node.outputs[0], conv.outputs)
     rows = conv.inputs // conv.groups if conv.transposed else 1  # of a group's weights, ahead of its outputs
     scaled = weights.reshape(conv.groups, rows, conv.outputs // conv.groups, -1) * scale.reshape(conv.groups, 1, -1, 1)
-    return scaled.reshape(weights.shape), bias
+    return scaled.reshape(weights.shape), bias * scale + shift
 
 
 def _build(node: Node, conv: Convolution, chain: Sequence[Node], edit: Edit) -> None:

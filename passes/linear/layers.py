@@ -9,14 +9,15 @@ from functools import cache, partial
 import numpy as np
 
 from rewriter.pass_api import Axis, Convolution, Edit, Graph, Node, Refused, arguments, value_of
+from rewriter.pass_api.internal import Array
 
-from ..common.affine import affine_of, is_affine
+from ..common.affine import AFFINE, affine_of, data_input, is_affine
 from ..common.marks import KEPT_APART, MERGED
 from ..common.tensors import channels_of, has_fixed_pads
 from .maps import Map, Values, averaging, per_channel, weight_shape
 
 HARMLESS = (MERGED, KEPT_APART)  # the marks that a merge does not undo
-_LINEAR = {"Conv", "AveragePool", "Pad", "BatchNormalization", "Add", "Sub", "Mul", "Div"}
+_LINEAR = AFFINE | {"AveragePool", "Conv", "Pad"}
 
 
 @dataclass(frozen=True)
@@ -76,22 +77,27 @@ def layer_of(graph: Graph, node: Node | None) -> Layer | None:
     """A node that computes a convolution of one of its inputs."""
     if node is None or node.op not in _LINEAR:
         return None
-    is_swapped = node.op in ("Add", "Sub", "Mul") and graph.is_constant(node.input(0))
-    source = node.input(1 if is_swapped else 0)
+    source = data_input(graph, node)
     found = _map_of(graph, node, source)
     if found is None or not has_fixed_pads(found.conv):
         return None
     return Layer(node, source, found)
 
 
+def in_type_of(edit: Edit, like: str, values: Array) -> Array:
+    """New weights, rounded to the type of the constant `like`."""
+    with np.errstate(all="ignore"):
+        values = values.astype(value_of(edit, like).dtype)
+    if not np.isfinite(values).all():
+        raise Refused("out-of-range", "the new weights would not be finite in their type")
+    return values
+
+
 def rounded(edit: Edit, like: Node, values: Callable[[Edit], Values]) -> Values:
     """In the type of a layer's weights."""
-    dtype = value_of(edit, like.inputs[1]).dtype
     with np.errstate(all="ignore"):
-        weights, bias = (array.astype(dtype) for array in values(edit))
-    if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
-        raise Refused("out-of-range", "the new weights would not be finite in their type")
-    return weights, bias
+        weights, bias = values(edit)
+    return in_type_of(edit, like.inputs[1], weights), in_type_of(edit, like.inputs[1], bias)
 
 
 def emit(edit: Edit, like: Node, source: str, merged: Map) -> str:

@@ -110,17 +110,30 @@ def _chained_values(first: Map, second: Map, conv: Convolution, edit: Edit) -> V
     return weights, outer_bias + passed_on.reshape(-1)
 
 
-def summed(terms: Sequence[Map]) -> Map:
-    """Of terms with the same input, the same strides and results of the same shape."""
+def covering(convs: Sequence[Convolution]) -> Convolution:
+    """The geometry that has the taps of all. They have the same channels and strides, and results of the same shape."""
     axes = []
-    for column in zip(*(term.conv.axes for term in terms), strict=True):
+    for column in zip(*(conv.axes for conv in convs), strict=True):
         lead, begin = column[0], max(axis.begin for axis in column)
         after = max(axis.span - axis.begin for axis in column)
         dilation = math.gcd(*map(_pitch, column), *(begin - axis.begin for axis in column)) or 1
         end = lead.end + after - (lead.span - lead.begin)
         axes.append(Axis((begin + after - 1) // dilation + 1, lead.stride, dilation, begin, end))
-    groups = math.gcd(*(term.conv.groups for term in terms))
-    conv = _checked(Convolution(terms[0].conv.inputs, terms[0].conv.outputs, groups, tuple(axes)))
+    groups = math.gcd(*(conv.groups for conv in convs))
+    return _checked(Convolution(convs[0].inputs, convs[0].outputs, groups, tuple(axes)))
+
+
+def placed(weights: Array, own: Convolution, whole: Convolution) -> Array:
+    """The weights of a convolution in a geometry that covers its own."""
+    result = np.zeros(weight_shape(whole))
+    offsets = [axis.begin - each.begin for axis, each in zip(whole.axes, own.axes, strict=True)]
+    result[taps_within(own.axes, whole.axes, offsets)] = regrouped(weights, own.groups, whole.groups)
+    return result
+
+
+def summed(terms: Sequence[Map]) -> Map:
+    """Of terms with the same input, the same strides and results of the same shape."""
+    conv = covering([term.conv for term in terms])
     return Map(conv, any(term.has_bias for term in terms), partial(_summed_values, terms, conv))
 
 
@@ -128,9 +141,6 @@ def _summed_values(terms: Sequence[Map], conv: Convolution, edit: Edit) -> Value
     weights, bias = np.zeros(weight_shape(conv)), np.zeros(conv.outputs)
     for term in terms:
         own_weights, own_bias = term.values(edit)
-        offsets = [axis.begin - own.begin for axis, own in zip(conv.axes, term.conv.axes, strict=True)]
-        weights[taps_within(term.conv.axes, conv.axes, offsets)] += regrouped(
-            own_weights, term.conv.groups, conv.groups
-        )
+        weights += placed(own_weights, term.conv, conv)
         bias += own_bias
     return weights, bias

@@ -81,7 +81,7 @@ def _stand_ins(change: Change) -> Iterator[tuple[str, str]]:
     Those are the outputs of copied nodes, but not of a copy that computes a part of a sum, that other new nodes compute
     with, or that has grown by taking in other layers.
     """
-    if change.traits.partial_sums:
+    if change.traits.partial_sums or change.traits.rescales:
         return
     copied, excluded = set(change.copies.values()), _computed_with(change).union(change.replaced)
     is_merge = any(node.op in WEIGHTED and node not in copied for node in change.removed)

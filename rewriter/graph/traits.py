@@ -20,6 +20,7 @@ class Traits:
         margin: the share of the affected time that it must be estimated to save; None for the target's own.
         least_gain_us: the microseconds that it must be estimated to save.
         partial_sums: it adds tensors that hold parts of a sum. They need INT8 scales, and are tried in FP16.
+        rescales: the nodes that it copies see other values than their originals. They need INT8 scales of their own.
         composes: other rewrites of the same nodes stay possible after it, so it is not compared with them.
         marks: words without commas, left on every node that it adds. Copies inherit them and files keep them, so
             that a pass can tell its own results by `Node.marks`.
@@ -47,6 +48,7 @@ class Traits:
     resizes_layers: bool = False
     tidies: bool = False
     by_value: bool = False
+    rescales: bool = False
 
     def __post_init__(self) -> None:
         for name in ("repairs", "proven_on", "marks"):

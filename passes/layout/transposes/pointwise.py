@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Traits
 from rewriter.pass_api.internal import counted, has_weights
 
+from ...common.marks import AS_CONVOLUTION, AS_PRODUCT, would_undo
 from ...common.tensors import is_dequantized
 from ..moves import HANDLERS, Layout, Move
 from .families import arranged, order_of
@@ -25,6 +26,7 @@ class PointwiseToMatmul(Pass):
     """
 
     summary = "Write 1x1 convolutions on channels-last data as MatMul, so that the data is not transposed for them"
+    traits = Traits(marks=(AS_PRODUCT,))
     example = Example(
         "float[1,100,64] x",
         before="a = Transpose<perm=[0,2,1]>(x); b = Conv(a, float[128,64,1]); y = Transpose<perm=[0,2,1]>(b)",
@@ -78,6 +80,8 @@ def _is_pointwise(graph: Graph, node: Node) -> bool:
 
 
 def _refusal(graph: Graph, node: Node) -> Refusal | None:
+    if AS_CONVOLUTION in node.marks:
+        return would_undo(node)
     if not has_weights(graph, node):
         return Refusal(node, "weights-not-constant", "its weights are computed at run time, or can be overridden")
     if is_dequantized(graph, *node.inputs):

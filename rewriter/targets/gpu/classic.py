@@ -135,8 +135,8 @@ def _as_it_runs(layouts: Layouts, node: Node, layer: Layer) -> Layer:
     """Myelin multiplies data of rank 4 or more one matrix at a time, and fills each up to whole tiles of rows."""
     if node.op != "MatMul" or len(layer.data) < 4 or node not in layouts.myelin or len(layouts.operands(node)) > 1:
         return layer
-    rows = layer.data[-2]
-    return layer._replace(waste=round_up(rows, _ROW_TILE) / rows)
+    matrices, rows = math.prod(layer.data[:-2]), layer.data[-2]
+    return layer._replace(waste=matrices * round_up(rows, _ROW_TILE) / round_up(matrices * rows, _ROW_TILE))
 
 
 def _in_other_layout(layouts: Layouts, node: Node) -> list[str]:

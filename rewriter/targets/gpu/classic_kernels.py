@@ -53,7 +53,7 @@ def kernel_class(conv: Convolution) -> str:
             return "planar depthwise"
         return "large depthwise" if max(conv.kernel) > _LONGEST_FAST_DEPTHWISE else "depthwise"
     if conv.groups > 1:
-        return "narrow groups" if inputs < 16 else "wide groups"
+        return "narrow groups" if inputs < 16 else "ragged groups" if inputs % 32 else "wide"
     if inputs == 1:
         return "one channel"
     if inputs <= 4:  # images have kernels of their own
@@ -85,7 +85,7 @@ def work_of(layer: Layer, precision: str) -> tuple[float, float, float, float]:
     else:
         gathered = places * depth
         products = gathered * round_up(outputs, _OUTPUT_TILE)
-    if kernel_class(conv) == "wide groups":  # they are computed one after another
+    if kernel_class(conv) in ("ragged groups", "wide"):  # their groups are computed one after another
         depth *= conv.groups
     return gathered, products, layer.elements * scale / 1e6, depth
 

@@ -82,7 +82,12 @@ class Others:
             return KERNELS["pad"].us(written)
         if node.op == "Transpose":
             return self._transpose_us(node, written)
-        return KERNELS["shuffle"].us(written)
+        return self._shuffle_us(node, written)
+
+    def _shuffle_us(self, node: Node, written: float) -> float:
+        data, result = self._side.sample(node.inputs[0]) or (), self._side.sample(node.outputs[0]) or ()
+        has_unit_axis = data[-1:] == result[-1:] == (1,)
+        return KERNELS["shuffle"].us(written) + (written * _RATE["unit_axis"] if has_unit_axis else 0)
 
     def _concat_us(self, node: Node) -> float:
         """A kernel whose result nothing else reads writes it straight into a Concat of whole vectors."""
@@ -120,11 +125,13 @@ class Others:
             return TRIFLE_US
         layouts = self._layouts
         if node not in layouts.myelin:
-            return KERNELS["shuffle"].us(written)
-        if layouts.reads_packed(node):
-            return TRIFLE_US
+            return self._shuffle_us(node, written)
+        if layouts.reads_packed(
+            node
+        ):  # not even a trifle: to move such a Transpose gains nothing, and was seen to lose
+            return 0
         if layouts.writes_packed(node):  # Myelin stores the tensor twice if it is also read as it is
-            return TRIFLE_US if layouts.flow.has_one_use(node.inputs[0]) else _COPY.us(written)
+            return 0 if layouts.flow.has_one_use(node.inputs[0]) else _COPY.us(written)
         return TRIFLE_US if self._is_beside_a_product(node) else KERNELS["reformat"].us(written)
 
     def _follows_a_transpose(self, node: Node) -> bool:

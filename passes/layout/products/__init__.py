@@ -1,0 +1,1 @@
+"""Passes that give the data of matrix products another shape."""
