@@ -13,12 +13,13 @@ from rewriter.graph.cutout import Cutout, Sides
 from rewriter.graph.load import load
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
-from rewriter.graph.operators import BROADCASTING
+from rewriter.graph.operators import BROADCASTING, RESIZES
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.shapes import infer, objection
 from rewriter.graph.tensors import Info, Shape, info_of_array, numpy_type
 
 _LENGTHS = {3: 256, 4: 16}  # of each spatial axis, by the tensor's rank; 8 for volumes
+_SPREADS = ("Expand", "Tile")
 _REACHES = 4  # an axis stays so many times as long as its kernels, so that most outputs are clear of the borders
 _PERIODS = (1, 4, 16, 48, 960)  # an axis loses a multiple of one of these, and so keeps the remainders that folds need
 
@@ -64,10 +65,22 @@ def _bounds(graph: Scope, node: Node, old: Shape, new: Shape) -> dict[int, list[
     return {1: starts, 2: ends}
 
 
+def _spread(node: Node, old: Shape, new: Shape, result: Shape, seen: Mapping[int, int]) -> list[int]:
+    """The sizes of an Expand or the repeats of a Tile. An axis that grows from 1 shrinks as others of its size have."""
+    repeats = [
+        seen.get(size, size) if before == 1 else size // before for before, size in zip(old, result, strict=True)
+    ]
+    return repeats if node.op == "Tile" else [count * size for count, size in zip(repeats, new, strict=True)]
+
+
 def _operands(graph: Scope, node: Node, new: Shape, seen: Mapping[int, int]) -> dict[int, list[int]]:
     """The sizes that a node needs, by the place of the input, if its data has the shape `new`."""
     old, result = graph.info(node.inputs[0]).static, graph.info(node.outputs[0]).static
-    if not old or not result or old == new:
+    if not old or not result:
+        return {}
+    if node.op in _SPREADS and len(old) == len(result):
+        return {1: _spread(node, old, new, result, seen)}
+    if old == new:
         return {}
     if node.op == "Reshape":
         return {1: _reshaped(old, new, result, seen)}
@@ -80,7 +93,11 @@ def _operands(graph: Scope, node: Node, new: Shape, seen: Mapping[int, int]) -> 
 def _at(model: Model, shapes: Mapping[str, Shape]) -> tuple[ModelProto, list[Shape | None]]:
     """A copy with other input shapes, and the shapes of its outputs."""
     graph, proto, seen = model.graph, copy_of(model.proto), dict[int, int]()
+    spread: dict[int, int] = {}
     infos = graph.infos | {name: Info(graph.info(name).dtype, shape) for name, shape in shapes.items()}
+    for name, shape in shapes.items():
+        pairs = zip((graph.info(name).static or ())[2:], shape[2:], strict=True)
+        spread.update((before, now) for before, now in pairs if before != now)
     for value in proto.graph.input:
         value.type.CopyFrom(helper.make_tensor_type_proto(infos[value.name].dtype, infos[value.name].static))
     for node, copy in zip(graph.members, proto.graph.node, strict=True):
@@ -89,7 +106,7 @@ def _at(model: Model, shapes: Mapping[str, Shape]) -> tuple[ModelProto, list[Sha
             continue
         pairs = zip(graph.info(node.inputs[0]).static or (), inputs[0].static, strict=False)
         seen.update((before, now) for before, now in pairs if before != now)
-        for place, sizes in _operands(graph, node, inputs[0].static, seen).items():
+        for place, sizes in _operands(graph, node, inputs[0].static, spread if node.op in _SPREADS else seen).items():
             array = np.array(sizes, numpy_type(inputs[place].dtype))
             inputs[place], copy.input[place] = info_of_array(array), f"{node.outputs[0]}:small:{place}"
             proto.graph.initializer.append(numpy_helper.from_array(array, copy.input[place]))
@@ -118,8 +135,19 @@ def _smaller(graph: Scope, shape: Shape) -> list[Shape]:
     return [*(_shortened(graph, shape, period) for period in _PERIODS), channels_last, (1, *shape[1:])]
 
 
+def _in_proportion(real: Sequence[Shape]) -> list[Shape]:
+    """For the levels of a pyramid, which must all shrink by one factor."""
+    common = math.gcd(*(size for shape in real for size in shape[2:] if size > 1))
+    factor = common // 2 if common > 0 and common % 2 == 0 else 1
+    return [
+        (1, shape[1], *(max(size // factor, 1) for size in shape[2:])) if len(shape) > 2 else shape for shape in real
+    ]
+
+
 def _forms(graph: Scope, real: Sequence[Shape]) -> Iterator[Sequence[Shape]]:
     """Smaller shapes for all inputs. Where they differ in layout, each then follows the others' shortened lengths."""
+    if any(node.op in RESIZES for node in graph.nodes) and len({shape[2:] for shape in real if len(shape) > 2}) > 1:
+        yield _in_proportion(real)
     for form in zip(*(_smaller(graph, shape) for shape in real), strict=True):
         yield form
         pairs = (pair for old, new in zip(real, form, strict=True) for pair in zip(old[2:], new[2:], strict=True))
