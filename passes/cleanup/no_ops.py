@@ -9,6 +9,7 @@ from functools import partial
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, operators
 from rewriter.pass_api.internal import Dim, counted
 
+from ..common.spellings import ends_a_spelled_norm
 from ..common.tensors import is_read
 from .sweeps import TIDIES, TIDIES_BY_VALUE, Place, sweep
 from .weights import is_learned
@@ -50,6 +51,7 @@ class DropNeutralArithmetic(Pass):
     """A bias of zeros or a scale of ones, as in an untrained model or an export that spells out its defaults.
 
     Only exact zeros and ones count, so an epsilon such as 1e-10 stays. A node that broadcasts its data stays too.
+    So do the gain and the bias of a spelled-out norm, by which classic TensorRT knows it.
     """
 
     summary = "Drop the addition of zeros and the multiplication by ones"
@@ -137,7 +139,7 @@ def _beside_neutral(graph: Graph, node: Node, learned: bool) -> str:
         if is_scalar or _has_shape_of(graph, data, node.outputs[0]):
             values = graph.constant(operand)
             if values is not None and (values == neutral).all():
-                return data
+                return "" if ends_a_spelled_norm(graph, node) else data
     return ""
 
 

@@ -28,12 +28,22 @@ _CENTERED = OneOf(
     Op("Cast", Op("Sub", "x", _MEAN, shared=True), name="c", shared=True),  # as --to-fp16 leaves it
 )
 LAYER_NORM = Op("Div", _CENTERED, _root_mean_square("c"))
+_GAINED = Op("Mul", Op("Div", "centered", Op("Sqrt", "variance")), "gain")
+_SHIFTED = Op("Add", _GAINED, "bias")
 RMS_NORM = Op("Mul", "x", Op("Reciprocal", _root_mean_square("x")))
 
 
 def is_spelled(graph: Graph, node: Node, spelling: Pattern) -> bool:
     """Whether the nodes that end in `node` have a spelling."""
     return any(matches_at(graph, spelling, node.outputs[0]))
+
+
+def ends_a_spelled_norm(graph: Graph, node: Node) -> bool:
+    """Whether it applies the gain or the bias behind the division by a deviation.
+
+    Classic TensorRT compiles such a norm only if it has both, and runs it three times slower otherwise.
+    """
+    return any(is_spelled(graph, node, each) for each in (_GAINED, _SHIFTED))
 
 
 def _written(edit: Edit, part: Pattern, data: str) -> str:

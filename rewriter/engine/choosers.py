@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
 
 from rewriter.engine.phases import CLEANUP
@@ -149,26 +149,35 @@ class _ByCost:
         return ranked
 
     def _better_rival(self, site: Site, own: _Judged) -> str | None:
-        """A rewrite that a later pass offers for the same nodes, if that pass's would together save more.
+        """A rewrite that a later pass offers for the same nodes, if that pass's would together save more
+        than all of this pass's that they displace.
 
         The better goes first. The other is offered again in the next round, and is applied then if it still pays.
         """
         if not own.closed or own.verdict.gain_us <= 0 or own.verdict.code != "pays":
             return None
         for rivals in site.rivals(own.closed):
-            offers = [(ranked[0], rival) for rival in rivals if (ranked := self._ranked(rival))]
-            offers.sort(key=lambda offer: -offer[0].verdict.gain_us)
-            taken: set[Node] = set()
-            together: list[tuple[_Judged, Site]] = []
-            for offer, rival in offers:
-                if offer.verdict.pays and not offer.removed.isdisjoint(own.closed) and offer.removed.isdisjoint(taken):
-                    taken |= offer.removed
-                    together.append((offer, rival))
-            if sum(offer.verdict.gain_us for offer, _ in together) > own.verdict.gain_us:
+            together = self._best_against(rivals, own.closed)
+            if _gain(together) <= own.verdict.gain_us:
+                continue
+            lost = {node for offer, _ in together for node in offer.removed}
+            if all(_gain(together) > _gain(self._best_against(peers, lost)) for peers in site.peers(lost)):
                 offer, rival = together[0]
                 if self._can_be_applied(rival, offer.number):
                     return rival.pass_name
         return None
+
+    def _best_against(self, sites: Sequence[Site], nodes: Set[Node]) -> list[tuple[_Judged, Site]]:
+        """The paying offers that would remove some of the nodes and do not exclude each other, best first."""
+        offers = [(ranked[0], site) for site in sites if (ranked := self._ranked(site))]
+        offers.sort(key=lambda offer: -offer[0].verdict.gain_us)
+        taken: set[Node] = set()
+        together = []
+        for offer, site in offers:
+            if offer.verdict.pays and not offer.removed.isdisjoint(nodes) and offer.removed.isdisjoint(taken):
+                taken |= offer.removed
+                together.append((offer, site))
+        return together
 
     def _can_be_applied(self, rival: Site, number: int) -> bool:
         """It was judged as a sketch, which the guards do not see. One rival often stands against many sites."""
@@ -176,6 +185,10 @@ class _ByCost:
         if key not in self._is_fit:
             self._is_fit[key] = rival.draft(rival.candidates[number]) is not None
         return self._is_fit[key]
+
+
+def _gain(offers: Sequence[tuple[_Judged, Site]]) -> float:
+    return sum(offer.verdict.gain_us for offer, _ in offers)
 
 
 def _decision(verdict: Verdict, candidate: Candidate, change: Change | None = None) -> Decision:

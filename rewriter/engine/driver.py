@@ -114,10 +114,10 @@ class _Run:
                     declined.append(self.remark("refused", name, refusal.code, refusal.message, [refusal.node]))
             if proposal.has_late:
                 self.seen[name] = -1
-            rivals = Rivals(self.proposals, later, number, scope)
+            rivals, peers = (Rivals(self.proposals, each, number, scope) for each in (later, [name]))
             for site in proposal.sites:
                 if site.is_current:  # one that an earlier change has touched is proposed afresh in the next round
-                    site.rivals = rivals
+                    site.rivals, site.peers = rivals, peers
                     self.settle(site)
             try:
                 scope.nodes  # noqa: B018

@@ -67,7 +67,7 @@ class Proposals:
 
 
 class Rivals:
-    """The sites of the passes that come later in a round. They are asked once for a sweep, and only on demand."""
+    """The sites of some passes, mostly those that come later in a round. They are asked once for a sweep, and only on demand."""
 
     def __init__(self, proposals: Proposals, names: Sequence[str], number: int, scope: Scope) -> None:
         self._proposals, self._names, self._number, self._scope = proposals, names, number, scope
@@ -82,7 +82,7 @@ class Rivals:
         return self._sites[name]
 
     def __call__(self, nodes: Collection[Node]) -> Iterator[list[Site]]:
-        """For each later pass, its sites that have one of the nodes."""
+        """For each of the passes, its sites that have one of the nodes."""
         for name in self._names:
             by_node = self._by_node(name)
             found = {site for node in nodes for site in by_node.get(node, ())}

@@ -53,6 +53,7 @@ class Site:
     target: Target
     refusal: Refused | None = None
     rivals: Callable[[Collection[Node]], Iterable[list[Site]]] = _no_rivals  # by later pass, its sites on these nodes
+    peers: Callable[[Collection[Node]], Iterable[list[Site]]] = _no_rivals  # the same for its own pass
     agreed: Decision | None = None  # what was decided for it together with other sites
 
     @property

@@ -26,7 +26,7 @@ from rewriter.pass_api.internal import connected
 
 from ...common.marks import PLACED
 from ...common.traits import only_on_rtx
-from . import handlers, layers
+from . import attention, handlers, layers
 from .analysis import Analysis, Step
 from .spaces import Layouts, Space
 
@@ -40,7 +40,8 @@ class PadChannels(Pass):
     """Channels that are no multiple of 8 (32 in INT8) cost reformats or slower kernels, as in pruned models. The
     weights of the layers that write and read them grow together, so the usual case adds no node. The pass covers Conv
     and ConvTranspose of any rank and any groups, and MatMul and Gemm with constant weights. Padding passes through
-    residual Adds, Concat, Split, squeeze-and-excitation blocks, pools, norms and reshapes.
+    residual Adds, Concat, Split, squeeze-and-excitation blocks, pools, norms and reshapes, and through attention,
+    whose heads grow one by one.
 
     It stops at an operator that mixes channels, or could turn the new ones into Inf or NaN; a Pad or a Slice is added
     there only if that pays. Multiples of 8, 16, 32 and 64 are tried (32 and 64 in INT8), unless `--multiple` fixes one.
@@ -80,7 +81,7 @@ class PadChannels(Pass):
 
 def _step_of(analysis: Analysis, node: Node) -> Step | None:
     if node.op in operators.PRODUCTS:
-        return layers.matrix_product(analysis, node)
+        return layers.matrix_product(analysis, node) or attention.product(analysis, node)
     return handlers.step_of(analysis, node)
 
 

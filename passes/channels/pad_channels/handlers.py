@@ -12,6 +12,7 @@ from rewriter.pass_api import Edit, Node, arguments, operators
 
 from ...common.channelwise import mixed_axes
 from ...common.tensors import has_constants
+from . import attention
 from .analysis import Analysis, Port, Step, copying
 from .fillers import FP16_MAX, filler_after, is_finite
 from .operands import operands_step
@@ -124,6 +125,10 @@ def _transpose(analysis: Analysis, node: Node, port: Port) -> Step | None:
 
 
 def _reshape(analysis: Analysis, node: Node, port: Port) -> Step | None:
+    return attention.reshape(analysis, node, port) or _plain_reshape(analysis, node, port)
+
+
+def _plain_reshape(analysis: Analysis, node: Node, port: Port) -> Step | None:
     """The channel axis must survive, alone or flattened together with the axes after it."""
     graph = analysis.graph
     before, after = graph.info(node.inputs[0]).shape, graph.info(node.outputs[0]).shape
@@ -178,6 +183,7 @@ _HANDLERS: dict[str, Callable[[Analysis, Node, Port], Step | None]] = {
     **dict.fromkeys(operators.QUANTIZERS, _quantizer),
     **dict.fromkeys(operators.RESIZES, _resize),
     **dict.fromkeys(operators.RESHAPES, _reshape),
+    "Gather": attention.gather,
     "Shape": _shape,
     "Split": _split,
     "Transpose": _transpose,

@@ -25,6 +25,7 @@ class Space:
     groups: int = 1
     parts: tuple[Space, ...] = ()
     repeat: int = 1
+    is_head: bool = False  # of attention
     fixed: bool = False  # cannot be padded
     entered: bool = False  # padding it takes a Pad
     left: bool = False  # padding it takes a Slice

@@ -34,8 +34,8 @@ class Conv1dToConv2d(Pass):
     """TensorRT's parser wraps each 1D convolution in two reshapes, and the DLA takes only four axes. The pass lifts a
     whole region to `[N,C,L,1]`, with its pools, activations, broadcasting operators, norms, Slice, Split, Concat, Pad,
     reductions, Softmax, Resize, Transpose and Q/DQ. The region ends where the fewest tensors cross its border, and
-    always at a MatMul, so attention stays as TensorRT fuses it. It may stop short of global pools and Transposes, which
-    TensorRT runs slower in four axes.
+    always at a MatMul, so attention stays as TensorRT fuses it. It may stop short of global pools, Softmax and
+    Transposes, which TensorRT runs slower in four axes.
 
     The weights need not be constant. But TensorRT 8.5 and the DLA take no reshaped weights, so weights that are also
     listed as inputs are refused there; give `--constant-weights`.
@@ -88,6 +88,8 @@ def _shorter(graph: Graph, region: list[Node], seeds: Set[Node], steps: Mapping[
     reductions = {node for node in region if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS}
     transposes = {node for node in region if node.op == "Transpose" and _moves_data(graph, node)}
     choices = {"reductions": reductions, "transposes": transposes, "reductions and transposes": reductions | transposes}
+    if softmaxes := {node for node in region if node.op in operators.SOFTMAXES}:
+        choices["reductions and Softmax"] = reductions | softmaxes
     offered = [region]
     for without, slowed in choices.items():
         if not slowed:

@@ -139,7 +139,7 @@ def _channels_first(edit: Edit, rows: str, like: _FeatureMap) -> str:
     """The rows as a map with the positions of another."""
     *leading, channels = edit.sizes(rows)
     turned = edit.transpose(rows, [0, len(leading), *range(1, len(leading))])
-    if edit.info(turned).shape[2:] == _positions(edit.graph, like.name):  # type: ignore[index]
+    if (edit.info(turned).shape or ())[2:] == _positions(edit.graph, like.name):
         return turned
     return edit.reshape(turned, [leading[0], channels, *_sizes_of_positions(edit, like)])
 

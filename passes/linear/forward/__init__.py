@@ -30,6 +30,7 @@ from rewriter.pass_api.internal import Array, connected, counted
 
 from ...common.affine import AFFINE, chain_of, data_input, is_affine
 from ...common.marks import GAINLESS, is_open
+from ...common.spellings import ends_a_spelled_norm
 from ...common.tensors import has_constants, is_float
 from ...common.traits import only_on_classic
 from ..layers import HARMLESS
@@ -57,7 +58,9 @@ class FoldAffineForward(Pass):
     summary = "Fold a scale and a shift that follow an activation into the next convolution or MatMul"
     targets = GPUS
     traits = only_on_classic(Traits(least_gain_us=1, rescales=True, composes=True))
-    traits_by_kind = MappingProxyType({_GAIN: replace(traits, marks=(GAINLESS,))})
+    traits_by_kind = MappingProxyType(
+        {_GAIN: replace(traits, marks=(GAINLESS,), proven_on=(), doubt="it saves no kernel")}
+    )
     example = Example(
         "float[1,16,100] x",
         before="""a = Relu(x); b = Mul(a, float[16,1]); c = Add(b, float[16,1])
@@ -134,17 +137,19 @@ def _starts(graph: Graph, node: Node) -> Iterator[_Start]:
         yield from _norm_start(graph, node, rank)
         return
     ahead = graph.producer(source) if graph.sole_consumer(source) else None
-    if ahead and ahead.op in operators.WEIGHTED:  # it belongs to that layer
+    if (ahead and ahead.op in operators.WEIGHTED) or ends_a_spelled_norm(graph, node):  # it belongs to that
         return
     for axis in dict.fromkeys((1, rank - 1)):
         channels = width(graph, Port(source, axis))
         if not channels or (ahead and is_affine(graph, ahead, data_input(graph, ahead), channels, rank, axis)):
             continue
-        chain, name, reader = [], source, node
+        chain: list[Node] = []
+        name = source
+        reader: Node | None = node
         while reader and is_affine(graph, reader, name, channels, rank, axis):
             chain.append(reader)
             name = reader.outputs[0]
-            reader = graph.sole_consumer(name)  # type: ignore[assignment]
+            reader = graph.sole_consumer(name)
         if chain:
             yield _Start(tuple(chain), source, Port(name, axis))
 

@@ -12,15 +12,13 @@ from rewriter.graph.model import Infos, Scope
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.operators import POINTWISE
 from rewriter.graph.tensors import Shape
-from rewriter.pass_api.layers import round_up
 from rewriter.targets.gpu.classic_kernels import FIXED_US, KERNELS, SLOWDOWN, layer_us, slow_layer_us
 from rewriter.targets.gpu.classic_layout import Layouts
-from rewriter.targets.gpu.classic_myelin import any_starts_a_region
+from rewriter.targets.gpu.classic_myelin import any_starts_a_region, unaligned_heads_us, waste_of
 from rewriter.targets.gpu.classic_others import Others
 from rewriter.targets.gpu.costs import (
     BYTES,
     NOTHING_US,
-    RATES,
     Costs,
     Layer,
     Work,
@@ -34,7 +32,6 @@ _LEAST_GAIN_US = 1.0
 _NEED_OPERANDS = POINTWISE | operators.RESHAPES  # to cost anything
 _MOST_LAYERS = 1024  # whose times are kept, as a model repeats its layers
 _FARTHEST = 24  # steps after a change, through nodes that take on its layout
-_ROW_TILE: int = RATES["tensorrt"]["myelin"]["row_tile"]
 
 
 class Classic:
@@ -83,7 +80,7 @@ class Classic:
             elif not is_layer:
                 work, time = others.cost(node)
             elif layer := layer_of(side, node):
-                work, time = Work.LAYERS, self._layer_us(_as_it_runs(layouts, node, layer), self._precision)
+                work, time = Work.LAYERS, self._weighted_us(layouts, node, layer)
             elif has_unknown_size(side, node):
                 return None
             else:
@@ -95,6 +92,13 @@ class Classic:
                 sizes = (layouts.elements(name, packed=True) * scale for name in names)
                 costs[id_of(node), Work.REFORMATS] = sum(map(KERNELS["reformat"].us, sizes))
         return costs
+
+    def _weighted_us(self, layouts: Layouts, node: Node, layer: Layer) -> float:
+        if node.op != "MatMul" or node not in layouts.myelin:
+            return self._layer_us(layer, self._precision)
+        if len(layouts.operands(node)) > 1:
+            return self._layer_us(layer, self._precision) + unaligned_heads_us(layouts.side, node, layer) * self._scale
+        return self._layer_us(layer._replace(waste=waste_of(layer)), self._precision)
 
     def affected(self, change: Change) -> list[Node]:
         scope, gone, layouts = change.scope, change.gone, self._layouts(change.scope)
@@ -129,14 +133,6 @@ class Classic:
 
 def _setting(layouts: Layouts, node: Node) -> tuple[bool, bool]:
     return layouts.writes_packed(node), node in layouts.myelin
-
-
-def _as_it_runs(layouts: Layouts, node: Node, layer: Layer) -> Layer:
-    """Myelin multiplies data of rank 4 or more one matrix at a time, and fills each up to whole tiles of rows."""
-    if node.op != "MatMul" or len(layer.data) < 4 or node not in layouts.myelin or len(layouts.operands(node)) > 1:
-        return layer
-    matrices, rows = math.prod(layer.data[:-2]), layer.data[-2]
-    return layer._replace(waste=matrices * round_up(rows, _ROW_TILE) / round_up(matrices * rows, _ROW_TILE))
 
 
 def _in_other_layout(layouts: Layouts, node: Node) -> list[str]:

@@ -11,6 +11,7 @@ from rewriter.targets.gpu.costs import BYTES, RATES, Layer
 
 FIXED_US: dict[str, float] = RATES["tensorrt"]["fixed"]
 SLOWDOWN: dict[str, float] = RATES["tensorrt"]["slow_card"]
+VECTOR = 8  # channels
 _OUTPUT_TILE = 64
 _LONGEST_PACKED_DEPTHWISE = _LONGEST_FIRST_LAYER = 7  # taps along one axis
 _LONGEST_FAST_DEPTHWISE = 3
@@ -98,7 +99,11 @@ def combined_us(work: tuple[float, float, float, float], rates: Rates) -> float:
 
 
 def layer_us(layer: Layer, precision: str) -> float:
-    return combined_us(work_of(layer, precision), LAYER_RATES[kernel_class(layer.conv)])
+    kind = kernel_class(layer.conv)
+    time = combined_us(work_of(layer, precision), LAYER_RATES[kind])
+    if kind == "large depthwise" and precision == "fp16":  # it runs in FP32, between two reformats
+        time += sum(KERNELS["reformat"].us(math.prod(shape) / 1e6) for shape in (layer.data, layer.result))
+    return time
 
 
 def slow_layer_us(layer: Layer, precision: str) -> float:

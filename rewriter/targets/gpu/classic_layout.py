@@ -15,11 +15,10 @@ from rewriter.graph.change import Side
 from rewriter.graph.node import Node
 from rewriter.graph.operators import POINTWISE
 from rewriter.targets.gpu.classic_dataflow import Dataflow
-from rewriter.targets.gpu.classic_kernels import kernel_class
+from rewriter.targets.gpu.classic_kernels import VECTOR, kernel_class
 from rewriter.targets.gpu.classic_myelin import Regions
 from rewriter.targets.gpu.costs import sampled
 
-VECTOR = 8  # channels
 _EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZES | {"Concat", "Dropout"}
 _ACTIVATIONS = {"Clip", "Elu", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Tanh"}
 # The parser wraps a 1D layer in reshapes. TensorRT moves them past these operators, and there they cost nothing.
@@ -53,15 +52,32 @@ class Layouts:
             if not depth:
                 return True
             if node.op in operators.CONVOLUTIONS and (conv := self.side.convolution(node)):
-                self._packed[node] = kernel_class(conv) != "planar depthwise"
+                kind = kernel_class(conv)
+                self._packed[node] = kind != "planar depthwise" and not (
+                    kind == "depthwise" and self._follows_linear_myelin(node)
+                )
             elif node.op == "Pad" and self.is_fused_pad(node):
                 self._packed[node] = self.writes_packed(self.readers(node.outputs[0])[0])
             elif node.op == "Transpose":
                 self._packed[node] = self._views(node, -1, 1) and not self.is_packed(node.inputs[0], depth - 1)
             else:
-                inherited = map(self.is_packed, self.operands(node), repeat(depth - 1))
-                self._packed[node] = self.takes_either(node) and any(inherited)
+                self._packed[node] = self.takes_either(node) and self._inherits_packed(node, depth)
         return self._packed[node]
+
+    def _follows_linear_myelin(self, node: Node) -> bool:
+        """A small depthwise layer is as fast on linear data, and so needs no reformat there."""
+        source = self.side.producer(node.inputs[0])
+        return source is not None and source in self.myelin and self.myelin.is_linear(source)
+
+    def _inherits_packed(self, node: Node, depth: int) -> bool:
+        """Where its operands differ, its readers decide."""
+        inherited = set(map(self.is_packed, self.operands(node), repeat(depth - 1)))
+        if len(inherited) < 2:
+            return True in inherited
+        readers = self.readers(node.outputs[0])
+        return any(
+            each.op in operators.CONVOLUTIONS or self.is_fused_pad(each) or self.takes_either(each) for each in readers
+        )
 
     def reads_packed(self, node: Node) -> bool:
         if node.op == "Transpose":
@@ -72,7 +88,7 @@ class Layouts:
 
     def _views(self, transpose: Node, source: int, target: int) -> bool:
         """Whether it is Myelin's, and moves only one axis, from a place to another."""
-        if transpose not in self.myelin:
+        if transpose not in self.myelin or self.myelin.is_linear(transpose):
             return False
         order = list(range(len(self.side.sample(transpose.inputs[0]) or ())))
         if len(order) < 3:
@@ -89,6 +105,8 @@ class Layouts:
             return False
         data, result = self.side.sample(operands[0]) or (), self.side.sample(node.outputs[0]) or ()
         if len(data) < 3 or len(result) < 3:
+            return False
+        if node in self.myelin and self.myelin.is_linear(node):
             return False
         if node.op in operators.RESHAPES:  # outside Myelin, only axes of size 1 may come or go
             is_same = [n for n in data[2:] if n != 1] == [n for n in result[2:] if n != 1]

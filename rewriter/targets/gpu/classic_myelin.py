@@ -6,13 +6,18 @@ a pool or a Resize. Inside it, most reshapes, Transposes and activations cost no
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 
 from rewriter.graph import operators
 from rewriter.graph.change import Side
 from rewriter.graph.node import Node
+from rewriter.pass_api.layers import round_up
 from rewriter.targets.gpu.classic_dataflow import Dataflow
+from rewriter.targets.gpu.classic_kernels import VECTOR
+from rewriter.targets.gpu.costs import RATES, Layer
 
+_RATE = RATES["tensorrt"]["myelin"]
 _TAKEN = operators.POINTWISE | operators.NORMS | operators.PRODUCTS | operators.SOFTMAXES | operators.REDUCTIONS
 _TAKEN |= operators.RESHAPES | {"Concat", "Slice", "Split", "Transpose"}
 _TAKEN -= {"LeakyRelu", "PRelu"}
@@ -44,30 +49,57 @@ def any_starts_a_region(side: Side, nodes: Iterable[Node]) -> bool:
     return any(starts_a_region(side, node) for node in nodes)
 
 
+def waste_of(product: Layer) -> float:
+    """Data of rank 4 or more is multiplied one matrix at a time, and each is filled up to whole tiles of rows."""
+    matrices, rows, tile = math.prod(product.data[:-2]), math.prod(product.data[-2:-1]), _RATE["row_tile"]
+    empty = matrices * round_up(rows, tile) / round_up(matrices * rows, tile) - 1 if len(product.data) > 3 else 0
+    is_aligned = product.conv.inputs % VECTOR == product.conv.outputs % VECTOR == 0
+    return float((1 + empty * _RATE["empty_row"]) * (1 if is_aligned else _RATE["unaligned"]))
+
+
+def unaligned_heads_us(side: Side, node: Node, product: Layer) -> float:
+    """What one of attention's two products takes longer if the size of its heads is no multiple of a vector."""
+    is_second = _comes_from(side, node.inputs[0], operators.SOFTMAXES)
+    scores, heads = (product.data, product.result) if is_second else (product.result, product.data)
+    return float(math.prod(scores) / 1e6 * _RATE["unaligned_head"]) if heads[-1] % VECTOR else 0.0
+
+
 class Regions:
     """`may_exist` is False for a side that is known to have none, which spares the search."""
 
     def __init__(self, flow: Dataflow, may_exist: bool) -> None:
         self._flow, self.may_exist = flow, may_exist
-        self._known: dict[Node, bool] = {}
+        self._members: dict[Node, bool] = {}
+        self._linear: dict[Node, bool] = {}
 
     def __contains__(self, node: Node) -> bool:
         if not self.may_exist or node.op not in _TAKEN:
             return False
-        if node not in self._known:
-            self._search(node)
-        return self._known[node]
+        return self._reaches(node, self._members, lambda each: starts_a_region(self._flow.side, each))
 
-    def _search(self, first: Node) -> None:
+    def is_linear(self, member: Node) -> bool:
+        """Whether its region takes only linear tensors. It does if a residual stream of rank 3 runs through it."""
+        return self._reaches(member, self._linear, self._sums_tokens)
+
+    def _sums_tokens(self, node: Node) -> bool:
+        if node.op != "Add":
+            return False
+        shapes = [self._flow.side.sample(name) or () for name in self._flow.operands(node)]
+        return len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0]) == 3
+
+    def _reaches(self, first: Node, known: dict[Node, bool], is_wanted: Callable[[Node], bool]) -> bool:
         """Breadth first. All the nodes that it meets share the answer."""
+        if first in known:
+            return known[first]
         met, found = [first], False
         for node in met:
-            found = self._known.get(node) or starts_a_region(self._flow.side, node)
+            found = known.get(node) or is_wanted(node)
             if found or len(met) > _MOST_NODES:
                 break
             met += [other for other in self._neighbours(node) if other.op in _TAKEN and other not in met]
         for node in met:
-            self._known.setdefault(node, found)
+            known.setdefault(node, found)
+        return found
 
     def _neighbours(self, node: Node) -> Iterator[Node]:
         flow = self._flow

@@ -41,17 +41,16 @@ class Others:
         read, written = self._size(node, *self._layouts.operands(node)), self._size(node, *node.outputs)
         if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
             return Work.OTHER, self._reduction_us(node, read)
-        if node.op in operators.SOFTMAXES and node in self._layouts.myelin:
-            return Work.OTHER, written * _MYELIN_RATE["softmax"]
         if node.op in operators.SOFTMAXES:
-            return Work.OTHER, KERNELS["softmax"].us(written)
+            return Work.OTHER, self._softmax_us(node, written)
         if node.op in operators.NORMS:
-            return Work.OTHER, _STREAM.launch + max(read, written) * _RATE["norm"]
+            extra = self._unit_axis_us(node, written) if node.op in operators.TRAILING_NORMS else 0
+            return Work.OTHER, _STREAM.launch + max(read, written) * _RATE["norm"] + extra
         return Work.OTHER, _STREAM.us(read + written)
 
     def _pointwise_us(self, node: Node) -> float:
         is_myelin, extra = node in self._layouts.myelin, 0.0
-        if node.op in ("Erf", "Gelu"):
+        if node.op in ("Erf", "Gelu") and self._fusions.head(node).op in operators.WEIGHTED:
             extra = self._size(node, *node.outputs) * (_MYELIN_RATE if is_myelin else _RATE)["erf"]
         operands = self._layouts.operands(node)
         if len(operands) > 1 and not is_myelin and len(set(map(self._side.sample, operands))) > 1:
@@ -63,12 +62,19 @@ class Others:
             return KERNELS["scale"].us(self._size(node, *node.outputs))
         return extra + _STREAM.us(self._size(node, *operands, *node.outputs))
 
+    def _softmax_us(self, node: Node, written: float) -> float:
+        if node in self._layouts.myelin:
+            return written * _MYELIN_RATE["softmax"]
+        rank = len(self._side.sample(node.inputs[0]) or ())
+        is_inner = rank - 1 not in (arguments.axes(sampled(self._side), node) or [rank - 1])
+        return KERNELS["softmax"].us(written) + (written * _RATE["inner_softmax"] if is_inner else 0)
+
     def _reduction_us(self, node: Node, read: float) -> float:
         if not self._layouts.writes_packed(node):
             return KERNELS["reduce"].us(read)
         walked = math.prod((self._side.sample(node.inputs[0]) or ())[2:])
         walk = min(walked * FIXED_US["position"], FIXED_US["longest_walk"])
-        return max(KERNELS["reduce"].us(read), KERNELS["reduce"].launch + walk)
+        return KERNELS["reduce"].launch + max(read * _RATE["packed_pool"], walk)
 
     def _copy_us(self, node: Node) -> float:
         if node.op == "Concat":
@@ -85,9 +91,11 @@ class Others:
         return self._shuffle_us(node, written)
 
     def _shuffle_us(self, node: Node, written: float) -> float:
+        return KERNELS["shuffle"].us(written) + self._unit_axis_us(node, written)
+
+    def _unit_axis_us(self, node: Node, written: float) -> float:
         data, result = self._side.sample(node.inputs[0]) or (), self._side.sample(node.outputs[0]) or ()
-        has_unit_axis = data[-1:] == result[-1:] == (1,)
-        return KERNELS["shuffle"].us(written) + (written * _RATE["unit_axis"] if has_unit_axis else 0)
+        return written * _RATE["unit_axis"] if data[-1:] == result[-1:] == (1,) else 0
 
     def _concat_us(self, node: Node) -> float:
         """A kernel whose result nothing else reads writes it straight into a Concat of whole vectors."""
@@ -126,13 +134,21 @@ class Others:
         layouts = self._layouts
         if node not in layouts.myelin:
             return self._shuffle_us(node, written)
-        if layouts.reads_packed(
-            node
-        ):  # not even a trifle: to move such a Transpose gains nothing, and was seen to lose
+        # Not even a trifle: to move such a Transpose gains nothing, and was seen to lose.
+        if layouts.reads_packed(node):
             return 0
         if layouts.writes_packed(node):  # Myelin stores the tensor twice if it is also read as it is
             return 0 if layouts.flow.has_one_use(node.inputs[0]) else _COPY.us(written)
-        return TRIFLE_US if self._is_beside_a_product(node) else KERNELS["reformat"].us(written)
+        if self._is_beside_a_product(node):
+            return TRIFLE_US
+        is_scattered = layouts.myelin.is_linear(node) and self._makes_a_map(node)
+        return KERNELS["shuffle" if is_scattered else "reformat"].us(written)
+
+    def _makes_a_map(self, transpose: Node) -> bool:
+        """Whether a convolution reads it, perhaps through a reshape."""
+        readers = self._layouts.readers(transpose.outputs[0])
+        later = [each for node in readers if node.op == "Reshape" for each in self._layouts.readers(node.outputs[0])]
+        return any(node.op in operators.CONVOLUTIONS for node in (*readers, *later))
 
     def _follows_a_transpose(self, node: Node) -> bool:
         """Transposes with only reshapes between them run as one."""
