@@ -15,6 +15,7 @@ from rewriter.graph.node import Node
 from rewriter.pass_api.contract import Candidate, traits_of
 from rewriter.targets.base import Judge, Verdict
 
+_NEARLY = 0.85  # a share of a gain
 _REGION = 8  # nodes; the only candidate for a region this large usually pays, so it is written in full at once
 
 
@@ -150,7 +151,7 @@ class _ByCost:
 
     def _better_rival(self, site: Site, own: _Judged) -> str | None:
         """A rewrite that a later pass offers for the same nodes, if that pass's would together save more
-        than all of this pass's that they displace.
+        than this one, and nearly as much as all of this pass's that they displace.
 
         The better goes first. The other is offered again in the next round, and is applied then if it still pays.
         """
@@ -161,7 +162,8 @@ class _ByCost:
             if _gain(together) <= own.verdict.gain_us:
                 continue
             lost = {node for offer, _ in together for node in offer.removed}
-            if all(_gain(together) > _gain(self._best_against(peers, lost)) for peers in site.peers(lost)):
+            displaced = sum(_gain(self._best_against(peers, lost)) for peers in site.peers(lost))
+            if _gain(together) > _NEARLY * displaced:
                 offer, rival = together[0]
                 if self._can_be_applied(rival, offer.number):
                     return rival.pass_name

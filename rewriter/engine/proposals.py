@@ -67,7 +67,7 @@ class Proposals:
 
 
 class Rivals:
-    """The sites of some passes, mostly those that come later in a round. They are asked once for a sweep, and only on demand."""
+    """The sites of some passes, which are asked once for a sweep, and only on demand."""
 
     def __init__(self, proposals: Proposals, names: Sequence[str], number: int, scope: Scope) -> None:
         self._proposals, self._names, self._number, self._scope = proposals, names, number, scope

@@ -108,7 +108,12 @@ class Fusions:
             return stage
         if stage is not _Stage.ACTIVATED and node.op in _BUILT_IN:
             return _Stage.CLOSED
-        return _Stage.ACTIVATED if is_dense and node.op != "BatchNormalization" else None
+        return _Stage.ACTIVATED if is_dense and not self._reads_a_vector(node) else None
+
+    def _reads_a_vector(self, node: Node) -> bool:
+        """Whether it has a constant for each channel, as a PRelu or a norm has."""
+        constants = (name for name in node.inputs if name and not self._flow.is_data(name))
+        return any((self._side.sample_info(name).size or 0) > 1 for name in constants)
 
     def _is_dense(self, head: Node) -> bool:
         conv = self._side.convolution(head)
