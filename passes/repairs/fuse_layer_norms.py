@@ -10,7 +10,7 @@ from rewriter.pass_api import Candidate, Context, Example, Graph, Pass, Refusal,
 from ..common.norms import find_norms
 from ..common.releases import can_write
 
-_TRANSPOSED = "transposed"
+_TRANSPOSED, _LONG = "transposed", "long"
 
 
 class FuseLayerNorms(Pass):
@@ -18,8 +18,9 @@ class FuseLayerNorms(Pass):
     256 on. LayerNormalization sums in FP32. It needs opset 17, and TensorRT 8.6 or TensorRT for RTX.
 
     The pass works out what the nodes compute, so their order and spelling do not matter. A norm over other axes than
-    the last, as in ConvNeXt's stem, needs two Transposes. A norm over a dynamic axis or over more than 262,144 elements
-    is left, and so are an RMS norm and an epsilon that is added after the root.
+    the last, as in ConvNeXt's stem, needs two Transposes. That one, and a norm over more than 65,536 elements, may
+    be slower, and are fused only with `--force` or `--tune`. A norm over a dynamic axis or over more than 262,144
+    elements is left, and so are an RMS norm and an epsilon that is added after the root.
 
     Refusals:
         shared-statistics: Other nodes read the variance or the deviation, so the squares would stay.
@@ -27,7 +28,12 @@ class FuseLayerNorms(Pass):
 
     summary = "Fuse a spelled-out layer norm, whose squares can overflow in FP16, into LayerNormalization"
     traits = Traits(prevents_overflow=True, proven_on=(), doubt="TensorRT fuses the spelled-out nodes too")
-    traits_by_kind = MappingProxyType({_TRANSPOSED: Traits(proven_on=(), doubt="it needs two Transposes")})
+    traits_by_kind = MappingProxyType(
+        {
+            _TRANSPOSED: Traits(proven_on=(), doubt="it needs two Transposes"),
+            _LONG: Traits(proven_on=(), doubt="over so many elements, the operator was seen to be slower"),
+        }
+    )
     example = Example(
         "float[1,16,64] x",
         before="""a = ReduceMean<axes=[-1]>(x); b = Sub(x, a); c = Pow(b, 2.0); d = ReduceMean<axes=[-1]>(c)
@@ -43,6 +49,6 @@ class FuseLayerNorms(Pass):
             if refusal := norm.sharing() or norm.misfit():
                 yield refusal
             elif norm.is_trailing:
-                yield Candidate(norm.nodes, norm.fuse, summary)
+                yield Candidate(norm.nodes, norm.fuse, summary, kind=_LONG if norm.is_long else "")
             else:
                 yield Candidate(norm.nodes, norm.fuse, f"{summary}, between two Transposes", kind=_TRANSPOSED)

@@ -13,7 +13,7 @@ from ...common.releases import can_write
 
 
 class _UnifyNorms(Pass):
-    """A norm over other axes than the last is left alone: TensorRT's speed there depends much on the spelling.
+    """A norm over other axes than the last, or a very long one, is left: TensorRT's speed depends on its spelling.
 
     So is one that takes the root of a sum, as an L2 norm does: divided by the length, its epsilon may vanish in FP16.
     """
@@ -33,7 +33,7 @@ class _UnifyNorms(Pass):
             if not (has_operator and is_static):
                 settled.update(match.nodes)
         for norm in find_norms(graph, is_centered, settled):
-            if not norm.is_trailing or norm.trace.is_rescaled or norm.sharing():
+            if not norm.is_trailing or norm.is_long or norm.trace.is_rescaled or norm.sharing():
                 continue
             if has_operator and not norm.misfit():
                 # The repair of the overflow goes first, so that `check` asks for it.

@@ -17,6 +17,7 @@ from .polynomials import as_norm, has_squares
 from .trace import FLOATS, HALVES, Trace, reduced_axes
 
 _LARGEST = 2**18  # elements that are normalized together; the operator needs a gain and a bias for each
+_LONGEST_FAST = 2**16  # over four times as many, the operator was seen to be slower than the nodes
 _SQUARE = OneOf(Op("Pow", "x", 2), Op("Mul", "x", "x"))
 _CENTERED = Op("Sub", "x", Op(("ReduceMean", "GlobalAveragePool"), "x", shared=True))
 
@@ -43,6 +44,10 @@ class Norm:
         """Whether it is over the last axes, but for any of size 1."""
         axes, shape = self.trace.axes, self.trace.shape
         return all(axis in axes or shape[axis] == 1 for axis in range(axes[0], len(shape)))
+
+    @property
+    def is_long(self) -> bool:
+        return math.prod(self.sizes) > _LONGEST_FAST
 
     def sharing(self) -> Refusal | None:
         """Why no other nodes can take its place."""
