@@ -1,6 +1,6 @@
 """Turn results of benchmarks/speed.py into a table, on standard output, and a chart.
 
-    python benchmarks/chart.py RESULT.json ... [--variants A B] [--svg FILE]
+    python benchmarks/chart.py RESULT.json ... [--variants A B] [--svg FILE] [--twins]
 
 Give the results of `time`, all from one engine, and those of `verify`. Of two timings of a model, the later file's
 counts. It fails if a figure is missing, or if a timed file was not verified.
@@ -12,7 +12,7 @@ import argparse
 import json
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,12 @@ from xml.sax.saxutils import escape
 from variants import ONNXSLIM, ORIGINAL
 
 COLOURS = ("#2f7d32", "#90a4ae", "#1565c0", "#ef6c00")
+REWRITTEN = "tensorrt"  # the variant that `speed.py prepare` makes by default
+SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "Geometric mean": statistics.geometric_mean,
+    "Median": statistics.median,
+    "Worst": min,
+}
 
 
 @dataclass
@@ -83,20 +89,36 @@ class Results:
         return None if facts["sha256"] in self.verified else "timed but not verified"
 
 
+def as_table(head: list[str], rows: list[list[str]]) -> str:
+    """In Markdown, with all columns but the first set right."""
+    rule = ["---", *("---:" for _ in head[1:])]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
+
+
 def table(results: Results, variants: list[str]) -> str:
     views = [(column, variant) for variant in variants for column in results.columns]
     head = ["Model", "Original, us"]
     head += [variant if len(results.columns) == 1 else f"{variant}, {column}" for column, variant in views]
-    rows = [head, ["---", *("---:" for _ in head[1:])]]
+    rows = []
     for model in results.models:
         original_us = results.timed[model, results.columns[0]][ORIGINAL].get("us")
         row = [model, f"{original_us:.0f}" if original_us else "not timed"]
         for view in views:
             row.append("unchanged" if results.is_unchanged(model, *view) else f"{results.speedup(model, *view):.2f}")
         rows.append(row)
-    for label, summarize in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
+    for label, summarize in SUMMARIES.items():
         rows.append([f"**{label}**", "", *(f"**{summarize(results.speedups(*view)):.2f}**" for view in views)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return as_table(head, rows)
+
+
+def twins(results: Results) -> str:
+    """For the blocks, each of which has variants of its own."""
+    rows = []
+    for (block, column), found in results.timed.items():
+        gains = {name: f"{results.speedup(block, column, name):.2f}" for name in found if name != ORIGINAL}
+        own = "unchanged" if results.is_unchanged(block, column, REWRITTEN) else gains[REWRITTEN]
+        rows.append([block, ", ".join(f"`{name}` {gain}" for name, gain in gains.items() if name != REWRITTEN), own])
+    return as_table(["Block", "Twins", REWRITTEN], rows)
 
 
 def chart(results: Results, variants: list[str]) -> str:
@@ -132,13 +154,14 @@ def main() -> None:
     parser.add_argument("results", nargs="+", type=Path)
     parser.add_argument("--variants", nargs="+", help="default: all")
     parser.add_argument("--svg", type=Path, help=f"also draw the first {len(COLOURS)} variants")
+    parser.add_argument("--twins", action="store_true", help="for the blocks: list each one's twins")
     args, results = parser.parse_args(), Results()
     for path in args.results:
         results.read(path)
-    variants = args.variants or results.variants
+    variants = args.variants or ([REWRITTEN] if args.twins else results.variants)
     if problems := list(results.problems(variants)):
         sys.exit("\n".join(problems))
-    print(table(results, variants))
+    print(twins(results) if args.twins else table(results, variants))
     if args.svg:
         args.svg.write_text(chart(results, variants[: len(COLOURS)]))
 

@@ -9,12 +9,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from chart import Results
+from chart import Results, as_table
 from variants import ORIGINAL
 
 OTHER = "Other"
 KINDS = {
-    "Convolutions": ("CaskConvolution", "CaskGemmConvolution"),
+    "Convolutions": ("CaskConvolution", "CaskGemmConvolution", "CaskDeconvolutionV2"),
     "Copies": ("Reformat", "Shuffle", "Slice", "Padding"),
     "Fused by Myelin": ("Myelin",),
 }
@@ -31,12 +31,12 @@ def _sum(layers: list[dict[str, Any]], kind: str) -> str:
 
 def table(results: Results, variant: str) -> str:
     kinds = [*KINDS, OTHER]
-    rows = [["Model", *kinds], ["---", *("---:" for _ in kinds)]]
+    rows = []
     for (model, _), found in results.timed.items():
         before, after = found[ORIGINAL].get("layers"), found.get(variant, {}).get("layers")
         if before and after:
             rows.append([model, *(f"{_sum(before, kind)} → {_sum(after, kind)}" for kind in kinds)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return as_table(["Model", *kinds], rows)
 
 
 def main() -> None:

@@ -91,15 +91,15 @@ def prepare(args: argparse.Namespace) -> None:
 
 
 def _verified(cell: Cell) -> dict[str, Any]:
-    found, outcomes = cell.variants(), {}
+    found, outcomes, original = cell.variants(), {}, cell.path(ORIGINAL)
     shapes = cell.shape_sets() if cell.column == "dynamic" else None
     for name, facts in found.items():
         if "error" in facts:
             continue
-        if cell.path(name).read_bytes() == cell.source.read_bytes():
+        if cell.path(name).read_bytes() == original.read_bytes():
             outcomes[facts["sha256"]] = {"verification": "equivalent", "message": "the same file"}
         elif facts["sha256"] not in outcomes:
-            result = rewriter.verify(cell.source, cell.path(name), shapes=shapes)
+            result = rewriter.verify(original, cell.path(name), shapes=shapes)
             outcomes[facts["sha256"]] = {"verification": result.outcome, "message": result.message}
         facts |= outcomes[facts["sha256"]]
     return {"variants": found}

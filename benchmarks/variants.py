@@ -56,7 +56,7 @@ class Cell:
 
     @property
     def source(self) -> Path:
-        """What every variant is made from, and verified against."""
+        """What every variant is made from."""
         return self.folder / "source" / "model.onnx"
 
     def shape_sets(self) -> list[dict[str, models.Shape]]:

@@ -147,7 +147,11 @@ def estimate(run: Run, before_us: float | None) -> dict[str, Any] | None:
         before_us = None
     slowest = [{"what": what, "share": share} for what, share in run.judge.slowest(run.model)]
     left_out = [{"node": node.name, "op": node.op} for node in unknown]
-    return {"us": [before_us, after_us], "slowest": slowest, "unknown": left_out}
+    speedup = None
+    if before_us and after_us:
+        low, high = run.judge.speedup_range(before_us / after_us)
+        speedup = {"value": before_us / after_us, "low": low, "high": high}
+    return {"us": [before_us, after_us], "speedup": speedup, "slowest": slowest, "unknown": left_out}
 
 
 def rewrite(run: Run, keep_cutouts: bool) -> None:

@@ -35,11 +35,11 @@ def _placements(result: Record) -> list[str]:
 
 
 def _estimates(result: Record) -> list[str]:
-    lines, speedup = [], outcome.estimated_speedup(result["estimate"])
-    if speedup is not None and any(finding["fixable"] for finding in result["findings"]):
+    lines, span = [], outcome.estimated_range(result["estimate"])
+    if span and any(finding["fixable"] for finding in result["findings"]):
         setting = result["target"] + (outcome.once_converted(result) or f", {result['precision']}")
         part = f" of {outcome.estimated_part(result)}" if result["estimate"].get("unknown") else ""
-        lines.append(f"estimated speedup{part} after optimize for {setting}: {speedup:.2f}x (cost model, not measured)")
+        lines.append(f"estimated speedup{part} after optimize for {setting}: {span} (cost model, not measured)")
     needs_the_user = any(each["severity"] == "error" and not each["fixable"] for each in result["findings"])
     if not needs_the_user and (slowest := outcome.slowest_line(result["estimate"])):
         lines.append(f"then {slowest}" if lines else slowest)

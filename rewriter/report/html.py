@@ -39,12 +39,12 @@ def _effect_cards(report: Record) -> list[Markup]:
     if speedup := outcome.measured_speedup(report):
         times = " to ".join(map(html_bench.duration, report["benchmark"]["runs"][0]["median_us"]))
         return [_card(f"{speedup['value']:.2f}x", f"measured{outcome.once_converted(report)}: {times}", _tone(speedup))]
-    estimate = outcome.estimated_speedup(report["estimate"])
-    if estimate is None or report["tuning"] or not outcome.rewrites(report):
+    span = outcome.estimated_range(report["estimate"])
+    if not span or report["tuning"] or not outcome.rewrites(report):
         return []
     part = f" of {outcome.estimated_part(report)}" if report["estimate"].get("unknown") else ""
     label = f"estimated speedup{part}{outcome.once_converted(report)}; not measured"
-    return [_card(f"\N{ALMOST EQUAL TO} {estimate:.2f}x", label)]
+    return [_card(span, label)]
 
 
 def _cards(report: Record) -> Markup:

@@ -99,6 +99,14 @@ def estimated_speedup(estimate: Record | None) -> float | None:
     return before / after if before and after else None
 
 
+def estimated_range(estimate: Record | None) -> str:
+    """Such as "1.21x to 1.57x"; empty if there is no estimate. A stored report may have only the times."""
+    if estimate is None or (middle := estimated_speedup(estimate)) is None:
+        return ""
+    speedup = estimate.get("speedup") or {}
+    return " to ".join(dict.fromkeys(f"{speedup.get(end, middle):.2f}x" for end in ("low", "high")))
+
+
 def whole_speedup(estimate: Record | None) -> float | None:
     """None if an unknown layer may take most of the time."""
     return None if estimate and estimate.get("unknown") else estimated_speedup(estimate)
@@ -121,11 +129,11 @@ def speed_line(report: Record) -> str:
         return f"measured speedup{once_converted(report)}: {speedup['value']:.2f}x"
     if report["tuning"]:
         return f"tuning: {report['tuning']['message']}"
-    ratio = estimated_speedup(report["estimate"])
-    if ratio is None or not rewrites(report):
+    span = estimated_range(report["estimate"])
+    if not span or not rewrites(report):
         return ""
     what = estimated_part(report) + once_converted(report)
-    return f"estimated speedup of {what}: {ratio:.2f}x (from the cost model, not measured)"
+    return f"estimated speedup of {what}: {span} (from the cost model, not measured)"
 
 
 def slowest_line(estimate: Record | None) -> str:

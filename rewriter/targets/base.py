@@ -76,6 +76,10 @@ class Judge(ABC):
         """For a GPU: the estimated time of the whole model but its `unknown_layers`, if there is one."""
         return None
 
+    def speedup_range(self, speedup: float) -> tuple[float, float]:
+        """For a GPU: where the speedup of a whole model likely lies, given its estimate."""
+        return speedup, speedup
+
     def unknown_layers(self, model: Model) -> list[Node]:
         """For a GPU: the nodes whose time the estimate leaves out."""
         return []

@@ -16,7 +16,7 @@ from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 from rewriter.targets.base import Judge, Verdict
 from rewriter.targets.gpu.classic import Classic
-from rewriter.targets.gpu.costs import NOTHING_US, Costs, Engine, Work, differing, is_unknown
+from rewriter.targets.gpu.costs import NOTHING_US, RATES, Costs, Engine, Work, differing, is_unknown
 from rewriter.targets.gpu.rtx import Rtx
 from rewriter.targets.gpu.slow_card import doubt_on_a_slow_card
 
@@ -166,6 +166,11 @@ class GpuJudge(Judge):
         if costs is None or not (costs or self.unknown_layers(model)):
             return None
         return sum(costs.values())
+
+    def speedup_range(self, speedup: float) -> tuple[float, float]:
+        """The errors of single rewrites partly cancel, so the error of their sum grows with the root of the gain."""
+        factor = math.exp(RATES["speedup_error"][self.target.name] * math.sqrt(abs(math.log(speedup))))
+        return speedup / factor, speedup * factor
 
     def unknown_layers(self, model: Model) -> list[Node]:
         return [node for node in model.graph.nodes if is_unknown(model.graph, node)]
