@@ -9,10 +9,11 @@ import random_graphs
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
+from onnx_text import noise, parsed
 
 from rewriter.api.settings import Settings
 from rewriter.convert.scales import Scales
-from rewriter.engine import discovery, driver
+from rewriter.engine import choosers, discovery, driver
 from rewriter.graph import sampling
 from rewriter.graph.load import load
 from rewriter.graph.save import to_proto
@@ -87,3 +88,26 @@ def trial(seed):
 @example(183)
 def test_no_derived_scale_saturates_what_matters(seed):
     assume(trial(seed) is not None)
+
+
+def test_a_tensor_that_a_scale_has_moved_past_does_not_keep_its_int8_scale():
+    text = """(float[1,4,6] x) => (float[1,4,6] y) {
+        r = Relu(x)  m = Mul(r, tenth)  p = Pad<mode="edge">(m, pads)  y = Conv(p, w) }"""
+    before = parsed(text, tenth=0.1, pads=[0, 0, 1, 0, 0, 1], w=(4, 4, 3))
+    model, feeds = load(before), [{"x": noise(1, 4, 6).astype(np.float32)}]
+    scales = Scales(model.graph, {name: peak / 127 for name, peak in peaks(before, list("rmp"), feeds).items()})
+
+    def choose(site):
+        if decision := choosers.by_force(site):
+            scales.follow(decision.change)
+        return decision
+
+    sampling.assume(model, None)
+    passes = discovery.select(["fold-affine-forward"])
+    assert driver.run(model, passes, Settings().context(Settings().judge()), choose).steps
+    scales.complete()
+    [[expected]], [[actual]] = (
+        oracle.run(before, feeds),
+        oracle.run(saturating(to_proto(model), scales.current()), feeds),
+    )
+    assert np.allclose(actual, expected, atol=1e-5)

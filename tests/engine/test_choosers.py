@@ -90,7 +90,7 @@ def stack(layers, shape, taps):
     [
         ("tensorrt", [1, 12, 1, 8], 1, True, False),
         ("tensorrt", [1, 12, 1, 8], 5, True, False),
-        ("tensorrt", [1, 12, 1, 8], 15, False, False),
+        ("tensorrt", [1, 12, 1, 8], 11, False, False),
         ("tensorrt", [8, 12, 1, 65536], 3, False, True),
         ("tensorrt-rtx", [1, 12, 1, 8], 1, True, False),
         ("tensorrt-rtx", [8, 4, 1, 65536], 3, False, True),

@@ -92,10 +92,10 @@ def test_poles_and_masks_are_not_and_their_cause_is_known(name):
 
 def shuffle_unit(head):
     return parsed(
-        f"""(float[32,64,32,32] x) => (float[32,64,32,32] y) {{ {head}  a, b = Split<axis=1>(l)  c = Conv(b, w)
+        f"""(float[32,128,32,32] x) => (float[32,128,32,32] y) {{ {head}  a, b = Split<axis=1>(l)  c = Conv(b, w)
         r = Relu(c)  j = Concat<axis=1>(a, r)  f = Reshape(j, five)  t = Transpose<perm=[0,2,1,3,4]>(f)
         y = Reshape(t, four) }}""",
-        w=(32, 32, 1, 1), five=[32, 2, 32, 32, 32], four=[32, 64, 32, 32], eps=1e-6,
+        w=(64, 64, 1, 1), five=[32, 2, 64, 32, 32], four=[32, 128, 32, 32], eps=1e-6,
     )  # fmt: skip
 
 

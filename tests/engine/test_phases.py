@@ -35,6 +35,7 @@ def test_the_passes_run_phase_by_phase_as_listed():
 def test_a_phase_stands_for_its_passes():
     assert list(discovery.select(["channels", "fold-pad"], skip=["merge-siblings"])) == [
         "fold-pad",
+        "group-stacks",
         "merge-groups",
         "pad-channels",
     ]
@@ -51,7 +52,7 @@ def test_a_misspelt_phase_is_named():
     ("attributes", "before", "after"),
     [
         ({"phase": "lifting"}, "conv1d-to-conv2d", "chain-pools"),
-        ({"order": 5}, "push-transposes", "fold-crop"),
+        ({"order": 5}, "matmul-to-conv", "fold-crop"),
         ({}, "fold-dilation", "cancel-relayouts"),
     ],
 )

@@ -30,7 +30,7 @@ def shape_arithmetic():
 @pytest.mark.parametrize(
     ("make", "flags"),
     [
-        (ragged, []),
+        (ragged, ["--target", "tensorrt-rtx"]),
         (ragged, ["--force"]),
         (ragged, ["--force", "--multiple", "32", "--precision", "tf32"]),
         (ragged, ["--target", "tensorrt-rtx", "--shape", "x:8x16x4000"]),

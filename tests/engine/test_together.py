@@ -46,10 +46,11 @@ def heads(count=1, seed=0):
 
 def signal():
     """Thin 1D layers: lifting them saves nothing, and to fold their outputs in 1D costs reformats."""
-    layer = "c{i} = Conv<pads=[4,4]>(t{j}, w{i}) r{i} = Relu(c{i}) t{i} = MaxPool<kernel_shape=[2], strides=[2]>(r{i})"
+    layer = "c{i} = Conv<pads=[15,15]>(t{j}, w{i}) r{i} = Relu(c{i}) "
+    layer += "t{i} = MaxPool<kernel_shape=[2], strides=[2]>(r{i})"
     body = " ".join(layer.format(i=i, j=i - 1) for i in (1, 2, 3))
-    text = f"g (float[32,1,16384] t0) => (float[32,64,1] y) {{ {body} y = GlobalAveragePool(t3) }}"
-    return parsed(text, w1=(16, 1, 9), w2=(32, 16, 9), w3=(64, 32, 9))
+    text = f"g (float[32,1,16384] t0) => (float[32,32,1] y) {{ {body} y = GlobalAveragePool(t3) }}"
+    return parsed(text, w1=(8, 1, 31), w2=(16, 8, 31), w3=(32, 16, 31))
 
 
 def applied(result):

@@ -8,7 +8,7 @@ import sys
 import venv
 
 import pytest
-from samples import ROOT, ragged, write
+from samples import ROOT
 
 from rewriter.engine import discovery
 
@@ -54,7 +54,7 @@ def test_an_installed_copy_runs_the_main_job(tmp_path, package):
     modules = {path.relative_to(packages / "rewriter") for path in packages.glob("rewriter/**/*.py")}
     assert modules >= {path.relative_to(ROOT / "rewriter") for path in ROOT.glob("rewriter/**/*.py")}
     assert set(discovery.installed()) <= set(run(tool, "passes", cwd=tmp_path).split())
-    write(ragged(), tmp_path / "model.onnx")
+    run(python, ROOT / "examples" / "demo.py", "model.onnx", cwd=tmp_path)
     printed = run(tool, "optimize", "model.onnx", "-o", "out.onnx", "--report", "report.html", cwd=tmp_path)
     assert "1 rewrite applied" in printed and "conv1d-to-conv2d" in printed and "equivalent" in printed
     assert (tmp_path / "out.onnx").exists() and "font" in (tmp_path / "report.html").read_text("utf-8")

@@ -44,13 +44,18 @@ def test_the_outcome_comes_first_and_what_is_fine_is_one_line(capsys):
     report = json.loads(Path("r.json").read_text())
     before, after = report["estimate"]["us"]
     assert lines[0] == "1 rewrite applied for tensorrt, fp16:" and "Transpose" in lines[1] and before > after
-    assert lines[2].startswith(f"estimated speedup of the whole model: {before / after:.2f}x")
+    speedup = report["estimate"]["speedup"]
+    span = "{low:.2f}x to {high:.2f}x".format(**speedup)
+    assert speedup["low"] < before / after == speedup["value"] < speedup["high"]
+    assert lines[2].startswith(f"estimated speedup of the whole model: {span}")
     assert "  trt-rewriter bench m.onnx o.onnx --shape x:8x64x56x56" in lines[:14]
     assert len(lines) <= 24 and "41 already-aligned" in lines[-1]
     assert command(capsys, *run, "-v")[1].count("[already-aligned]") == 41
     text = Page(report).text
-    assert f"{before / after:.2f}x|estimated speedup; not measured" in text and "convolutions left as they are" in text
+    assert f"{span}|estimated speedup; not measured" in text and "convolutions left as they are" in text
     assert text.index("What changed") < text.index("What is left") < text.index("Next") < text.index("Convolutions")
+    del report["estimate"]["speedup"]  # as earlier releases stored it
+    assert f"{before / after:.2f}x|estimated speedup; not measured" in Page(report).text
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="commands are quoted for a POSIX shell")

@@ -1,15 +1,12 @@
 """The classic cost model takes what was measured to win there, and leaves what was measured to lose."""
 
-import csv
 import math
 import statistics
-from pathlib import Path
 
 import fit_classic
 import pytest
-from fit_classic import PROFILER_US, layer_in
+from fit_classic import layer_in, rows_of, time_in
 from onnx_text import parsed
-from samples import ROOT
 
 import rewriter
 from rewriter.files import parse_toml
@@ -33,8 +30,8 @@ def causal_block(dilation):
 
 
 def test_the_rates_fit_the_profiled_layers():
-    rows = csv.DictReader((ROOT / "benchmarks" / "results" / "classic-layers.csv").read_text().splitlines())
-    errors = [abs(math.log(layer_us(layer_in(row), "fp16") / (float(row["us"]) - PROFILER_US))) for row in rows]
+    rows = rows_of("classic-layers.csv")
+    errors = [abs(math.log(layer_us(layer_in(row), "fp16") / time_in(row))) for row in rows]
     assert statistics.median(errors) < math.log(1.2)
 
 
@@ -102,8 +99,39 @@ def test_of_two_rewrites_that_exclude_each_other_the_better_is_applied_whichever
         assert applied(model, passes=[Shortcut("small", orders[0], 2), Shortcut("large", orders[1], 4)]) == ["large"]
 
 
+class Each(Pass):
+    """Drops any Softmax but the first."""
+
+    name, order = "each", 1
+
+    def propose(self, graph, context):
+        for node in graph.nodes:
+            if node.op == "Softmax" and graph.producer(node.inputs[0]):
+                yield Candidate([node], lambda edit, node=node: edit.replace(node.outputs[0], node.inputs[0]), "drop")
+
+
+class Half(Pass):
+    """Puts two nodes in the place of the whole chain."""
+
+    name, order = "half", 2
+
+    def propose(self, graph, context):
+        def build(edit):
+            edit.replace("y", edit.op("LogSoftmax", edit.op("LogSoftmax", "a")))
+
+        if len(chain := graph.nodes[1:]) == 4:
+            yield Candidate(chain, build, "halve")
+
+
+def test_several_small_rewrites_win_against_a_large_one_that_saves_less_than_all_of_them():
+    body = "a = Softmax(x)  b = Softmax(a)  c = Softmax(b)  d = Softmax(c)  y = Softmax(d)"
+    model = parsed(f"(float[64,64,256] x) => (float[64,64,256] y) {{ {body} }}")
+    assert applied(model, passes=[Half()]) == ["half"]
+    assert applied(model, passes=[Each(), Half()]) == ["each"] * 4
+
+
 def test_the_fit_prints_a_table_that_can_stand_in_the_file_of_rates(capsys):
-    fit_classic.main(Path(fit_classic.__file__).parent / "results/classic-layers.csv")
+    fit_classic.main()
     printed, stored = parse_toml(capsys.readouterr().out)["tensorrt"]["layers"], RATES["tensorrt"]["layers"]
     assert {name: [*rates] for name, rates in printed.items()} == {name: [*rates] for name, rates in stored.items()}
     assert printed["wide"] == pytest.approx(stored["wide"], rel=0.1)

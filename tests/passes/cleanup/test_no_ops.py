@@ -31,6 +31,7 @@ def around(middle, result="float[n,4,6]", **options):
         ("b = Pad(a, p)", {"p": [0] * 6}),
         ("b = Expand(a, s)", {"s": [1, 4, 1]}),
         ("b = Tile(a, s)", {"s": [1, 1, 1]}),
+        ('b = Resize<mode="linear">(a, , s)', {"s": [1.0, 1.0, 1.0]}),
         ("b = Concat<axis=1>(a)", {}),
         ("none = Slice(a, s, s, s)  b = Concat<axis=1>(none, a)", {"s": [1]}),
         ("b = Split<axis=1>(a)", {}),
@@ -149,3 +150,10 @@ def test_the_slice_behind_a_shift_stays_if_a_short_input_needs_it(shift, slices)
         zero=[0], end=[-shift], pads=[shift, 0],
     )  # fmt: skip
     assert ops(cleaned(model, feeds((1,), (2,), (9,)))).count("Slice") == slices
+
+
+def test_a_spelled_out_norm_keeps_the_neutral_gain_and_bias_by_which_tensorrt_knows_it():
+    norm = """m = ReduceMean<axes=[2]>(a)  d = Sub(a, m)  p = Pow(d, two)  v = ReduceMean<axes=[2]>(p)  e = Add(v, eps)
+        s = Sqrt(e)  n = Div(d, s)  g = Mul(n, ones)  b = Add(g, zeros)"""
+    model = around(norm, opset=13, two=2.0, eps=1e-5, ones=np.ones(6), zeros=np.zeros(6))
+    assert cleaned(model, DATA[:2]) == model

@@ -183,7 +183,7 @@ def test_a_region_with_nothing_that_it_slows_has_one_candidate():
 
 def test_weights_that_are_listed_as_inputs_are_reshaped_only_on_request():
     text = """(float[8,64,4096] x, float[64,64,3] w) => (float[8,64,4092] y) {
-        a = Conv(x, w)  b = Sigmoid(a)  y = Conv(b, w)
+        a = Conv(x, w)  s = Sigmoid(a)  b = Mul(a, s)  y = Conv(b, w)
     }"""
     model = parsed(text, w=(64, 64, 3))
 

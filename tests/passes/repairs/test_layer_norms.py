@@ -128,6 +128,12 @@ def test_what_is_no_layer_norm_is_left_and_named(body):
     assert (note.severity, note.node) == ("note", "p") and "FP32" in note.fix
 
 
+def test_a_very_long_norm_is_fused_only_on_demand():
+    before = _model(SPELLINGS["bare"], "1,2,131072")
+    assert oracle.counts(rewriter.optimize(before, verify=False).model) == oracle.counts(before) and _notes(before)
+    assert oracle.counts(oracle.forced(before, NAME)) == {"LayerNormalization": 1}
+
+
 def test_a_norm_over_the_channels_gets_its_transposes_only_on_demand():
     before = _model(SPELLINGS["PyTorch"], "N,16,L,6", (1,), (16, 1, 1))
     assert not rewriter.optimize(before, skip=["cleanup"], verify=False).changed and _notes(before)
