@@ -16,7 +16,7 @@ from rewriter.pass_api.contract import Candidate, traits_of
 from rewriter.targets.base import Judge, Verdict
 
 _NEARLY = 0.85  # a share of a gain
-_REGION = 8  # nodes; the only candidate for a region this large usually pays, so it is written in full at once
+_REGION = 64  # nodes; the only candidate for a region this large usually pays, so it is written in full at once
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from rewriter.graph.operators import POINTWISE
 from rewriter.graph.tensors import Shape
 from rewriter.targets.gpu.classic_kernels import FIXED_US, KERNELS, SLOWDOWN, layer_us, slow_layer_us
 from rewriter.targets.gpu.classic_layout import Layouts
-from rewriter.targets.gpu.classic_myelin import any_starts_a_region, unaligned_heads_us, waste_of
+from rewriter.targets.gpu.classic_myelin import Signs, unaligned_heads_us, waste_of
 from rewriter.targets.gpu.classic_others import Others
 from rewriter.targets.gpu.costs import (
     BYTES,
@@ -47,8 +47,8 @@ class Classic:
     def _layouts(self, side: Side) -> Layouts:
         """Many candidates are weighed against a scope before it changes, so what is known of it is kept."""
         if isinstance(side, Change):
-            had_myelin = self._standing_layouts(side.scope).myelin.may_exist
-            return Layouts(side, had_myelin or any_starts_a_region(side, side.added))
+            signs = self._standing_layouts(side.scope).myelin.signs
+            return Layouts(side, signs.with_those_in(side, side.added))
         return self._standing_layouts(side).retraced()
 
     def _standing_layouts(self, side: Scope) -> Layouts:
@@ -57,13 +57,9 @@ class Classic:
             has_same_shapes = infos is side.infos and samples is side.samples
             if layouts.side is side and revision == side.model.revision and has_same_shapes:
                 return layouts
-        self._standing = (
-            Layouts(side, any_starts_a_region(side, side.members)),
-            side.model.revision,
-            side.infos,
-            side.samples,
-        )
-        return self._standing[0]
+        layouts = Layouts(side, Signs().with_those_in(side, side.members))
+        self._standing = (layouts, side.model.revision, side.infos, side.samples)
+        return layouts
 
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
         layouts, scale = self._layouts(side), self._scale

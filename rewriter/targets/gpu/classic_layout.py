@@ -16,7 +16,7 @@ from rewriter.graph.node import Node
 from rewriter.graph.operators import POINTWISE
 from rewriter.targets.gpu.classic_dataflow import Dataflow
 from rewriter.targets.gpu.classic_kernels import VECTOR, kernel_class
-from rewriter.targets.gpu.classic_myelin import Regions
+from rewriter.targets.gpu.classic_myelin import Regions, Signs
 from rewriter.targets.gpu.costs import sampled
 
 _EITHER = POINTWISE | operators.POOLS | operators.GLOBAL_POOLS | operators.RESIZES | {"Concat", "Dropout"}
@@ -31,16 +31,16 @@ _DEEPEST = 48  # nodes that a layout is traced back through
 class Layouts:
     """The answers for one side of a change. They are remembered, so the side must not change meanwhile."""
 
-    def __init__(self, side: Side, has_myelin: bool) -> None:
+    def __init__(self, side: Side, signs: Signs) -> None:
         self.side, self.flow = side, Dataflow(side)
         self.operands, self.readers = self.flow.operands, self.flow.readers
-        self.myelin = Regions(self.flow, has_myelin)
+        self.myelin = Regions(self.flow, signs)
         self._packed: dict[Node, bool] = {}
         self._fused_pads: dict[Node, bool] = {}
 
     def retraced(self) -> Layouts:
         """Forget what comes from searches. As they are cut short, it can depend on the order of the questions."""
-        self._packed, self.myelin = {}, Regions(self.flow, self.myelin.may_exist)
+        self._packed, self.myelin = {}, Regions(self.flow, self.myelin.signs)
         return self
 
     def is_packed(self, name: str, depth: int = _DEEPEST) -> bool:

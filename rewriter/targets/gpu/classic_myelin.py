@@ -7,7 +7,8 @@ a pool or a Resize. Inside it, most reshapes, Transposes and activations cost no
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 from rewriter.graph import operators
 from rewriter.graph.change import Side
@@ -15,7 +16,7 @@ from rewriter.graph.node import Node
 from rewriter.pass_api.layers import round_up
 from rewriter.targets.gpu.classic_dataflow import Dataflow
 from rewriter.targets.gpu.classic_kernels import VECTOR
-from rewriter.targets.gpu.costs import RATES, Layer
+from rewriter.targets.gpu.costs import RATES, Layer, is_activation
 
 _RATE = RATES["tensorrt"]["myelin"]
 _TAKEN = operators.POINTWISE | operators.NORMS | operators.PRODUCTS | operators.SOFTMAXES | operators.REDUCTIONS
@@ -45,8 +46,23 @@ def starts_a_region(side: Side, node: Node) -> bool:
     return node.op in operators.SELF_NORMS
 
 
-def any_starts_a_region(side: Side, nodes: Iterable[Node]) -> bool:
-    return any(starts_a_region(side, node) for node in nodes)
+def _sums_tokens(side: Side, node: Node) -> bool:
+    """Whether it adds two activations of rank 3, as a residual connection between tokens does."""
+    if node.op != "Add":
+        return False
+    first, second = map(side.sample, node.inputs)
+    return first == second and len(first or ()) == 3 and all(is_activation(side, name) for name in node.inputs)
+
+
+class Signs(NamedTuple):
+    """What a side may have. What it is known to lack is not searched for."""
+
+    regions: bool = False
+    tokens: bool = False
+
+    def with_those_in(self, side: Side, nodes: Collection[Node]) -> Signs:
+        regions = self.regions or any(starts_a_region(side, node) for node in nodes)
+        return Signs(regions, self.tokens or any(_sums_tokens(side, node) for node in nodes))
 
 
 def waste_of(product: Layer) -> float:
@@ -65,35 +81,27 @@ def unaligned_heads_us(side: Side, node: Node, product: Layer) -> float:
 
 
 class Regions:
-    """`may_exist` is False for a side that is known to have none, which spares the search."""
-
-    def __init__(self, flow: Dataflow, may_exist: bool) -> None:
-        self._flow, self.may_exist = flow, may_exist
+    def __init__(self, flow: Dataflow, signs: Signs) -> None:
+        self._flow, self.signs = flow, signs
         self._members: dict[Node, bool] = {}
         self._linear: dict[Node, bool] = {}
 
     def __contains__(self, node: Node) -> bool:
-        if not self.may_exist or node.op not in _TAKEN:
+        if not self.signs.regions or node.op not in _TAKEN:
             return False
-        return self._reaches(node, self._members, lambda each: starts_a_region(self._flow.side, each))
+        return self._reaches(node, self._members, starts_a_region)
 
     def is_linear(self, member: Node) -> bool:
         """Whether its region takes only linear tensors. It does if a residual stream of rank 3 runs through it."""
-        return self._reaches(member, self._linear, self._sums_tokens)
+        return self.signs.tokens and self._reaches(member, self._linear, _sums_tokens)
 
-    def _sums_tokens(self, node: Node) -> bool:
-        if node.op != "Add":
-            return False
-        shapes = [self._flow.side.sample(name) or () for name in self._flow.operands(node)]
-        return len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0]) == 3
-
-    def _reaches(self, first: Node, known: dict[Node, bool], is_wanted: Callable[[Node], bool]) -> bool:
+    def _reaches(self, first: Node, known: dict[Node, bool], is_wanted: Callable[[Side, Node], bool]) -> bool:
         """Breadth first. All the nodes that it meets share the answer."""
         if first in known:
             return known[first]
         met, found = [first], False
         for node in met:
-            found = known.get(node) or is_wanted(node)
+            found = known.get(node) or is_wanted(self._flow.side, node)
             if found or len(met) > _MOST_NODES:
                 break
             met += [other for other in self._neighbours(node) if other.op in _TAKEN and other not in met]
