@@ -17,3 +17,8 @@ def closes(node: Node, context: Context, harmless: Collection[str]) -> bool:
 def parts_stacks(node: Node, context: Context) -> bool:
     """Scaled and unscaled layers were not folded as one stack."""
     return context.revision == 1 and SCALED in node.marks
+
+
+def pads_heads(context: Context) -> bool:
+    """The reshape into attention's heads was a border for `pad-channels`."""
+    return context.revision > 1

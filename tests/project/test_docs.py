@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import statistics
 import subprocess
 import sys
 
@@ -93,10 +92,11 @@ def test_the_code_names_only_pages_that_exist():
     assert [name for name in re.findall(r"(?<![/\w])docs/[\w-]+\.md", text) if not (ROOT / name).exists()] == []
 
 
-def stored_results(engine):
+def stored_results(*sets):
     results = chart.Results()
-    for path in sorted((ROOT / "benchmarks" / "results").glob(f"{engine}*.json")):
-        results.read(path)
+    for name in sets:
+        for path in sorted((ROOT / "benchmarks" / "results").glob(f"{name}*.json")):
+            results.read(path)
     return results
 
 
@@ -104,18 +104,25 @@ def rows(table):
     return set(table.splitlines())
 
 
-@pytest.mark.parametrize(("engine", "variant"), [("classic", "tensorrt"), ("rtx", "tensorrt-rtx")])
-def test_the_speed_tables_are_those_of_the_stored_and_verified_results(engine, variant):
-    results, page = stored_results(engine), (ROOT / "docs" / "benchmarks.md").read_text()
+@pytest.mark.parametrize(
+    ("name", "variant"), [("everyday", "tensorrt"), ("classic", "tensorrt"), ("rtx", "tensorrt-rtx")]
+)
+def test_the_speed_tables_are_those_of_the_stored_and_verified_results(name, variant):
+    results, page = stored_results(name), (ROOT / "docs" / "benchmarks.md").read_text()
     assert not list(results.problems([variant]))
     assert rows(chart.table(results, [variant])) <= rows(page)
 
 
 def test_the_headline_and_the_profiles_are_those_of_the_stored_results():
-    results = stored_results("classic")
-    speedups = results.speedups("static", "tensorrt")
-    headline = (
-        f"**{statistics.geometric_mean(speedups):.2f}x on classic TensorRT, and {min(speedups):.2f}x on the worst"
-    )
+    results, page = stored_results("everyday", "classic"), (ROOT / "docs" / "benchmarks.md").read_text()
+    mean, median, worst = (summary(results.speedups("static", "tensorrt")) for summary in chart.SUMMARIES.values())
+    headline = f"**{mean:.2f}x on classic TensorRT, with a median of {median:.2f}x, and {worst:.2f}x on the worst"
     assert headline in (ROOT / "README.md").read_text()
-    assert rows(profile_sums.table(results, "tensorrt")) <= rows((ROOT / "docs" / "benchmarks.md").read_text())
+    assert f"the geometric mean is **{mean:.2f}**, the median {median:.2f} and the worst {worst:.2f}" in page
+    assert rows(profile_sums.table(results, "tensorrt")) <= rows(page)
+
+
+def test_the_table_of_the_twins_is_that_of_the_stored_and_verified_results():
+    results = stored_results("blocks")
+    assert all(each["sha256"] in results.verified for found in results.timed.values() for each in found.values())
+    assert rows(chart.twins(results)) <= rows((ROOT / "docs" / "benchmarks.md").read_text())

@@ -25,6 +25,7 @@ from rewriter.pass_api import (
 from rewriter.pass_api.internal import connected
 
 from ...common.marks import PLACED
+from ...common.stored_plans import pads_heads
 from ...common.traits import only_on_rtx
 from . import attention, handlers, layers
 from .analysis import Analysis, Step
@@ -61,7 +62,7 @@ class PadChannels(Pass):
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        analysis = Analysis(graph)
+        analysis = Analysis(graph, pads_heads(context))
         geometry = dict((yield from convolutions(graph, lambda conv: True)))
         for node in graph.nodes:
             if node in geometry:

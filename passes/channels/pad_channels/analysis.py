@@ -54,6 +54,7 @@ def copying(node: Node, inputs: dict[str, Port], result: Port, constants: Mappin
 @dataclass
 class Analysis:
     graph: Graph
+    pads_heads: bool
     ports: dict[str, Port] = field(default_factory=dict)
     steps: dict[Node, Step] = field(default_factory=dict)
 

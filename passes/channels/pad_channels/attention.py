@@ -46,7 +46,9 @@ def _with_last_size(edit: Edit, shape: str, rank: int, size: int) -> str:
 def reshape(analysis: Analysis, node: Node, port: Port) -> Step | None:
     graph = analysis.graph
     before, after = graph.info(node.inputs[0]).shape, graph.info(node.outputs[0]).shape
-    if port.axis != -1 or not before or not after or not isinstance(size := after[-1], int) or size < 2:
+    if not analysis.pads_heads or port.axis != -1 or not before or not after:
+        return None
+    if not isinstance(size := after[-1], int) or size < 2:
         return None
     may_copy_the_channels = len(after) > len(before) and after[len(before) - 1] == before[-1] != size
     if may_copy_the_channels or (node.op == "Flatten" and size != port.space.size):
