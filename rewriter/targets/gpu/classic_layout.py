@@ -71,13 +71,14 @@ class Layouts:
 
     def _inherits_packed(self, node: Node, depth: int) -> bool:
         """Where its operands differ, its readers decide."""
-        inherited = set(map(self.is_packed, self.operands(node), repeat(depth - 1)))
-        if len(inherited) < 2:
-            return True in inherited
-        readers = self.readers(node.outputs[0])
-        return any(
-            each.op in operators.CONVOLUTIONS or self.is_fused_pad(each) or self.takes_either(each) for each in readers
-        )
+        operands = self.operands(node)
+        inherited = map(self.is_packed, reversed(operands), repeat(depth - 1))
+        if len(operands) > 1 and not any(map(self._may_read_packed, self.readers(node.outputs[0]))):
+            return all(inherited)
+        return any(inherited)
+
+    def _may_read_packed(self, node: Node) -> bool:
+        return node.op in operators.CONVOLUTIONS or self.is_fused_pad(node) or self.takes_either(node)
 
     def reads_packed(self, node: Node) -> bool:
         if node.op == "Transpose":
