@@ -13,13 +13,14 @@ from rewriter.graph.cutout import Cutout, Sides
 from rewriter.graph.load import load
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
-from rewriter.graph.operators import BROADCASTING, RESIZES
+from rewriter.graph.operators import BROADCASTING, RESIZES, TRAILING_NORMS
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.shapes import infer, objection
 from rewriter.graph.tensors import Info, Shape, info_of_array, numpy_type
 
 _LENGTHS = {3: 256, 4: 16}  # of each spatial axis, by the tensor's rank; 8 for volumes
 _SPREADS = ("Expand", "Tile")
+_MAY_READ_ROWS = TRAILING_NORMS | {"MatMul", "Transpose"}
 _REACHES = 4  # an axis stays so many times as long as its kernels, so that most outputs are clear of the borders
 _PERIODS = (1, 4, 16, 48, 960)  # an axis loses a multiple of one of these, and so keeps the remainders that folds need
 
@@ -148,7 +149,10 @@ def _forms(graph: Scope, real: Sequence[Shape]) -> Iterator[Sequence[Shape]]:
     """Smaller shapes for all inputs. Where they differ in layout, each then follows the others' shortened lengths."""
     if any(node.op in RESIZES for node in graph.nodes) and len({shape[2:] for shape in real if len(shape) > 2}) > 1:
         yield _in_proportion(real)
-    for form in zip(*(_smaller(graph, shape) for shape in real), strict=True):
+    forms = list(zip(*(_smaller(graph, shape) for shape in real), strict=True))
+    if any(reader.op in _MAY_READ_ROWS for name in graph.inputs for reader in graph.consumers(name)):
+        forms.sort(key=forms[-1].__eq__)  # the channels may come last, so full lengths must wait for that form
+    for form in forms:
         yield form
         pairs = (pair for old, new in zip(real, form, strict=True) for pair in zip(old[2:], new[2:], strict=True))
         shorter = {before: now for before, now in pairs if before != now}

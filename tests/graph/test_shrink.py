@@ -26,6 +26,11 @@ def test_inputs_of_different_layouts_shrink_alike():
     assert smallest(parsed(text, w=np.ones((8, 8, 1), np.float32))) == {"x": (1, 8, 256), "skip": (1, 256, 8)}
 
 
+def test_tokens_are_shortened_where_their_channels_need_not_be():
+    text = "(float[8,1000,64] x) => (float[8,1000,64] y) { m = MatMul(x, w)  y = Add(m, x) }"
+    assert smallest(parsed(text, w=(64, 64))) == {"x": (1, 256, 64)}
+
+
 def test_an_expand_follows_the_tensor_that_it_is_spread_over():
     text = """(float[4,8,1000] x, float[4,8,1] mean) => (float[4,8,1000] y) {
         c = Conv(x, w)  e = Expand(mean, s)  y = Add(c, e) }"""
