@@ -87,6 +87,7 @@ def test_only_files_that_were_timed_and_verified_reach_the_table(script, capsys)
     assert capsys.readouterr().out.splitlines()[3:] == [
         "| new | 100 | 2.00 | unchanged |",
         "| **Geometric mean** |  | **2.00** | **1.00** |",
+        "| **Median** |  | **2.00** | **1.00** |",
         "| **Worst** |  | **2.00** | **1.00** |",
     ]
     assert "2.00x" in Path("chart.svg").read_text()
