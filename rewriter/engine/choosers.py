@@ -150,9 +150,9 @@ class _ByCost:
         return ranked
 
     def _better_rival(self, site: Site, own: _Judged) -> str | None:
-        """A rewrite that a later pass offers for the same nodes, if that pass's would together save more
-        than this one, and nearly as much as all of this pass's that they displace.
+        """A rewrite that a later pass offers for the same nodes, if that pass's would together save more.
 
+        They must also save nearly as much as all the rewrites of this pass that they displace.
         The better goes first. The other is offered again in the next round, and is applied then if it still pays.
         """
         if not own.closed or own.verdict.gain_us <= 0 or own.verdict.code != "pays":
