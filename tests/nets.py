@@ -104,6 +104,10 @@ class Net:
         """A convolution that keeps the lengths."""
         return self.conv(x, outputs, kernel, pads=[kernel // 2] * 2 * (len(self.shape(x)) - 2), **attributes)
 
+    def linear(self, x, outputs, bias=True):
+        product = self.op("MatMul", x, self.weight(self.shape(x)[-1], outputs, scale=0.3))
+        return self.op("Add", product, self.weight(outputs)) if bias else product
+
     def batch_norm(self, x):
         channels = self.shape(x)[1]
         statistics = [self.weight(channels, positive=i == 3) for i in range(4)]

@@ -29,6 +29,11 @@ class _Misfit(Exception):
     """The sizes that a node has as constants, or its other operands, cannot follow the smaller input."""
 
 
+def _changed(old: Shape, new: Shape) -> dict[int, int]:
+    """For each size that differs, what it has become."""
+    return {before: now for before, now in zip(old, new, strict=False) if before != now}
+
+
 def _groups(first: Shape, second: Shape) -> Iterator[tuple[slice, slice]]:
     """The runs of axes that a Reshape turns into each other. Axes of size 1 join the run after them."""
     i = j = 0
@@ -97,16 +102,14 @@ def _at(model: Model, shapes: Mapping[str, Shape]) -> tuple[ModelProto, list[Sha
     spread: dict[int, int] = {}
     infos = graph.infos | {name: Info(graph.info(name).dtype, shape) for name, shape in shapes.items()}
     for name, shape in shapes.items():
-        pairs = zip((graph.info(name).static or ())[2:], shape[2:], strict=True)
-        spread.update((before, now) for before, now in pairs if before != now)
+        spread |= _changed((graph.info(name).static or ())[2:], shape[2:])
     for value in proto.graph.input:
         value.type.CopyFrom(helper.make_tensor_type_proto(infos[value.name].dtype, infos[value.name].static))
     for node, copy in zip(graph.members, proto.graph.node, strict=True):
         inputs = [infos.get(name, Info()) for name in node.inputs]
         if not inputs or inputs[0].static is None:
             continue
-        pairs = zip(graph.info(node.inputs[0]).static or (), inputs[0].static, strict=False)
-        seen.update((before, now) for before, now in pairs if before != now)
+        seen |= _changed(graph.info(node.inputs[0]).static or (), inputs[0].static)
         for place, sizes in _operands(graph, node, inputs[0].static, spread if node.op in _SPREADS else seen).items():
             array = np.array(sizes, numpy_type(inputs[place].dtype))
             inputs[place], copy.input[place] = info_of_array(array), f"{node.outputs[0]}:small:{place}"
@@ -151,11 +154,13 @@ def _forms(graph: Scope, real: Sequence[Shape]) -> Iterator[Sequence[Shape]]:
         yield _in_proportion(real)
     forms = list(zip(*(_smaller(graph, shape) for shape in real), strict=True))
     if any(reader.op in _MAY_READ_ROWS for name in graph.inputs for reader in graph.consumers(name)):
-        forms.sort(key=forms[-1].__eq__)  # the channels may come last, so full lengths must wait for that form
+        at_full_length = forms[-1]  # the channels may come last, and that form must be tried ahead of this one
+        forms = [*(form for form in forms if form != at_full_length), at_full_length]
     for form in forms:
         yield form
-        pairs = (pair for old, new in zip(real, form, strict=True) for pair in zip(old[2:], new[2:], strict=True))
-        shorter = {before: now for before, now in pairs if before != now}
+        shorter: dict[int, int] = {}
+        for old, new in zip(real, form, strict=True):
+            shorter |= _changed(old[2:], new[2:])
         yield [
             (*new[:1], *(shorter.get(size, size) for size in old[1:])) if old[1:] == new[1:] else new
             for old, new in zip(real, form, strict=True)

@@ -67,7 +67,7 @@ class Layouts:
     def _follows_linear_myelin(self, node: Node) -> bool:
         """A small depthwise layer is as fast on linear data, and so needs no reformat there."""
         source = self.side.producer(node.inputs[0])
-        return source is not None and source in self.myelin and self.myelin.is_linear(source)
+        return source is not None and self.myelin.is_linear(source)
 
     def _inherits_packed(self, node: Node, depth: int) -> bool:
         """Where its operands differ, its readers decide."""
@@ -107,7 +107,7 @@ class Layouts:
         data, result = self.side.sample(operands[0]) or (), self.side.sample(node.outputs[0]) or ()
         if len(data) < 3 or len(result) < 3:
             return False
-        if node in self.myelin and self.myelin.is_linear(node):
+        if self.myelin.is_linear(node):
             return False
         if node.op in operators.RESHAPES:  # outside Myelin, only axes of size 1 may come or go
             is_same = [n for n in data[2:] if n != 1] == [n for n in result[2:] if n != 1]

@@ -91,9 +91,9 @@ class Regions:
             return False
         return self._reaches(node, self._members, starts_a_region)
 
-    def is_linear(self, member: Node) -> bool:
-        """Whether its region takes only linear tensors. It does if a residual stream of rank 3 runs through it."""
-        return self.signs.tokens and self._reaches(member, self._linear, _sums_tokens)
+    def is_linear(self, node: Node) -> bool:
+        """Whether it is in a region that takes only linear tensors, as a residual stream of rank 3 runs through it."""
+        return node in self and self.signs.tokens and self._reaches(node, self._linear, _sums_tokens)
 
     def _reaches(self, first: Node, known: dict[Node, bool], is_wanted: Callable[[Side, Node], bool]) -> bool:
         """Breadth first. All the nodes that it meets share the answer."""

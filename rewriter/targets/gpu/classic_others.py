@@ -146,9 +146,13 @@ class Others:
 
     def _makes_a_map(self, transpose: Node) -> bool:
         """Whether a convolution reads it, perhaps through a reshape."""
-        readers = self._layouts.readers(transpose.outputs[0])
-        later = [each for node in readers if node.op == "Reshape" for each in self._layouts.readers(node.outputs[0])]
-        return any(node.op in operators.CONVOLUTIONS for node in (*readers, *later))
+        return any(node.op in operators.CONVOLUTIONS for node in self._readers_through(transpose, "Reshape"))
+
+    def _readers_through(self, node: Node, op: str) -> list[Node]:
+        """The readers of a node, and those of any of them that has this operator."""
+        readers = self._layouts.readers(node.outputs[0])
+        later = [each for reader in readers if reader.op == op for each in self._layouts.readers(reader.outputs[0])]
+        return readers + later
 
     def _follows_a_transpose(self, node: Node) -> bool:
         """Transposes with only reshapes between them run as one."""
@@ -162,7 +166,5 @@ class Others:
 
     def _is_beside_a_product(self, node: Node) -> bool:
         """Attention's products read and write their heads by strides."""
-        readers = self._layouts.readers(node.outputs[0])
-        later = [each for reader in readers if reader.op == "Mul" for each in self._layouts.readers(reader.outputs[0])]
-        nearby = (self._side.producer(node.inputs[0]), *readers, *later)
+        nearby = (self._side.producer(node.inputs[0]), *self._readers_through(node, "Mul"))
         return any(each and each.op == "MatMul" and len(self._layouts.operands(each)) > 1 for each in nearby)

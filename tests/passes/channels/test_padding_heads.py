@@ -8,10 +8,6 @@ from seeded import each_is_exact, each_seed, size, start
 import rewriter
 
 
-def linear(net, x, outputs):
-    return net.op("Add", net.op("MatMul", x, net.weight(net.shape(x)[-1], outputs, scale=0.3)), net.weight(outputs))
-
-
 def reshaped(net, x, *rest):
     """Keeps the batch and the tokens."""
     return net.op("Reshape", x, net.ints([0, 0, *rest]), shapes=[(*shape[:2], *rest) for shape in net.shapes[x]])
@@ -19,9 +15,9 @@ def reshaped(net, x, *rest):
 
 def projections(net, x, form, heads, head):
     if form == "apart":
-        parts = [reshaped(net, linear(net, x, heads * head), heads, head) for _ in "qkv"]
+        parts = [reshaped(net, net.linear(x, heads * head), heads, head) for _ in "qkv"]
         return [net.op("Transpose", part, perm=[0, 2, 1, 3]) for part in parts]
-    joint = net.op("Transpose", reshaped(net, linear(net, x, 3 * heads * head), 3, heads, head), perm=[2, 0, 3, 1, 4])
+    joint = net.op("Transpose", reshaped(net, net.linear(x, 3 * heads * head), 3, heads, head), perm=[2, 0, 3, 1, 4])
     if form == "gathered":
         return [net.op("Gather", joint, net.ints(index)) for index in range(3)]
     parts = net.listed("Split", joint, {"split": [1, 1, 1]}, outputs=3)
@@ -33,7 +29,7 @@ def attention(net, x, form, heads, head, adapt=lambda net, x: x):
     query, key = adapt(net, query), net.op("Transpose", adapt(net, key), perm=[0, 1, 3, 2])
     shares = net.op("Softmax", net.op("Mul", net.op("MatMul", query, key), net.constant(head**-0.5)), axis=3)
     mixed = net.op("Transpose", net.op("MatMul", shares, value), perm=[0, 2, 1, 3])
-    return linear(net, reshaped(net, mixed, heads * head), net.shape(x)[-1])
+    return net.linear(reshaped(net, mixed, heads * head), net.shape(x)[-1])
 
 
 def widths(model):

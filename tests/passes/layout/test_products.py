@@ -7,11 +7,6 @@ from oracle import checked, counts, forced, nodes
 from seeded import each_is_exact, each_seed, is_refused, size, start
 
 
-def linear(net, x, outputs, bias=True):
-    product = net.op("MatMul", x, net.weight(net.shape(x)[-1], outputs, scale=0.3))
-    return net.op("Add", product, net.weight(outputs)) if bias else product
-
-
 def layer_norm(net, x):
     return net.op("LayerNormalization", x, net.weight(net.shape(x)[-1]), net.weight(net.shape(x)[-1]))
 
@@ -24,7 +19,7 @@ def row_step(rng, net, x, kinds):
     if kind == "scale":
         return net.op("Mul", x, net.weight(*[1] * rng.randrange(rank), width))
     if kind == "gate":
-        return net.op("Mul", x, net.op("Sigmoid", linear(net, x, width)))
+        return net.op("Mul", x, net.op("Sigmoid", net.linear(x, width)))
     if kind == "softmax":
         return net.op("Softmax", x, axis=last)
     if kind == "centre":
@@ -44,10 +39,10 @@ def ranks_of_products(model):
 def test_a_run_of_row_operators_is_flattened_as_a_whole(seed):
     rng, net = start(seed)
     x = net.input(size(rng, 1, 3), *(size(rng, 2, 4) for _ in range(rng.randint(2, 3))), 6)
-    hidden = linear(net, x, 8)
+    hidden = net.linear(x, 8)
     for _ in range(rng.randint(1, 4)):
         hidden = row_step(rng, net, hidden, ["norm", "scale", "gate", "softmax", "centre", "parts", "unary"])
-    y = net.op("Add", linear(net, hidden, 6, rng.random() < 0.5), x)
+    y = net.op("Add", net.linear(hidden, 6, rng.random() < 0.5), x)
     outputs = [y, hidden] if rng.random() < 0.3 else [y]
     after = each_is_exact(net, outputs, "flatten-products")
     assert counts(after)["Reshape"] == 1 + len(outputs)
@@ -64,7 +59,7 @@ def test_a_flattened_product_stays_between_its_quantizers():
 
 def test_a_softmax_across_rows_ends_the_run():
     net = Net()
-    y = linear(net, net.op("Softmax", linear(net, net.input(2, 3, 4, 6), 8), axis=1), 6)
+    y = net.linear(net.op("Softmax", net.linear(net.input(2, 3, 4, 6), 8), axis=1), 6)
     assert counts(checked(net, y, "flatten-products"))["Reshape"] == 4
 
 
@@ -83,10 +78,10 @@ def test_products_on_a_transposed_map_become_convolutions(seed):
         net.input(size(rng, 1, 2), 6, *(size(rng, 2, 4) for _ in range(axes))),
         perm=[0, *range(2, axes + 2), 1],
     )
-    hidden = linear(net, x, 8)
+    hidden = net.linear(x, 8)
     for _ in range(rng.randint(0, 3)):
         hidden = row_step(rng, net, hidden, ["scale", "gate", "unary"])
-    rows = linear(net, hidden, 5, rng.random() < 0.5)
+    rows = net.linear(hidden, 5, rng.random() < 0.5)
     ends = rng.choice([["map"], ["rows"], ["map", "rows"]])
     outputs = [
         rows if end == "rows" else net.op("Transpose", rows, perm=[0, axes + 1, *range(1, axes + 1)]) for end in ends
@@ -105,14 +100,14 @@ def to_map(net, tokens):
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_projection_of_tokens_merges_into_the_convolution_behind_it(batch, bias):
     net = Net()
-    y = net.conv(to_map(net, linear(net, net.input(batch, 12, 6), 8, bias)), 4, 1)
+    y = net.conv(to_map(net, net.linear(net.input(batch, 12, 6), 8, bias)), 4, 1)
     after = counts(each_is_exact(net, y, "matmul-to-conv"))
     assert (after["MatMul"], after["Conv"]) == (0, 1)
 
 
 def test_a_bias_is_not_merged_into_a_convolution_that_pads():
     net = Net()
-    y = net.same(to_map(net, linear(net, net.input(2, 12, 6), 8)), 4)
+    y = net.same(to_map(net, net.linear(net.input(2, 12, 6), 8)), 4)
     assert counts(each_is_exact(net, y, "matmul-to-conv"))["Conv"] == 2
 
 
