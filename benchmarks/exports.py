@@ -49,17 +49,18 @@ _HUB = {
         {"pixel_values": ((2, 3, 480, 640), _BATCH)},
         ("logits", "pred_boxes"),
     ),
-    "segformer": Hub(
-        "segmentation",
-        "nvidia/segformer-b0-finetuned-ade-512-512",
-        "SegformerForSemanticSegmentation",
-        {"pixel_values": ((2, 3, 512, 512), _BATCH)},
+    "dinov2": Hub(
+        "image features",
+        "facebook/dinov2-small",
+        "Dinov2Model",
+        {"pixel_values": ((2, 3, 224, 224), _BATCH)},
+        ("last_hidden_state",),
     ),
     "whisper": Hub(
         "speech",
         "openai/whisper-tiny",
         "WhisperForConditionalGeneration",
-        {"input_features": ((2, 80, 3000), _BATCH), "decoder_input_ids": ((2, 8), _TEXT)},
+        {"input_features": ((2, 80, 3000), _BATCH), **{f"decoder_{name}": each for name, each in _TOKENS.items()}},
     ),
     "wav2vec2": Hub("speech", "facebook/wav2vec2-base-960h", "Wav2Vec2ForCTC", {"input_values": ((2, 32000), _TEXT)}),
     "distilbert": Hub(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,11 @@ from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Shape
 from rewriter.measure.jobs import Job
 from rewriter.measure.library import Library
+from rewriter.measure.orders import Recipe
 from rewriter.measure.timing_cache import CacheFile, TimingCache
 
 _OLDEST = (8, 5)
+_PLAIN = Recipe()
 
 
 class Builder(Library):
@@ -39,12 +42,14 @@ class Builder(Library):
         G_LOGGER.colors = False
         polygraphy_util.TRT_LOGGER = self.logger
 
-    def parse(self, source: Path | bytes) -> tuple[Any, Any, Any]:
+    def parse(self, source: Path | bytes, recipe: Recipe = _PLAIN) -> tuple[Any, Any, Any]:
         """A builder, a network, and the parser that owns the network's weights."""
         G_LOGGER.module_severity = G_LOGGER.ERROR
-        options: dict[str, Any] = {"strongly_typed": self.strongly_typed}
+        options: dict[str, Any] = {"strongly_typed": self.strongly_typed or recipe.strongly_typed}
         if self._before_10 and hasattr(self.trt, "OnnxParserFlag"):  # from 8.6.1
             options["flags"] = [self.trt.OnnxParserFlag.NATIVE_INSTANCENORM]  # TensorRT 10's default
+        if recipe.asymmetric:
+            options["flags"] = [self.trt.OnnxParserFlag.ENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA]
         if isinstance(source, bytes):
             parsed = polygraphy_trt.network_from_onnx_bytes(source, **options)
         else:
@@ -53,26 +58,31 @@ class Builder(Library):
         return builder, network, parser
 
     def build(self, path: Path, job: Job, feeds: Sequence[Mapping[str, Array]], fold: bool = False) -> Any:
-        """A serialized engine. `feeds` has the user's data, if any, for each set of shapes.
-
-        `fold` first freezes the first set of shapes and computes all that is then constant.
-        """
+        """A serialized engine to time. `fold` first freezes the first set of shapes and folds the constants."""
         halve = self.strongly_typed and job.precision == "fp16"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             source = _prepared(path, job.shapes[0] if fold else None, halve, Path(folder)) if fold or halve else path
-            builder, network, parser = self.parse(source)
-            flags = {}
-            if not self.strongly_typed:
-                quantized = any(layer.type == self.trt.LayerType.DEQUANTIZE for layer in network)
-                flags = {"fp16": job.precision == "fp16", "int8": quantized}
+            return self.compile(source, Recipe(fp16=job.precision == "fp16"), job.shapes, feeds, is_profiled=True)
+
+    def compile(
+        self,
+        source: Path | bytes,
+        recipe: Recipe,
+        shapes: Sequence[Mapping[str, Shape]],
+        feeds: Sequence[Mapping[str, Array]],
+        is_profiled: bool = False,
+    ) -> Any:
+        """A serialized engine of a model as it is. `feeds` has the data, if any, for each set of shapes."""
+        builder, network, parser = self.parse(source, recipe)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             cache = TimingCache(self.cache_file, Path(folder)) if self.cache_file else None
             config = polygraphy_trt.CreateConfig(
                 load_timing_cache=cache.copy if cache else None,
                 tf32=True,  # TensorRT's default, which Polygraphy would turn off
-                profiles=[_profile(network, job.shapes, feeds)],
-                profiling_verbosity=self.trt.ProfilingVerbosity.DETAILED,
+                profiles=[_profile(network, shapes, feeds)],
+                profiling_verbosity=self.trt.ProfilingVerbosity.DETAILED if is_profiled else None,
                 builder_optimization_level=self._level,
-                **flags,
+                **self._options(network, recipe),
             )(builder, network)
             if self._before_10:
                 self._drop_library_tactics(config, network)
@@ -80,6 +90,27 @@ class Builder(Library):
             if cache:
                 cache.store(config)
             return serialized
+
+    def _options(self, network: Any, recipe: Recipe) -> dict[str, Any]:
+        """The keywords of Polygraphy's `CreateConfig` that say where and in which precision the layers run."""
+        options: dict[str, Any] = {"use_dla": True, "allow_gpu_fallback": True} if recipe.dla else {}
+        if self.strongly_typed or recipe.strongly_typed:
+            return options
+        is_quantized = any(layer.type == self.trt.LayerType.DEQUANTIZE for layer in network)
+        options |= {"fp16": recipe.fp16, "int8": recipe.int8 or is_quantized}
+        if recipe.calibration_cache is not None:
+            options["calibrator"] = polygraphy_trt.Calibrator([], cache=recipe.calibration_cache)
+        if recipe.in_fp32:
+            options["precision_constraints"] = "obey"
+            self._pin(network, set(recipe.in_fp32))
+        return options
+
+    def _pin(self, network: Any, nodes: Collection[str]) -> None:
+        """The parser names a node's layers after it, and numbers all but the first."""
+        for layer in network:
+            is_named = layer.name in nodes or re.sub(r"_\d+$", "", layer.name) in nodes
+            if is_named and all(layer.get_output(i).dtype == self.trt.float32 for i in range(layer.num_outputs)):
+                layer.precision = self.trt.float32
 
     def _drop_library_tactics(self, config: Any, network: Any) -> None:
         """Build without cuBLAS and cuDNN kernels, as TensorRT 10 does by default.

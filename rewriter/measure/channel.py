@@ -14,6 +14,8 @@ from rewriter.errors import MeasureError, brief
 from rewriter.measure.process import LOG
 
 _ERROR = re.compile(r"\[E\] (.*)")
+# TensorRT goes on after these: 8.6's about a timing cache from disk, and those of TensorRT for RTX without a GPU.
+_BESIDE_THE_POINT = re.compile("cache|catchCudaError", re.IGNORECASE)
 
 
 class Channel:
@@ -54,6 +56,14 @@ def serve(main: Callable[[Channel], None]) -> None:
     os._exit(0)  # destructors can hang on a broken CUDA context
 
 
+def logged_errors(start: int) -> list[str]:
+    """TensorRT's errors from a place in the log on."""
+    with open(LOG, "rb") as log:
+        log.seek(start)
+        logged = _ERROR.findall(log.read().decode(errors="replace"))
+    return [line for line in logged if not _BESIDE_THE_POINT.search(line)] or logged
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """Turn a failure into a MeasureError with the cause, which TensorRT logs and does not raise."""
@@ -61,10 +71,6 @@ def explained() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        with open(LOG, "rb") as log:
-            log.seek(start)
-            logged = _ERROR.findall(log.read().decode(errors="replace"))
-        # TensorRT 8.6 logs an error about a timing cache from disk, and goes on.
-        logged = [line for line in logged if "cache" not in line.lower()] or logged
+        logged = logged_errors(start)
         cause = Exception(f"{brief(error).split('. ')[0]}: {logged[0]}") if logged else error
         raise MeasureError(brief(cause)) from error

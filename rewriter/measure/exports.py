@@ -1,4 +1,4 @@
-"""Readers for the files that trtexec writes with --exportTimes, --exportProfile and --exportLayerInfo."""
+"""Readers for the files that trtexec writes with --exportTimes and its like."""
 
 from __future__ import annotations
 
@@ -7,11 +7,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rewriter.errors import InputError, brief
+import numpy as np
+
+from rewriter.errors import InputError, brief, restated
 from rewriter.files import PathLike, read_text
+from rewriter.graph.tensors import Array
 from rewriter.measure.jobs import LayerTime
 
 _RAW_NAME = re.compile(r'("name"\s*:\s*)"(.{0,65536}?)"(?=\s*,\s*"timeMs")')
+_NO_NUMBER = re.compile(r"(?<=[\[,] )(-?nan|-?inf)(?=,| \])")  # as C++ prints them
 _SHORTEST_MS, _LONGEST_MS = 1e-9, 1e9
 
 
@@ -48,6 +52,17 @@ def read_times(path: PathLike) -> tuple[float, ...]:
     if not all(times):
         raise _not_from(flag, path, "an inference took no time")
     return times
+
+
+def read_outputs(path: PathLike) -> dict[str, Array]:
+    """The outputs of one inference, in FP64."""
+    flag, found = "--exportOutput", {}
+    text = _NO_NUMBER.sub(r'"\1"', read_text(path, "replace"))
+    for record in _records(_parsed(text, flag, path), flag, path):
+        with restated((KeyError, TypeError, ValueError), f"{path} is not a file from trtexec's {flag}"):
+            shape = [int(size) for size in re.findall(r"\d+", record["dimensions"])]
+            found[record["name"]] = np.array(record["values"], np.float64).reshape(shape)
+    return found
 
 
 def read_layer_info(path: PathLike) -> dict[str, dict[str, Any]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rewriter.errors import without_folders
 from rewriter.files import PathLike
-from rewriter.measure.process import START_SECONDS, Worker, WorkerLostError, for_a_worker, installed_engines
+from rewriter.measure.process import START_SECONDS, Worker, WorkerLostError, engines_for, for_a_worker
 
 _PARSE_SECONDS = 300.0
 
@@ -106,14 +106,9 @@ def _parser(engine: str, process: int) -> _Parser:
     return _Parser(engine)
 
 
-def _engines(target: str) -> list[str]:
-    """The installed ones, and first the target's own."""
-    return sorted(installed_engines(), key=lambda engine: engine != target)
-
-
 def start_parser(target: str) -> None:
     """Let TensorRT load in the background, if it is installed."""
-    for engine in _engines(target):
+    for engine in engines_for(target):
         if _parser(engine, os.getpid()).start():
             return
 
@@ -123,7 +118,7 @@ def parse_summary(
 ) -> list[ParseSummary] | None:
     """One summary for each file; None if no TensorRT is installed that starts on this machine."""
     files = [Path(path).absolute() for path in paths]
-    for engine in _engines(target):
+    for engine in engines_for(target):
         parser = _parser(engine, os.getpid())
         found = [summary for path in files if (summary := parser.summary(path, for_a_worker(plugins)))]
         if len(found) == len(files):

@@ -35,6 +35,11 @@ def installed_engines() -> list[str]:
     return [engine for engine, module in ENGINES.items() if importlib.util.find_spec(module)]
 
 
+def engines_for(target: str) -> list[str]:
+    """The installed ones, and first the target's own."""
+    return sorted(installed_engines(), key=lambda engine: engine != target)
+
+
 def for_a_worker(libraries: Iterable[str]) -> tuple[str, ...]:
     """A worker has a folder of its own, so it needs full paths. A bare name is left to the system's search path."""
     return tuple(str(Path(name).absolute()) if os.path.exists(name) else name for name in libraries)

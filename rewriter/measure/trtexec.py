@@ -4,41 +4,31 @@ from __future__ import annotations
 
 import re
 import statistics
-import subprocess
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onnx import TensorProto, helper
-
-from rewriter.errors import MeasureError, RewriterError, brief
+from rewriter.errors import RewriterError
 from rewriter.graph.inputs import real_inputs
 from rewriter.graph.load import load
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Info, Shape
+from rewriter.measure import trtexec_flags
 from rewriter.measure.exports import read_profile, read_times
 from rewriter.measure.feeds import feeds_of
 from rewriter.measure.jobs import Backend, Job, LayerTime, Timing
+from rewriter.measure.orders import Recipe
 from rewriter.measure.progress import counting
 from rewriter.measure.timing_cache import CacheFile
-from rewriter.measure.trtexec_command import Command
+from rewriter.measure.trtexec_program import ONCE, Trtexec, dynamic
 
-_SECONDS = 3600  # for one command; a build on a small board is slow
 _CACHE = "timing.cache"
 _MAX_RUNS = 5  # each starts a process and loads the engine
-_ONCE = ("--warmUp=0", "--duration=0", "--iterations=1")
 _TIMED = ("--warmUp=200", "--duration=0", "--iterations=50")
 _PLAIN = "trtexec could not run an engine as a CUDA graph, so its time includes launch overhead"
 _NO_GRAPH = re.compile(r"CUDA graph capture.*failed|cannot be captured", re.IGNORECASE)
-
-
-def _pairs(flag: str, values: Mapping[str, object]) -> list[str]:
-    if any("," in name for name in values):
-        raise MeasureError("trtexec cannot be given an input whose name has a comma")
-    pairs = (f"'{name}':{value}" if ":" in name else f"{name}:{value}" for name, value in values.items())
-    return [f"{flag}={','.join(pairs)}"] if values else []
 
 
 @dataclass
@@ -53,17 +43,6 @@ class _Subject:
     error: str | None = None
     is_halved: bool = False
 
-    def shapes(self, flag: str, shapes: Mapping[str, Shape]) -> list[str]:
-        """trtexec refuses shapes for a static model."""
-        dynamic = (name for name, info in self.inputs.items() if info.static is None and name in shapes)
-        return _pairs(flag, {name: "x".join(map(str, shapes[name])) for name in dynamic})
-
-    def data(self, feed: Mapping[str, Array]) -> list[str]:
-        files = {name: self.folder / f"input{i}.bin" for i, name in enumerate(self.inputs) if name in feed}
-        for name, file in files.items():
-            feed[name].astype(helper.tensor_dtype_to_np_dtype(self.inputs[name].dtype)).tofile(file)
-        return _pairs("--loadInputs", files)
-
     def timing(self) -> Timing:
         if self.error is not None:
             return Timing(error=self.error)
@@ -73,76 +52,27 @@ class _Subject:
 
 
 class TrtexecBackend(Backend):
-    """Every file that the command reads or writes lies under the temporary folder, and is named by its full path."""
-
     workers = 1
 
     def __init__(self, command: Sequence[str]) -> None:
-        self._command, self._lock = Command(command), threading.Lock()
-        log = self._probe()
-        tag = re.search(r"\[TensorRT(.RTX)? v(\d{4,6})\]", log)
-        if tag is None:
-            raise MeasureError(
-                f"{self._command.program} printed no TensorRT version; is it trtexec, version 8 or later?"
-            )
-        major, minor = divmod(int(tag[2]) // 100, 10 if len(tag[2]) == 4 else 100)
-        self._major, is_rtx = major, bool(tag[1])
-        self._strongly_typed = is_rtx or major >= 11 or self._command.has("--stronglyTyped")
-        gpu = re.search(r"Selected Device: *(.*\S)", log)
+        program = self._program = Trtexec(command)
+        self._command, self._lock = program.command, threading.Lock()
+        self._strongly_typed = program.is_always_strong or self._command.has("--stronglyTyped")
         on_a_dla = [word for word in self._command.words if word.startswith("--") and "DLA" in word]
         self.identity = {
-            "gpu": gpu[1] if gpu else "unknown",
+            "gpu": program.gpu,
             "engine": "trtexec",
-            "version": " ".join([f"{major}.{minor}.{int(tag[2]) % 100}", *on_a_dla]),
+            "version": " ".join([program.version, *on_a_dla]),
             "driver": "unknown",
         }
-        has_own_cache = self._command.has("--timingCacheFile", "--noBuilderCache")
-        self._cache = None if is_rtx or has_own_cache else CacheFile(self.identity["gpu"], self.identity["version"])
-
-    def _probe(self) -> str:
-        """The log of a trivial model: it shows that the command works, and on what."""
-        x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, (1, 16, 8, 8)) for name in "xy")
-        graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
-        with tempfile.TemporaryDirectory(prefix="trt-rewriter-", ignore_cleanup_errors=True) as folder:
-            Path(folder, "probe.onnx").write_bytes(model.SerializeToString())
-            try:
-                return self._call(f"--onnx={Path(folder, 'probe.onnx')}", *_ONCE)
-            except MeasureError as error:
-                remedy = f"check that the command runs, has a GPU, and sees {Path(folder).parent} under that path"
-                raise MeasureError(f"{error}; {remedy}") from error
-
-    def _call(self, *arguments: str) -> str:
-        try:
-            done = subprocess.run(
-                self._command.followed_by(arguments),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                timeout=_SECONDS,
-            )
-        except OSError as error:
-            raise MeasureError(f"cannot run {self._command.program}: {error.strerror}") from error
-        except subprocess.TimeoutExpired as error:
-            raise MeasureError(f"trtexec did not finish within {_SECONDS} seconds") from error
-        log = done.stdout.decode(errors="replace")
-        if done.returncode or "&&&& FAILED" in log:
-            causes = re.findall(r"\[E\] (.*\S)", log)[:1] or log.strip().splitlines()[-1:]
-            raise MeasureError(brief(Exception(": ".join([f"trtexec failed (status {done.returncode})", *causes]))))
-        return log
-
-    def _plugins(self, job: Job) -> list[str]:
-        return [f"{'--staticPlugins' if self._major >= 10 else '--plugins'}={library}" for library in job.plugins]
+        has_no_cache = program.engine == "tensorrt-rtx" or self._command.has("--timingCacheFile", "--noBuilderCache")
+        self._cache = None if has_no_cache else CacheFile(self.identity["gpu"], self.identity["version"])
 
     def _build(self, subject: _Subject, path: Path, job: Job, feed: Mapping[str, Array]) -> None:
-        model, flags = load(path), []
-        if not self._strongly_typed:
-            quantized = any(node.op == "DequantizeLinear" for scope in model.scopes() for node in scope.nodes)
-            if job.precision == "fp16":
-                flags.append("--fp16")
-            if quantized:
-                flags.append("--int8")
-        elif job.precision == "fp16":
+        model = load(path)
+        quantized = any(node.op == "DequantizeLinear" for scope in model.scopes() for node in scope.nodes)
+        flags = trtexec_flags.of_recipe(Recipe(fp16=job.precision == "fp16", int8=quantized), self._strongly_typed)
+        if self._strongly_typed and job.precision == "fp16":
             from rewriter.convert.fp16 import to_fp16
 
             model, subject.is_halved = load(to_fp16(to_proto(model))), True
@@ -151,18 +81,15 @@ class TrtexecBackend(Backend):
         subject.inputs = real_inputs(model)
         subject.folder.mkdir()
         save(model, subject.folder / "model.onnx")
-        axes = {name: list(zip(*(each[name] for each in job.shapes), strict=True)) for name in job.shapes[0]}
-        self._call(
+        self._program.call(
             f"--onnx={subject.folder / 'model.onnx'}",
             f"--saveEngine={subject.folder / 'model.engine'}",
             "--profilingVerbosity=detailed",
-            *subject.shapes("--minShapes", {name: tuple(map(min, sizes)) for name, sizes in axes.items()}),
-            *subject.shapes("--optShapes", job.shapes[0]),
-            *subject.shapes("--maxShapes", {name: tuple(map(max, sizes)) for name, sizes in axes.items()}),
-            *subject.data(feed),
+            *trtexec_flags.profile([dynamic(subject.inputs, each) for each in job.shapes]),
+            *self._program.data(subject.inputs, feed, subject.folder),
             *flags,
-            *self._plugins(job),
-            *_ONCE,
+            *trtexec_flags.plugins(job.plugins, self._program.major),
+            *ONCE,
         )
 
     def _build_all(self, subjects: Sequence[_Subject], job: Job, feed: Mapping[str, Array], cache: Path) -> None:
@@ -183,21 +110,32 @@ class TrtexecBackend(Backend):
     def _loading(
         self, subject: _Subject, job: Job, shapes: Mapping[str, Shape], feed: Mapping[str, Array]
     ) -> list[str]:
-        engine = f"--loadEngine={subject.folder / 'model.engine'}"
-        return [engine, *subject.shapes("--shapes", shapes), *subject.data(feed), *self._plugins(job), *_TIMED]
+        return [
+            f"--loadEngine={subject.folder / 'model.engine'}",
+            *trtexec_flags.sizes("--shapes", dynamic(subject.inputs, shapes)),
+            *self._program.data(subject.inputs, feed, subject.folder),
+            *trtexec_flags.plugins(job.plugins, self._program.major),
+            *_TIMED,
+        ]
+
+    def _launching(self) -> list[str]:
+        """As a CUDA graph, which is TensorRT 11's default, but which does not work with a DLA."""
+        is_on_a_dla = self._command.has("--useDLACore")
+        if self._program.major >= 11:
+            return ["--noCudaGraph"] if is_on_a_dla else []
+        return ["--useSpinWait"] if is_on_a_dla else ["--useCudaGraph", "--useSpinWait"]
 
     def _time(self, subject: _Subject, loading: Sequence[str]) -> float:
         times = subject.folder / "times.json"
         times.unlink(missing_ok=True)
-        defaults_from_11 = ["--useCudaGraph", "--useSpinWait"] if self._major < 11 else []
-        if _NO_GRAPH.search(self._call(*loading, *defaults_from_11, f"--exportTimes={times}")):
+        if _NO_GRAPH.search(self._program.call(*loading, *self._launching(), f"--exportTimes={times}")):
             subject.notes[_PLAIN] = None
         return statistics.median(read_times(times))
 
     def _profile(self, subject: _Subject, loading: Sequence[str]) -> None:
         times, info = subject.folder / "profile.json", subject.folder / "layers.json"
         try:
-            self._call(
+            self._program.call(
                 *loading, "--profilingVerbosity=detailed", f"--exportProfile={times}", f"--exportLayerInfo={info}"
             )
             subject.layers = read_profile(times, info)

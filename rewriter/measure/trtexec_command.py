@@ -12,12 +12,13 @@ _REFUSED = {
     "--onnx": "name the model to trt-rewriter",
     "--loadInputs": "give the data to trt-rewriter with --inputs",
     **{flag: f"give {flag} to trt-rewriter" for flag in ("--shapes", "--minShapes", "--optShapes", "--maxShapes")},
+    "--saveEngine": "give --save-engine to trt-rewriter optimize",
     **dict.fromkeys(
-        ("--saveEngine", "--loadEngine", "--exportTimes", "--exportProfile", "--exportLayerInfo"), _OWN_FILES
+        ("--loadEngine", "--exportTimes", "--exportProfile", "--exportLayerInfo", "--exportOutput"), _OWN_FILES
     ),
 }
 _PLUGINS = ("--plugins", "--staticPlugins")
-_OPPOSITES = {"--useCudaGraph": "--noCudaGraph", "--useSpinWait": "--noSpinWait"}
+_OPPOSITES = {"--useCudaGraph": "--noCudaGraph", "--noCudaGraph": "--useCudaGraph", "--useSpinWait": "--noSpinWait"}
 
 
 def _name(argument: str) -> str:
