@@ -24,6 +24,7 @@ from operator_cases import Arrays, Case, cases
 
 import rewriter
 from rewriter.measure.makers import LocalMaker
+from rewriter.measure.network import parse_summary
 from rewriter.measure.orders import Order, Recipe
 from rewriter.measure.process import installed_engines
 
@@ -67,6 +68,11 @@ def _difference(expected: Arrays, actual: Arrays) -> str:
     return "right"
 
 
+def _parsed(path: Path) -> str:
+    [summary] = parse_summary([path])
+    return "parsed" if summary.parses else f"refused: {summary.error[:400]}"
+
+
 def _outcome(maker: LocalMaker, path: Path) -> str:
     case = Case.load(path)
     shapes = {name: value.shape for name, value in case.feed.items()}
@@ -84,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
     def one(path: Path) -> None:
         if time.monotonic() < end:
             maker = makers.get()
-            found[path.stem] = _outcome(maker, path)
+            found[path.stem] = _parsed(path) if args.parse else _outcome(maker, path)
             makers.put(maker)
 
     with ThreadPoolExecutor(args.jobs) as pool:  # each thread only waits for its process
@@ -111,6 +117,7 @@ def main() -> None:
     own[run].add_argument("--results", type=Path, required=True)
     own[run].add_argument("--jobs", type=int, default=2)
     own[run].add_argument("--seconds", type=float, default=3600, help="begin no build after this time")
+    own[run].add_argument("--parse", action="store_true", help="ask only the parser, which is far quicker")
     for function in (repair, run):
         own[function].add_argument("--only", default="*", help="a wildcard for the names of the cases")
     args = parser.parse_args()

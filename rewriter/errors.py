@@ -81,7 +81,7 @@ def brief(error: BaseException) -> str:
 
 @contextmanager
 def restated(
-    caught: type[Exception] | tuple[type[Exception], ...], what: str, kind: type[RewriterError] = InputError
+    caught: type[Exception] | tuple[type[Exception], ...], what: str, kind: type[Exception] = InputError
 ) -> Iterator[None]:
     """Raise another library's exception as ours: `what` went wrong, and then its cause."""
     try:

@@ -10,10 +10,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def first_few(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str], count: int = _FEW) -> str:
     """As in "a, b, c and 2 more"."""
-    rest = f" and {len(names) - _FEW} more" if len(names) > _FEW else ""
-    return ", ".join(names[:_FEW]) + rest
+    rest = f" and {len(names) - count} more" if len(names) > count else ""
+    return ", ".join(names[:count]) + rest
 
 
 def fresh(name: str, taken: set[str]) -> str:

@@ -5,18 +5,13 @@ from __future__ import annotations
 from types import MappingProxyType
 
 from rewriter.pass_api import Graph, Target, Traits, operators
+from rewriter.pass_api.internal import first_release
 
 REQUIRED = Traits(required=True)
 PARSED = "parsed"  # the kind of a candidate whose original the parser takes, and rewrites in the same way
 UNLESS_PARSED = MappingProxyType({PARSED: Traits(neutral=True)})
 GROUP_NORM_OPSET = 21
-_GROUP_NORM_RELEASE = (10, 9)  # to take the form of that opset, with a gain for each channel
 _OLDEST_ASSUMED = (8, 6)
-
-
-def first_release(op: str) -> tuple[int, int]:
-    """To take an operator as the passes write it."""
-    return _GROUP_NORM_RELEASE if op == "GroupNormalization" else operators.describe(op).first_release
 
 
 def is_older(target: Target, release: tuple[int, int]) -> bool:
@@ -31,7 +26,7 @@ def is_at_least(target: Target, release: tuple[int, int]) -> bool:
 
 def can_write(graph: Graph, target: Target, op: str) -> bool:
     """Whether the opset and the release have an operator. A graph that holds it already asks for such a release."""
-    release = first_release(op)
+    release = first_release("GroupNormalization/channels" if op == "GroupNormalization" else op)
     if operators.schema(op, graph.opset) is None or is_older(target, release):
         return False
     if op == "GroupNormalization" and graph.opset < GROUP_NORM_OPSET:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Target
-from rewriter.pass_api.internal import NodePass, Offers
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node
+from rewriter.pass_api.internal import NodePass, Offers, refused_forms
 
-from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
+from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED
 from ..common.tensors import is_read
 
 _BRANCHES = ("then_branch", "else_branch")
-_SHAPES_MAY_DIFFER = (10, 11)
 
 
 class InlineIf(NodePass):
@@ -38,23 +37,9 @@ class InlineIf(NodePass):
         condition = graph.constant(node.input(0)) if all(node.attribute(name) for name in _BRANCHES) else None
         if condition is not None and condition.size == 1 and any(is_read(graph, name) for name in node.outputs):
             branch = "then_branch" if condition.item() else "else_branch"
-            kind = "" if _is_refused(graph, node, context.target) else PARSED
+            kind = "" if refused_forms(graph, node, context.target) else PARSED
             summary = f"the condition of the If is constant: keep only its {branch}"
             yield Candidate([node], partial(_build, node, branch), summary, kind=kind)
-
-
-def _is_refused(graph: Graph, node: Node, target: Target) -> bool:
-    """Classic TensorRT needs the outputs of both branches to have one rank and, before 10.11, one shape."""
-    if target.name == "tensorrt-rtx":
-        return False
-    first, second = (graph.subgraph(node, name) for name in _BRANCHES)
-    needs_one_shape = is_older(target, _SHAPES_MAY_DIFFER)
-    for one, other in zip(map(first.info, first.outputs), map(second.info, second.outputs), strict=False):
-        if one.rank is None or other.rank is None:
-            continue
-        if one.rank != other.rank or (needs_one_shape and one.static != other.static):
-            return True
-    return False
 
 
 def _build(node: Node, branch: str, edit: Edit) -> None:

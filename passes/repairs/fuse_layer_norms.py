@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import MappingProxyType
 
 from rewriter.pass_api import Candidate, Context, Example, Graph, Pass, Refusal, Traits
+from rewriter.pass_api.internal import takes
 
 from ..common.norms import find_norms
 from ..common.releases import can_write
@@ -15,7 +16,8 @@ _TRANSPOSED, _LONG = "transposed", "long"
 
 class FuseLayerNorms(Pass):
     """A layer norm that is exported as arithmetic squares its input, and in FP16 the squares overflow from an input of
-    256 on. LayerNormalization sums in FP32. It needs opset 17, and TensorRT 8.6 or TensorRT for RTX.
+    256 on. LayerNormalization sums in FP32. It needs TensorRT 8.6 or TensorRT for RTX, and opset 17, to
+    which an older model is raised if `--tensorrt-version` names such a release.
 
     The pass works out what the nodes compute, so their order and spelling do not matter. A norm over other axes than
     the last, as in ConvNeXt's stem, needs two Transposes. That one, and a norm over more than 65,536 elements, may
@@ -42,12 +44,15 @@ class FuseLayerNorms(Pass):
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        if not can_write(graph, context.target, "LayerNormalization"):
-            return
-        for norm in find_norms(graph, is_centered=True):
+        target, is_written = context.target, can_write(graph, context.target, "LayerNormalization")
+        is_wanted = bool(target.tensorrt_version) and target.precision != "tf32" and takes("LayerNormalization", target)
+        for norm in find_norms(graph, is_centered=True) if is_written or is_wanted else ():
             summary = norm.describe_fusion()
             if refusal := norm.sharing() or norm.misfit():
                 yield refusal
+            elif not is_written:
+                if norm.is_trailing and not norm.is_long:
+                    yield Refusal(norm.nodes[0], "opset-too-old", f"opset {graph.opset} has no LayerNormalization")
             elif norm.is_trailing:
                 yield Candidate(norm.nodes, norm.fuse, summary, kind=_LONG if norm.is_long else "")
             else:

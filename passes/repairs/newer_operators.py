@@ -1,80 +1,82 @@
-"""Spells out the operators that are newer than the release that builds the engine."""
+"""Spells out the norms and activations that are newer than the release that builds the engine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Sequence
+from types import MappingProxyType
 
-from onnx import TensorProto
-
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refused
+from rewriter.pass_api import Example
+from rewriter.pass_api.internal import has_fp16_flag
 
 from ..common import spellings
-from ..common.builds import replacing
 from ..common.norms.trace import HALVES
-from ..common.releases import GROUP_NORM_OPSET, REQUIRED, first_release, is_older
-from ..common.tensors import is_read
+from ..common.releases import GROUP_NORM_OPSET
+from .base import Place, Repair, Results
+from .functions import defined
+from .terms import FLOAT, Term
+
+_RMS_NORMS = ("RMSNormalization", "SimplifiedLayerNormalization")
+_LEAST_PEAK = 1e-4  # a number that FP16 still holds in full
 
 
-def _trailing_norm(edit: Edit, node: Node) -> str:
-    """The statistics are taken in FP32, as the operator takes them."""
-    data, rank = node.inputs[0], len(edit.sizes(node.inputs[0]))
-    if any(is_read(edit.graph, name) for name in node.outputs[1:] if name):
-        raise Refused("unsupported-operator", "its mean or its deviation is read too")
-    axes, dtype = range(node.attribute("axis", -1) % rank, rank), edit.info(node.outputs[0]).dtype
-    if edit.info(data).dtype in HALVES:
-        data = edit.cast(data, TensorProto.FLOAT)
-    spelling = spellings.layer_norm if node.op == "LayerNormalization" else spellings.rms_norm
-    result = spelling(edit, data, axes, node.attribute("epsilon", 1e-5))
-    result = edit.op("Mul", edit.cast(result, dtype), node.inputs[1])
-    return edit.op("Add", result, node.inputs[2]) if node.input(2) else result
+def _bounded_rms_norm(data: Term, axes: Sequence[int], epsilon: float) -> Term:
+    """Divided by its largest magnitude first, so that no square overflows if the builder chooses FP16."""
+    root = math.sqrt(epsilon)
+    peak = data.op("Abs").reduce("Max", *axes, keep=True).op("Max", max(root, _LEAST_PEAK))
+    scaled, floor = data / peak, root / peak
+    return scaled / ((scaled * scaled).reduce("Mean", *axes, keep=True) + floor * floor).op("Sqrt")
 
 
-def _group_norm(edit: Edit, node: Node) -> str:
-    data = node.inputs[0]
-    result = spellings.group_norm(edit, data, node.attribute("num_groups"), node.attribute("epsilon", 1e-5))
-    shape = [-1] + [1] * (len(edit.sizes(data)) - 2)
-    gain, bias = (edit.reshape(name, shape) for name in node.inputs[1:])
-    return edit.op("Add", edit.op("Mul", result, gain), bias)
+def rms_norm(at: Place, data: Term, axes: Sequence[int], epsilon: float) -> Term:
+    """Without a gain. The statistics are taken in FP32, as the operators take them."""
+    wide, axes = data.cast(FLOAT) if data.dtype in HALVES else data, [axis % data.rank for axis in axes]
+    if has_fp16_flag(at.target):
+        return _bounded_rms_norm(wide, axes, epsilon).cast(data.dtype)
+    return Term(at.edit, spellings.rms_norm(at.edit, wide.name, axes, epsilon)).cast(data.dtype)
 
 
-def _gelu(edit: Edit, node: Node) -> str:
-    return spellings.gelu(edit, node.inputs[0], node.attribute("approximate", "none"))
+def _trailing_norm(at: Place) -> Results:
+    data, epsilon = at[0], at.attribute("epsilon", 1e-5)
+    axes = range(at.attribute("axis", -1) % data.rank, data.rank)
+    if at.node.op in _RMS_NORMS:
+        return rms_norm(at, data, axes, epsilon).cast(at[1].dtype) * at[1]
+    wide = data.cast(FLOAT) if data.dtype in HALVES else data
+    result = Term(at.edit, spellings.layer_norm(at.edit, wide.name, axes, epsilon)).cast(data.dtype) * at[1]
+    return result + at[2] if at.optional(2) else result
 
 
-def _mish(edit: Edit, node: Node) -> str:
-    data = node.inputs[0]
-    return edit.op("Mul", data, edit.op("Tanh", edit.op("Softplus", data)))
+def _group_norm(at: Place) -> Results:
+    if at.edit.opset < GROUP_NORM_OPSET:
+        return defined(at)
+    groups, epsilon = at.attribute("num_groups"), at.attribute("epsilon", 1e-5)
+    result = Term(at.edit, spellings.group_norm(at.edit, at[0].name, groups, epsilon))
+    gain, bias = (at[index].reshape(-1, *[1] * (result.rank - 2)) for index in (1, 2))
+    return result * gain + bias
 
 
-def _cast_like(edit: Edit, node: Node) -> str:
-    dtype = edit.info(node.inputs[1]).dtype
-    if not dtype:
-        raise Refused("unknown-shape", f"the type of '{node.inputs[1]}' is not known")
-    return edit.op("Cast", node.inputs[0], to=dtype)
+def _gelu(at: Place) -> Results:
+    return Term(at.edit, spellings.gelu(at.edit, at[0].name, at.attribute("approximate", "none")))
 
 
-_Spelling = Callable[[Edit, Node], str]
-_SPELLINGS: dict[str, _Spelling] = {
-    "CastLike": _cast_like,
-    "Gelu": _gelu,
-    "GroupNormalization": _group_norm,
-    "LayerNormalization": _trailing_norm,
-    "Mish": _mish,
-    "RMSNormalization": _trailing_norm,
-}
-
-
-class SpellOutOperators(Pass):
+class SpellOutOperators(Repair):
     """TensorRT has no LayerNormalization before 8.6, and no Gelu, Mish or CastLike in 8.x. The GroupNormalization of
     opset 21 needs 10.9, and RMSNormalization 10.15. They are written with plain operators, as the cleanup spells them.
+    Where the builder may choose FP16, an RMS norm first divides by its largest value, so that no square overflows.
     Without `--tensorrt-version`, nothing changes for a GPU.
-
-    Refusals:
-        unsupported-operator: The mean or the deviation that a LayerNormalization gives is read too.
     """
 
     summary = "Spell out norms, Gelu, Mish and CastLike for a --tensorrt-version that lacks them"
-    traits = REQUIRED
+    how = "spelled out, as the target lacks it"
+    writers = MappingProxyType(
+        {
+            **dict.fromkeys(("LayerNormalization", *_RMS_NORMS), _trailing_norm),
+            **dict.fromkeys(("GroupNormalization", "GroupNormalization/channels"), _group_norm),
+            "CastLike": lambda at: at[0].op("Cast", to=at[1].dtype),
+            "Gelu": _gelu,
+            "Mish": lambda at: at[0] * at[0].op("Softplus").op("Tanh"),
+        }
+    )
     example = Example(
         "float[1,64] x",
         before="y = Mish(x)",
@@ -82,12 +84,3 @@ class SpellOutOperators(Pass):
         opset=18,
         tensorrt_version="8.6",
     )
-
-    def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
-        for node in graph.nodes:
-            if node.op not in _SPELLINGS or (node.op == "GroupNormalization" and graph.opset < GROUP_NORM_OPSET):
-                continue
-            release = first_release(node.op)
-            if is_older(context.target, release):
-                summary = f"spell out {node.op}, which needs TensorRT {release[0]}.{release[1]}"
-                yield Candidate([node], replacing(node, _SPELLINGS[node.op]), summary)

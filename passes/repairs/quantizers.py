@@ -24,6 +24,7 @@ from rewriter.pass_api import (
     operators,
     value_of,
 )
+from rewriter.pass_api.internal import takes
 
 from ..common.builds import replacing
 from ..common.releases import REQUIRED, is_older
@@ -31,7 +32,6 @@ from ..common.releases import REQUIRED, is_older
 Quantizer = arguments.Quantizer
 _INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16, TensorProto.INT32)
 _UINT8_MIDDLE = 128
-_ASYMMETRIC_ON_A_DLA = (10, 11)
 _OPTIONAL_ZERO_POINT = (9, 0)
 _ACCEPTED = "accepted"  # the kind for a UINT8 pair on float weights, in a model that parses
 _ADVICE = "for INT8 speed, quantize symmetrically (in ONNX Runtime, with ActivationSymmetric and QInt8)"
@@ -61,7 +61,7 @@ def _bounds(quantizer: Quantizer) -> tuple[int, int]:
 
 
 def _takes_asymmetric(target: Target) -> bool:
-    return bool(target.dla_limits) and not is_older(target, _ASYMMETRIC_ON_A_DLA)
+    return takes("quantizer/asymmetric", target)
 
 
 def _dequantizers(graph: Graph) -> list[Quantizer]:
@@ -131,9 +131,6 @@ class RepairQuantizers(Pass):
     """A UINT8 pair with a zero point of 128 becomes an INT8 pair. Any other asymmetric or 16-bit pair becomes Div,
     Round, Clip and Mul in FP32, so its layers no longer run in INT8; for speed, quantize symmetrically. Asymmetric
     8-bit pairs stay for a DLA from TensorRT 10.11 on. For TensorRT 8, a missing zero point is stated.
-
-    Refusals:
-        per-channel-activation: The asymmetric pair has a scale for each channel.
     """
 
     summary = "Rewrite asymmetric, unsigned and 16-bit Q/DQ pairs, which TensorRT refuses, with the same values"
@@ -162,17 +159,16 @@ class RepairQuantizers(Pass):
             if before is None or graph.is_constant(before.node.input(0)):
                 continue
             if not (_is_plain_int8(before) and _is_plain_int8(after)):
-                yield _pair(before, after)
+                yield from _pair(before, after)
 
 
-def _pair(before: Quantizer, after: Quantizer) -> Candidate | Refusal:
+def _pair(before: Quantizer, after: Quantizer) -> Iterator[Candidate]:
     nodes = [after.node, before.node]
     if _is_centered_uint8(before) and _is_centered_uint8(after):
-        return Candidate(nodes, partial(_build_signed_pair, before, after), "quantize to INT8 in place of UINT8")
-    if before.scale.size > 1 or after.scale.size > 1:
-        return Refusal(after.node, "per-channel-activation", "the asymmetric Q/DQ pair has a scale for each channel")
-    summary = f"round and clip in floating point, so the layers behind the Q/DQ pair do not run in INT8; {_ADVICE}"
-    return Candidate(nodes, partial(_build_arithmetic, before, after), summary)
+        yield Candidate(nodes, partial(_build_signed_pair, before, after), "quantize to INT8 in place of UINT8")
+    elif before.scale.size == after.scale.size == 1:
+        summary = f"round and clip in floating point, so the layers behind the Q/DQ pair do not run in INT8; {_ADVICE}"
+        yield Candidate(nodes, partial(_build_arithmetic, before, after), summary)
 
 
 def _build_signed_pair(before: Quantizer, after: Quantizer, edit: Edit) -> None:

@@ -5,14 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, operators, value_of
-from rewriter.pass_api.internal import Array, NodePass, Offers
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Refused, value_of
+from rewriter.pass_api.internal import Array, NodePass, Offers, refused_forms
 
-from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED, is_older
+from ..common.releases import PARSED, REQUIRED, UNLESS_PARSED
 
-_REAL_SIGNALS_PARSE = operators.describe("STFT").first_release
 _ROUNDING = 1e-12  # what is left of the sine of pi, and less than any other value of the basis
 _LONGEST_FRAME = 8192  # samples; the weights grow with the square of this
 
@@ -38,16 +36,9 @@ class StftToConv(NodePass):
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         hop, frame, parts = _geometry(graph, node)
-        is_refused = parts == 2 or is_older(context.target, _REAL_SIGNALS_PARSE) or not _is_readable(graph, node)
+        is_refused = refused_forms(graph, node, context.target)
         summary = f"STFT of {frame} samples every {hop} as a Conv"
         yield Candidate([node], partial(_build, node, hop, frame, parts), summary, kind="" if is_refused else PARSED)
-
-
-def _is_readable(graph: Graph, node: Node) -> bool:
-    """The parser wants the hop, the window and the frame's length stored in the file, and the numbers as INT64."""
-    sources = [graph.definition(name) for name in node.inputs[1:] if name]
-    is_stored = all(source is None or source.op == "Constant" for source in sources)
-    return is_stored and graph.info(node.inputs[1]).dtype == TensorProto.INT64
 
 
 def _number(graph: Graph, name: str) -> int | None:
@@ -60,8 +51,6 @@ def _geometry(graph: Graph, node: Node) -> tuple[int, int, int]:
     shape, window = graph.info(node.input(0)).shape, node.input(2)
     if shape is None or not (len(shape) == 2 or shape[2:] in ((1,), (2,))):
         raise Refused("unknown-shape", "it is not known whether the signal is real or complex")
-    if window and not graph.is_constant(window):
-        raise Refused("weights-not-constant", "the window is computed at run time")
     hop = _number(graph, node.input(1))
     frame = _number(graph, node.input(3)) if node.input(3) else graph.info(window).size
     if not hop or not frame or min(hop, frame) < 1 or (window and graph.info(window).static != (frame,)):
@@ -71,7 +60,7 @@ def _geometry(graph: Graph, node: Node) -> tuple[int, int, int]:
     return hop, frame, 2 if shape[2:] == (2,) else 1
 
 
-def _basis(window: Array, bins: int, parts: int) -> Array:
+def fourier_basis(window: Array, bins: int, parts: int) -> Array:
     """Filters in the order of the output: for each bin the real part, then the imaginary one."""
     frame = len(window)
     angles = 2 * np.pi * np.arange(frame) / frame
@@ -89,13 +78,15 @@ def _basis(window: Array, bins: int, parts: int) -> Array:
 
 def _build(node: Node, hop: int, frame: int, parts: int, edit: Edit) -> None:
     signal = node.inputs[0]
-    like = node.input(2) or edit.literal(np.ones(frame), signal)
+    like = node.input(2) if edit.is_constant(node.input(2)) else edit.literal(np.ones(frame), signal)
     window = value_of(edit, like)
     bins = frame // 2 + 1 if node.attribute("onesided", 1) else frame
     if edit.info(signal).rank == 2:
         data = edit.with_axes("Unsqueeze", signal, [1])
     else:
         data = edit.transpose(signal, [0, 2, 1])
-    weights = edit.computed(like, [2 * bins, parts, frame], lambda: _basis(window, bins, parts))
+    weights = edit.computed(like, [2 * bins, parts, frame], lambda: fourier_basis(window, bins, parts))
+    if node.input(2) and like != node.input(2):  # the window is computed at run time
+        weights = edit.op("Mul", weights, node.inputs[2])
     frames = edit.transpose(edit.op("Conv", data, weights, kernel_shape=[frame], strides=[hop]), [0, 2, 1])
     edit.replace(node.outputs[0], edit.reshape(frames, [*edit.sizes(frames)[:2], bins, 2]))

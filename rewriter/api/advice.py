@@ -9,26 +9,39 @@ from dataclasses import replace
 from pathlib import Path
 
 from rewriter.api import unlocking
+from rewriter.api.recipes import profile_of, recipe_for
 from rewriter.api.run import Run, needed_repairs
 from rewriter.api.settings import Settings
+from rewriter.config import borders
 from rewriter.config.choices import is_dla
 from rewriter.config.shapes import typed
 from rewriter.engine import discovery
 from rewriter.files import is_same_file
 from rewriter.graph.inputs import given_sets, real_inputs, shape_sets
-from rewriter.pass_api.target import Target
+from rewriter.measure import trtexec_flags
+from rewriter.measure.trtexec_flags import dynamic
+from rewriter.pass_api.target import has_strong_types
 from rewriter.report.outcome import RUNS_IN_FP32
 from rewriter.report.records import Advice, Finding
-from rewriter.targets.strong_types import has_strong_types
 
 _DEFAULTS = Settings()
 # The settings that a suggested command repeats.
 _OF_THE_TARGET = ("target", "precision", "tensorrt_version", "dla_limits")
 _OF_A_MEASUREMENT = ("precision", "shapes", "inputs", "plugins", "trtexec")
-_OF_THE_MODEL = ("shapes", "static", "outputs", "constant_weights", "to_fp16", "calibration_cache")
+_OF_THE_MODEL = ("shapes", "static", "outputs", "constant_weights", "calibration_cache")
+_OF_THE_TYPES = ("to_fp16", "to_bf16", "keep_fp32", *borders.KEYS)
 _OF_THE_CHOICE = ("passes", "skip", "multiple", "force", "tune", "plugins", "trtexec")
-_OF_A_REWRITING = (*_OF_THE_TARGET, *_OF_THE_MODEL, "inputs", "rtol", "atol", *_OF_THE_CHOICE)
-_OF_A_CONVERSION = (*_OF_THE_TARGET, "shapes", "inputs", "plugins", "passes", "to_fp16")
+_OF_A_REWRITING = (
+    *_OF_THE_TARGET,
+    *_OF_THE_MODEL,
+    *_OF_THE_TYPES,
+    "inputs",
+    "rtol",
+    "atol",
+    *_OF_THE_CHOICE,
+    "save_engine",
+)
+_OF_A_CONVERSION = (*_OF_THE_TARGET, "shapes", "inputs", "plugins", "passes", "to_fp16", "save_engine")
 _FLAGS = {"shapes": "--shape", "dla_limits": "--dla-limit"}
 
 
@@ -42,7 +55,9 @@ def _texts(key: str, settings: Settings) -> list[str]:
         return [",".join(names)] if names or key == "passes" else []
     if key == "outputs":
         return [",".join(value)]
-    if key == "plugins":
+    if key in borders.KEYS:
+        return borders.typed(key, value)
+    if key in ("plugins", "keep_fp32"):
         return list(map(str, value))
     if key == "trtexec":
         return [shlex.join(value)]
@@ -85,7 +100,7 @@ def _improved(run: Run, codes: Collection[str]) -> tuple[Settings, list[str]]:
     if unlocking.CODE in codes and not settings.constant_weights:
         settings = replace(settings, constant_weights=True)
         reasons.append("with its weights made constant")
-    if "dla-strong-types" in codes and not settings.to_fp16:
+    if "dla-strong-types" in codes and not settings.narrowing:
         settings = replace(settings, to_fp16=True)
         reasons.append("converted to FP16, which is lossy")
     if "dla-qdq" in codes and settings.calibration_cache is None and run.source and not settings.to_fp16:
@@ -110,13 +125,34 @@ def _halving(model: str, stem: str, settings: Settings, keys: Collection[str]) -
     return Advice("convert it to FP16, which is lossy; as it is, it will run in FP32", command)
 
 
-def _dla_build(target: Target, model: str, settings: Settings) -> list[Advice]:
-    types = [] if has_strong_types(target) else ["--fp16"]
-    if types and target.precision == "int8":
-        types.append("--int8")
-    if settings.calibration_cache is not None:
-        types.append(f"--calib={os.fspath(settings.calibration_cache)}")
-    build = shlex.join(["trtexec", f"--onnx={model}", "--useDLACore=0", "--allowGPUFallback", *types, "--verbose"])
+def _build(run: Run, model: str) -> list[str]:
+    """The command that builds the engine, as the target's release spells it."""
+    target, settings = run.judge.target, run.settings
+    profile = [dynamic(real_inputs(run.output), each) for each in profile_of(run)]
+    return [
+        "tensorrt_rtx" if target.name == "tensorrt-rtx" else "trtexec",
+        f"--onnx={model}",
+        *trtexec_flags.of_recipe(recipe_for(run, target), has_strong_types(target)),
+        *trtexec_flags.profile([{name: each[name] for name in each if "," not in name} for each in profile]),
+        *trtexec_flags.plugins(settings.plugins, (target.tensorrt_version or (10, 0))[0]),
+        f"--saveEngine={os.path.splitext(model)[0]}.engine",
+    ]
+
+
+def _gpu_build(run: Run, model: str) -> list[Advice]:
+    if run.settings.save_engine is not None:
+        return []
+    command, why = _build(run, model), "build the engine"
+    if run.judge.target.name == "tensorrt" and run.judge.target.tensorrt_version is None:
+        if "--stronglyTyped" in command:
+            why += " with TensorRT 10 or 11; for an older one, give --tensorrt-version"
+        elif "--fp16" in command:
+            why += " with TensorRT 8 or 10; for 11, give --tensorrt-version 11"
+    return [Advice(why, shlex.join(command))]
+
+
+def _dla_build(run: Run, model: str, settings: Settings) -> list[Advice]:
+    build = shlex.join([*_build(run, model), "--verbose"])
     check = _command("check", [model, "--trtexec-log", "build.log"], settings, _OF_THE_TARGET)
     return [Advice("build it on the device", f"{build} > build.log 2>&1"), Advice("compare with the prediction", check)]
 
@@ -146,22 +182,22 @@ def after_optimize(run: Run) -> list[Advice]:
         return advice
     if dla:
         return advice or [
-            *_dla_build(run.judge.target, output, settings),
+            *_dla_build(run, output, settings),
             *_cut(dla["suggested_outputs"][-1], output, settings),
         ]
     if run.calibration:
-        build = ["trtexec", f"--onnx={output}", "--fp16", "--int8", f"--calib={settings.calibration_cache}"]
-        return [*advice, Advice("build it", shlex.join(build))]
+        return advice + _gpu_build(run, output)
     if RUNS_IN_FP32 in codes:
         stem = os.path.splitext(output)[0]
         advice.append(_halving(output, stem, replace(settings, passes=[]), _OF_A_CONVERSION))
-    is_comparable = run.output.changed and not settings.outputs and not is_same_file(source, output)
+    is_other = settings.outputs or run.original.borders
+    is_comparable = run.output.changed and not is_other and not is_same_file(source, output)
     if not settings.bench and is_comparable and not needed_repairs(run):
         advice.append(Advice("measure the speedup", _command("bench", [source, output], settings, _OF_A_MEASUREMENT)))
     elif not settings.bench:
         profile = _command("bench", [output, "--profile"], settings, _OF_A_MEASUREMENT)
         advice.append(Advice("measure where the time goes", profile))
-    return advice + _tuning(run, source, output, settings)
+    return advice + _gpu_build(run, output) + _tuning(run, source, output, settings)
 
 
 def after_check(run: Run, findings: Collection[Finding]) -> list[Advice]:

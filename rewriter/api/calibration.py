@@ -21,10 +21,9 @@ from rewriter.graph.feeds import Feed
 from rewriter.graph.inputs import Shapes, shape_sets
 from rewriter.graph.load import reload
 from rewriter.graph.model import Model
-from rewriter.pass_api.target import Target
+from rewriter.pass_api.target import Target, has_strong_types
 from rewriter.report.records import Finding
 from rewriter.report.report import Facts
-from rewriter.targets.strong_types import has_strong_types
 from rewriter.text import counted, first_few
 
 FLAG = "--calibration-cache"
@@ -55,8 +54,8 @@ def _require_usable(settings: Settings, target: Target) -> None:
         raise InputError(f"TensorRT for RTX, and TensorRT from 11 on, read Q/DQ nodes and no cache; drop {FLAG}")
     if target.precision != "int8":
         raise InputError(f"{FLAG} is for an INT8 build, not {target.precision}; give --precision int8")
-    if settings.to_fp16:
-        raise InputError(f"{FLAG} needs no --to-fp16: trtexec's --fp16 covers the layers that are not in INT8")
+    if half := settings.narrowing:
+        raise InputError(f"{FLAG} needs no --to-{half}: trtexec's --fp16 covers the layers that are not in INT8")
     if settings.bench:
         raise InputError(f"--bench would build without the cache of {FLAG}; time the result with trtexec --calib")
     if settings.fix:

@@ -11,7 +11,7 @@ from typing import Any
 from rewriter.api import advice, examination, parsing, precisions
 from rewriter.api.faults import blaming_invalid_nodes
 from rewriter.api.optimize import optimized
-from rewriter.api.run import Run, estimate, rewrite, sample, start
+from rewriter.api.run import Run, estimate, rewrite, sample, start, with_a_later_opset
 from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerance
 from rewriter.engine import discovery
@@ -148,6 +148,8 @@ def _examined(source: Any, settings: Settings) -> Findings:
     found = examination.of_the_file(run)
     before = examination.placed(run)
     before_us = _rewrite_and_time(run)
+    if later := with_a_later_opset(run, settings):
+        return _examined(source, later)
     run.facts.precision, times = precisions.of_the_engine(run), estimate(run, before_us)
     of_rewrites, dla = examination.of_the_rewrites(run, before, log, outcome.whole_speedup(times))
     found = _as_asked([*found, *of_rewrites, *examination.of_the_result(run)], ignored, raised)

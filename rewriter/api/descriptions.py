@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from onnx import ModelProto
 
 from rewriter.api.examples import run_example, settings_of
+from rewriter.config import borders
 from rewriter.config.choices import DLAS, GPUS
 from rewriter.engine.phases import phase_of
 from rewriter.graph import notation
@@ -94,9 +95,10 @@ def _listing(title: str, model: ModelProto) -> list[str]:
 def _example(name: str, rewrite: Pass, example: Example, verify: bool) -> list[str]:
     before, after = run_example(name, rewrite, example, verify)
     settings = settings_of(rewrite, example)
-    limits = settings.pop("dla_limits", {})
+    limits, means = settings.pop("dla_limits", {}), settings.pop("mean", {})
     flags = [f"--{key.replace('_', '-')} {value}" for key, value in settings.items() if value != "tensorrt"]
     flags += [f"--dla-limit {key}={value}" for key, value in limits.items()]
+    flags += [f"--mean {text}" for text in borders.typed("mean", means)]
     inputs = " ".join(example.inputs.partition("=>")[0].split())
     command = " ".join([f"--passes {name} --force", *flags])
     return [*_listing(f"Before, with {inputs}:", before), *_listing(f"After {command}:", after)]

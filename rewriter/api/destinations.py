@@ -26,6 +26,7 @@ def _written(settings: Settings) -> dict[str, PathLike]:
             "--report": settings.report,
             "--save-plan": settings.save_plan,
             "--calibration-cache": settings.calibration_cache,
+            "--save-engine": settings.save_engine,
         }
     )
 

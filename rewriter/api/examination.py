@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from rewriter.api import calibration, demands, parsing, precisions, tracking, unlocking
-from rewriter.api.run import Run
+from rewriter.api.run import Run, failed_repairs
 from rewriter.api.settings import Settings
 from rewriter.config.choices import is_dla
 from rewriter.engine import discovery
@@ -18,7 +18,8 @@ from rewriter.files import read_text
 from rewriter.graph.inputs import show
 from rewriter.graph.opsets import conversion_note
 from rewriter.report.records import Finding, Remark
-from rewriter.targets import blockers
+from rewriter.support.table import newer_than_the_table
+from rewriter.targets import blockers, fixed_sizes
 from rewriter.targets.dla import build_log, explain
 from rewriter.targets.dla.build_log import BuildLog
 from rewriter.targets.dla.hardware import Hardware
@@ -27,9 +28,19 @@ from rewriter.targets.dla.rules import RULES, Obstacle
 from rewriter.targets.dla.target import DlaJudge
 from rewriter.text import counted
 
-_OWN_CODES = ("assumed-shape", "lfs-pointer", "opset", "outputs", "static", "worth-tuning", *precisions.CODES)
+_OWN_CODES = ("assumed-shape", "lfs-pointer", "newer-release", "opset", "outputs", "static", "worth-tuning")
 _DLA_CODES = (*demands.CODES, *explain.LOG_CODES, *(f"dla-{code}" for code in RULES))
-CODES = (*_OWN_CODES, *_DLA_CODES, *blockers.CODES, *calibration.CODES, parsing.CODE, tracking.CODE, unlocking.CODE)
+CODES = (
+    *_OWN_CODES,
+    *precisions.CODES,
+    fixed_sizes.CODE,
+    *_DLA_CODES,
+    *blockers.CODES,
+    *calibration.CODES,
+    parsing.CODE,
+    tracking.CODE,
+    unlocking.CODE,
+)
 _FOR_SPEED = ("pays", "neutral")  # the judge's reasons for a rewrite that repairs nothing
 _LEAST_SPEEDUP = 1.1  # of the whole model, for such rewrites to be errors; a smaller one is within the estimate's error
 
@@ -113,7 +124,10 @@ def of_the_rewrites(
 
 def of_the_result(run: Run) -> list[Finding]:
     found = parsing.parser_findings(run) if run.settings.parse else []
-    found += blockers.findings(run.model, run.judge.target)
+    found += blockers.findings(run.model, run.judge.target, failed_repairs(run))
+    found += fixed_sizes.findings(run.model, "error")
+    if note := newer_than_the_table(run.judge.target):
+        found.append(Finding("newer-release", "note", "", note))
     if run.calibration:
         found += run.calibration.findings(run.settings.inputs is not None)
     found += precisions.fp32_note(run)

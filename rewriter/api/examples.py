@@ -12,7 +12,7 @@ from rewriter.errors import PassError, RewriterError, brief
 from rewriter.graph import notation
 from rewriter.pass_api import Example, Pass
 
-_SETTINGS = ("target", "precision", "tensorrt_version", "dla_limits", "multiple")
+_SETTINGS = ("target", "precision", "tensorrt_version", "dla_limits", "multiple", "mean")
 
 
 def settings_of(rewrite: Pass, example: Example) -> dict[str, Any]:

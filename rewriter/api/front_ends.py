@@ -20,8 +20,7 @@ from rewriter.graph.change import Change
 from rewriter.graph.model import Model
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.view import View
-from rewriter.pass_api.target import Target
-from rewriter.targets.strong_types import has_strong_types
+from rewriter.pass_api.target import Target, has_strong_types
 
 CODE = "stays-in-fp32"
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rewriter.api import advice, conversion, destinations, parsing, planning, precisions, stages
 from rewriter.api.faults import blaming_invalid_nodes
 from rewriter.api.result import Result
-from rewriter.api.run import Run, estimate, rewrite, sample, start
+from rewriter.api.run import Run, estimate, rewrite, sample, start, with_a_later_opset
 from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerance
 from rewriter.engine.discovery import Selection, listed
@@ -23,8 +24,11 @@ from rewriter.errors import MeasureError, UnverifiedCleanupError
 from rewriter.files import PathLike, is_linked, require_apart
 from rewriter.graph.inputs import Shapes
 from rewriter.graph.load import as_given
+from rewriter.measure.orders import Maker
 from rewriter.report.report import Report
 
+T = TypeVar("T")
+ByName = Mapping[str, T] | Sequence[str]  # or as the flag is typed, once or several times
 _Optimized = tuple[Result, MeasureError | None]
 
 
@@ -47,6 +51,14 @@ def optimize(
     atol: Tolerance | None = None,
     reproducer: PathLike | None = None,
     to_fp16: bool = False,
+    to_bf16: bool = False,
+    keep_fp32: Sequence[str] = (),
+    input_type: ByName[str] = (),
+    output_type: ByName[str] = (),
+    input_layout: ByName[str] = (),
+    bgr: Sequence[str] = (),
+    mean: ByName[Sequence[float]] = (),
+    std: ByName[Sequence[float]] = (),
     plan: Plan | PathLike | None = None,
     tune: bool = False,
     tune_budget: float = 180,
@@ -63,12 +75,13 @@ def optimize(
     output: PathLike | None = None,
     report: PathLike | None = None,
     save_plan: PathLike | None = None,
+    save_engine: PathLike | None = None,
 ) -> Result:
     """Rewrite a model, given as a path, a ModelProto or a GraphSurgeon graph, and leave the original as it was.
 
     The arguments are the flags of `trt-rewriter optimize`. Raises NotEquivalentError or UnverifiedError unless the
     result was shown to be equivalent, or `verify` is off. A result that TensorRT cannot build, as it could not build
-    the input, is returned with errors among its report's `findings`.
+    the input, is returned with errors among its report's `findings`. So is one whose engine fails or differs.
     """
     result, bench_failure = optimized(model, Settings.of(locals()))
     if bench_failure:
@@ -80,23 +93,33 @@ def optimize(
 def optimized(source: Any, asked: Settings) -> _Optimized:
     """The result, and why it could not be timed if that was asked for."""
     destinations.require_distinct(source, asked)
-    parsing.start_parser(asked.target)
-    with blaming_invalid_nodes(source):
-        return _optimized(source, asked, [])
+    with ExitStack() as cleanup:
+        maker = None
+        if asked.save_engine is not None:
+            from rewriter.api.building import for_the_maker
+            from rewriter.measure.makers import open_maker
+
+            maker = cleanup.enter_context(closing(open_maker(asked.target, asked.trtexec)))
+            asked = for_the_maker(asked, maker)
+        parsing.start_parser(asked.target)
+        with blaming_invalid_nodes(source):
+            run, result = _optimized(source, asked, [])
+        _write(run, result, maker)
+    return result, run.bench_failure
 
 
-def _without(source: Any, asked: Settings, passes: Sequence[str], notes: list[str]) -> _Optimized:
+def _without(source: Any, asked: Settings, passes: Sequence[str], notes: list[str]) -> tuple[Run, Result]:
     """Begin anew, as no cleanup is worth a failure or another opset."""
     return _optimized(source, replace(asked, skip=[*listed(asked.skip), *passes]), notes)
 
 
 def _raises_the_opset_to_tidy(run: Run) -> bool:
     settings = run.settings
-    is_converted = settings.static or settings.to_fp16 or run.made_constant or run.model is not run.loaded
+    is_converted = settings.static or settings.narrowing or run.made_constant or run.model is not run.loaded
     return run.model.unconverted is not None and run.outcome.is_only_tidied and not is_converted and not run.plan
 
 
-def _optimized(source: Any, asked: Settings, notes: list[str]) -> _Optimized:
+def _optimized(source: Any, asked: Settings, notes: list[str]) -> tuple[Run, Result]:
     run = start(source, asked)
     settings, architecture = run.settings, fingerprint(run.model)
     run.facts.notes[:0] = [*sample(run), *notes]
@@ -106,6 +129,9 @@ def _optimized(source: Any, asked: Settings, notes: list[str]) -> _Optimized:
     if settings.tune:
         stages.tune(run)
     rewrite(run, keep_cutouts=settings.verify)
+    if later := with_a_later_opset(run, asked):
+        return _optimized(source, later, notes)
+    run.keeping.require_matches()
     if _raises_the_opset_to_tidy(run):
         return _without(source, asked, [CLEANUP, *(step.pass_name for step in run.outcome.steps)], notes)
     kept = destinations.data_files(run.loaded) | precisions.irreplaceable(run)
@@ -124,8 +150,8 @@ def _optimized(source: Any, asked: Settings, notes: list[str]) -> _Optimized:
     cache = None
     if run.calibration:
         cache = run.calibration.finish(run.model, run.facts, run.feeds, run.test_shapes, settings.verify)
-    if settings.to_fp16:
-        conversion.convert_to_fp16(run)
+    if settings.narrowing:
+        conversion.convert(run, settings.narrowing)
     parsing.require_parsing(run)
     stages.survey_output(run)
     stages.list_conversions(run)
@@ -135,12 +161,10 @@ def _optimized(source: Any, asked: Settings, notes: list[str]) -> _Optimized:
     run.facts.advice = advice.after_optimize(run)
     recording = Recording(architecture, planning.recorded(settings, run.model), tuple(run.outcome.steps))
     report, plan = Report(run.outcome.remarks, run.facts), Plan(recording, run.facts.inputs)
-    result = Result(as_given(run.output), report, plan, kept, cache)
-    _write(run, result)
-    return result, run.bench_failure
+    return run, Result(as_given(run.output), report, plan, kept, cache)
 
 
-def _write(run: Run, result: Result) -> None:
+def _write(run: Run, result: Result, maker: Maker | None) -> None:
     settings = run.settings
     if settings.output is not None:
         is_shared = is_linked(Path(settings.output))  # then the old model lives on, and may need its data
@@ -150,5 +174,9 @@ def _write(run: Run, result: Result) -> None:
             run.facts.unused_data = [file.name for file in destinations.unused_data(settings.output, run.loaded)]
     if settings.save_plan is not None:
         result.plan.save(settings.save_plan)
+    if maker is not None:
+        from rewriter.api.building import build
+
+        build(run, maker, result)
     if settings.report is not None:
         result.report.save(settings.report)

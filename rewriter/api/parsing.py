@@ -104,9 +104,12 @@ def _culprit(run: Run) -> tuple[str, str]:
     steps = run.outcome.steps
     count = bisect.bisect_left(range(len(steps) + 1), True, key=lambda count: _breaks(run, count))
     if count > len(steps):
-        return "the conversion to FP16", "leave out --to-fp16"
+        return f"the conversion to {str(run.settings.narrowing).upper()}", f"leave out --to-{run.settings.narrowing}"
     if count == 0:
-        return "preparing its inputs and outputs", "leave out --static, --outputs or --constant-weights"
+        return (
+            "preparing its inputs and outputs",
+            "leave out --static, --outputs, --constant-weights or what changes a border",
+        )
     step = steps[count - 1]
     return f"{step.pass_name} at '{step.node}'", f"leave it out with --skip {step.pass_name}"
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from onnx import TensorProto
+
 from rewriter.api.run import Run
 from rewriter.config.choices import is_dla
 from rewriter.graph.inputs import usual_precision
-from rewriter.graph.precisions import computes_in_fp32
+from rewriter.graph.precisions import computes_in, computes_in_fp32
+from rewriter.pass_api.target import has_strong_types
 from rewriter.report.outcome import INT8_LOST, RUNS_IN_FP32
 from rewriter.report.records import Finding
-from rewriter.targets.strong_types import has_strong_types
 from rewriter.text import counted
 
 CODES = (INT8_LOST, RUNS_IN_FP32)
@@ -26,6 +28,8 @@ def of_the_engine(run: Run) -> str:
     Rewrites are still chosen for the precision that was asked for, which the file has once it is converted.
     """
     target = run.judge.target
+    if computes_in(run.output, TensorProto.BFLOAT16):
+        return "bf16"
     if not has_strong_types(target) or target.precision == "tf32":
         return target.precision
     if usual_precision(run.output) == "int8":
@@ -35,7 +39,7 @@ def of_the_engine(run: Run) -> str:
 
 def fp32_note(run: Run) -> list[Finding]:
     """On a DLA, the rule for strong types says it."""
-    if run.facts.precision != "fp32" or run.settings.to_fp16 or is_dla(run.settings.target):
+    if run.facts.precision != "fp32" or run.settings.narrowing or is_dla(run.settings.target):
         return []
     message = "this TensorRT takes the precision from the file, so the model will run in FP32"
     return [Finding(RUNS_IN_FP32, "note", "", message, "convert it with --to-fp16, which is lossy")]

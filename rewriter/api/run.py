@@ -7,26 +7,31 @@ from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
 
-from rewriter.api import destinations, planning
+from rewriter.api import destinations, interface, planning
 from rewriter.api.calibration import Calibration
 from rewriter.api.front_ends import keeps_the_files_types, sparing_front_ends
+from rewriter.api.keeping import Keeping
 from rewriter.api.settings import Settings
 from rewriter.config.tolerances import Tolerances
 from rewriter.engine import choosers, discovery, driver
 from rewriter.engine.plan import Recording, Replay, recording_of
 from rewriter.engine.site import Chooser, Decision, Site
 from rewriter.errors import MeasureError
+from rewriter.graph.borders import TO_NHWC
 from rewriter.graph.feeds import Feed
 from rewriter.graph.freeze import fold_shape_arithmetic, make_weights_constant
 from rewriter.graph.inputs import Shapes, shape_sets, usual_precision
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
+from rewriter.graph.opsets import FOR_REPAIRS
 from rewriter.graph.outputs import cut_at
 from rewriter.graph.precisions import drops_int8
 from rewriter.graph.sampling import assume
 from rewriter.pass_api.contract import Pass
+from rewriter.report.records import Remark
 from rewriter.report.report import Facts
 from rewriter.targets.base import Judge
+from rewriter.verify.original import Original
 from rewriter.verify.request import Request
 
 
@@ -35,7 +40,8 @@ class Run:
     """`model` is edited in place. `output` is what will be written: that model, or a conversion of it.
 
     `test_shapes` are those to verify and time at. They differ from the settings' only when a plan is replayed.
-    `source` is the model's path as it was given, and `loaded` is the model before any cut.
+    `source` is the model's path as it was given, and `loaded` is the model before any cut. `original` is the part of
+    it that the result stands for, in its own opset and with its own interface.
     """
 
     source: str | None
@@ -49,6 +55,8 @@ class Run:
     test_shapes: Shapes | None
     plan: Recording | None
     facts: Facts
+    original: Original
+    keeping: Keeping
     tolerances: Tolerances = field(default_factory=Tolerances)
     given_precision: str | None = None
     assumed: list[str] = field(default_factory=list)  # a sentence for each input whose size was not given
@@ -70,11 +78,18 @@ def start(source: Any, asked: Settings) -> Run:
     passes = discovery.select(settings.passes, settings.skip)
     loaded = load(source)
     destinations.require_data_kept(loaded, settings)
-    calibration = Calibration.asked_for(loaded, settings)
-    whole = calibration.model if calibration else loaded
-    model = cut_at(whole, settings.outputs) if settings.outputs else whole
+    raised = interface.at_opset(loaded, settings.opset)
+    calibration = Calibration.asked_for(raised, settings)
+    whole = calibration.model if calibration else raised
+    part = cut_at(whole, settings.outputs) if settings.outputs else whole
+    part.unconverted = raised.unconverted if settings.opset else part.unconverted
+    model, borders = interface.bordered(part, settings)
+    if raised is not loaded and not calibration:
+        part = cut_at(loaded, settings.outputs) if settings.outputs else loaded
+    asked, settings = (replace(s, shapes=borders.shapes_for(model, s.shapes, TO_NHWC)) for s in (asked, settings))
     made_constant = make_weights_constant(model) if settings.constant_weights else []
     judge = settings.judge("int8" if calibration else usual_precision(model))
+    interface.require_types(settings, judge.target)
     precision = judge.target.precision
     facts = Facts(
         loaded.path.name if loaded.path else None, settings.target, precision, destinations.input_files(loaded)
@@ -97,6 +112,8 @@ def start(source: Any, asked: Settings) -> Run:
         test_shapes=test_shapes,
         plan=plan,
         facts=facts,
+        original=Original(part, borders),
+        keeping=Keeping(settings.keep_fp32, model),
         made_constant=made_constant,
         calibration=calibration,
         given_precision=settings.precision,
@@ -118,10 +135,25 @@ def request_of(run: Run) -> Request:
         feeds=run.feeds or (),
         tolerances=run.tolerances,
         precision=run.judge.target.precision,
-        to_fp16=settings.to_fp16,
+        is_converted=bool(settings.narrowing),
         reproducer=settings.reproducer,
         progress=settings.progress,
+        original=None if run.original.model is run.model else run.original,
     )
+
+
+def failed_repairs(run: Run) -> list[Remark]:
+    """Why the passes that repair left the nodes that they did."""
+    needed = {name for name, each in run.passes.items() if each.traits.required or each.traits.prevents_overflow}
+    return [remark for remark in run.outcome.remarks if remark.kind == "refused" and remark.pass_name in needed]
+
+
+def with_a_later_opset(run: Run, asked: Settings) -> Settings | None:
+    """The settings to begin anew with, if a repair needs operators that the model's opset lacks."""
+    if run.plan is not None or run.model.graph.opset >= FOR_REPAIRS:
+        return None
+    is_needed = any(remark.code in ("invalid-result", "opset-too-old") for remark in failed_repairs(run))
+    return replace(asked, opset=FOR_REPAIRS) if is_needed else None
 
 
 def needed_repairs(run: Run) -> bool:
@@ -160,8 +192,10 @@ def rewrite(run: Run, keep_cutouts: bool) -> None:
         fold_shape_arithmetic(run.model)
     run.nodes_before = run.model.node_count()
     choose = run.choose
-    if not isinstance(run.choose, Replay) and (run.settings.to_fp16 or keeps_the_files_types(run.judge.target)):
+    if not isinstance(run.choose, Replay) and (run.settings.narrowing or keeps_the_files_types(run.judge.target)):
         choose = sparing_front_ends(run.model, choose)
+    if run.settings.keep_fp32:
+        choose = run.keeping.watching(choose, isinstance(run.choose, Replay))
     if run.calibration:
         choose = run.calibration.following(run.model, choose)
     drops: list[bool] = []  # for each step

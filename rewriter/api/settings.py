@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+from rewriter.config import borders
 from rewriter.config.choices import is_dla, share
 from rewriter.config.tolerances import Tolerance
 from rewriter.engine.discovery import Selection
@@ -49,10 +50,12 @@ class Settings:
     report: PathLike | None = None
     save_plan: PathLike | None = None
     calibration_cache: PathLike | None = None
+    save_engine: PathLike | None = None
 
     force: bool = False
     plan: Plan | PathLike | None = None
     revision: int = REVISION  # only a plan sets it
+    opset: int | None = None  # to raise the model to, as a repair or a plan asks
     tune: bool = False
     tune_budget: float = 180
     tune_cache: PathLike | None = None
@@ -63,6 +66,15 @@ class Settings:
     atol: Tolerance | None = None
     reproducer: PathLike | None = None
     to_fp16: bool = False
+    to_bf16: bool = False
+    keep_fp32: Sequence[str] = ()
+
+    input_type: Mapping[str, str] = field(default_factory=dict)
+    output_type: Mapping[str, str] = field(default_factory=dict)
+    input_layout: Mapping[str, str] = field(default_factory=dict)
+    bgr: Sequence[str] = ()
+    mean: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    std: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     bench: bool = False
     plugins: Sequence[str] = ()
@@ -78,10 +90,14 @@ class Settings:
     def __post_init__(self) -> None:
         if sum((self.force, self.tune, self.plan is not None)) > 1:
             raise InputError("--force, --tune and --plan each decide what is applied; give only one")
+        if self.to_fp16 and self.to_bf16:
+            raise InputError("--to-fp16 and --to-bf16 each give the model a type; give only one")
+        if self.keep_fp32 and not self.narrowing and self.plan is None:
+            raise InputError("--keep-fp32 spares nodes from a conversion; give --to-fp16 or --to-bf16 too")
         multiple = self.multiple
         if multiple is not None and not (isinstance(multiple, int) and 1 <= multiple <= _MAX_MULTIPLE):
             raise InputError(f"the channel multiple must be a whole number from 1 to {_MAX_MULTIPLE}, not {multiple!r}")
-        for key in ("output", "report", "save_plan", "calibration_cache"):
+        for key in ("output", "report", "save_plan", "calibration_cache", "save_engine"):
             if not isinstance(getattr(self, key), str | os.PathLike | None):
                 raise InputError(f"'{key}' must be the path of a file to write, not {getattr(self, key)!r}")
         if not all(isinstance(name, str) for name in self.outputs or ()):
@@ -95,7 +111,9 @@ class Settings:
     @staticmethod
     def of(values: Mapping[str, Any]) -> Settings:
         """From those of the values that are settings."""
-        given = {field.name: values[field.name] for field in fields(Settings) if field.name in values}
+        given = {each.name: values[each.name] for each in fields(Settings) if each.name in values}
+        given |= {key: borders.read(key, given.get(key) or ()) for key in borders.KEYS}
+        given["keep_fp32"] = borders.texts("keep_fp32", given.get("keep_fp32") or ())
         if isinstance(given.get("shapes"), str):
             given["shapes"] = given_sets(given["shapes"])
         if isinstance(given.get("outputs"), str):
@@ -103,6 +121,11 @@ class Settings:
         if type(given.get("tensorrt_version")) is int:
             given["tensorrt_version"] = str(given["tensorrt_version"])
         return Settings(**given)
+
+    @property
+    def narrowing(self) -> str | None:
+        """The type that the model is converted to."""
+        return "fp16" if self.to_fp16 else "bf16" if self.to_bf16 else None
 
     def judge(self, usual_precision: str = "fp16") -> Judge:
         if not is_dla(self.target) and (self.min_dla_share, self.max_dla_subgraphs) != (None, None):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from rewriter.api import demands, parsing, precisions, unlocking
-from rewriter.api.run import Run, request_of
+from rewriter.api import demands, interface, parsing, precisions, unlocking
+from rewriter.api.run import Run, failed_repairs, request_of
+from rewriter.config import borders as flags
 from rewriter.config.shapes import typed
 from rewriter.config.tolerances import Tolerances
 from rewriter.errors import MeasureError
+from rewriter.graph.borders import TO_NCHW
 from rewriter.graph.feeds import checked_inputs
 from rewriter.graph.load import reload
 from rewriter.graph.model import Model
@@ -17,7 +19,8 @@ from rewriter.graph.sampling import assume
 from rewriter.graph.save import size_of
 from rewriter.measure.trtexec_command import Command
 from rewriter.report.records import Finding
-from rewriter.targets import blockers
+from rewriter.support.table import newer_than_the_table
+from rewriter.targets import blockers, fixed_sizes
 from rewriter.text import counted
 
 
@@ -53,7 +56,7 @@ def survey_input(run: Run) -> None:
         if origins_of(node)
     }
     if run.loaded is not run.model:
-        assume(run.loaded, run.settings.shapes)
+        assume(run.loaded, run.original.borders.shapes_for(run.loaded, run.settings.shapes, TO_NCHW))
     _add_column(run, run.loaded)
 
 
@@ -77,15 +80,23 @@ def list_conversions(run: Run) -> None:
         found["--constant-weights"] = f"make constants of {counted(len(run.made_constant), 'weight')} listed as inputs"
     if model.frozen:
         found["--static"] = f"freeze {', '.join(typed(name, shape) for name, shape in model.frozen.items())}"
-    if run.settings.to_fp16 and run.output is not model:
-        found["--to-fp16"] = "convert FP32 to FP16, which is lossy; see the notes"
+    if borders := run.original.borders:
+        run.facts.sections["interface"] = interface.described(run.output, borders)
+        for key in flags.KEYS:
+            names = borders.outputs if key == "output_type" else borders.inputs
+            if asked := [text for name in names for text in flags.typed(key, getattr(run.settings, key), name)]:
+                found[flags.flag(key)] = " ".join(asked)
+    if (half := run.settings.narrowing) and run.output is not model:
+        found[f"--to-{half}"] = f"convert FP32 to {half.upper()}, which is lossy; see the notes"
 
 
 def review(run: Run) -> None:
     """Note what is still wrong with the result."""
     facts = run.facts
-    facts.findings += blockers.findings(run.model, run.judge.target)
-    if (parser := facts.sections.get("parser")) and parser["is_chosen"] and not parser["parses"][-1]:
+    facts.findings += blockers.findings(run.model, run.judge.target, failed_repairs(run))
+    is_named = any(finding.severity == "error" and finding.code in blockers.CODES for finding in facts.findings)
+    facts.findings += fixed_sizes.findings(run.model, "note")
+    if (parser := facts.sections.get("parser")) and parser["is_chosen"] and not parser["parses"][-1] and not is_named:
         message = f"{parser['engine']} cannot parse the result: {parser['errors'][-1]}"
         facts.findings.append(Finding(parsing.CODE, "error", "", message))
     run.builds = all(finding.severity != "error" for finding in facts.findings)
@@ -97,8 +108,7 @@ def review(run: Run) -> None:
     facts.findings += unlocking.constant_weights_hint(run)
     facts.findings.sort(key=lambda finding: finding.severity)
     facts.notes += run.judge.notes(run.output, run.outcome.traits)
-    if note := conversion_note(run.output):
-        facts.notes.append(note)
+    facts.notes += filter(None, (conversion_note(run.output), newer_than_the_table(run.judge.target)))
 
 
 def tune(run: Run) -> None:

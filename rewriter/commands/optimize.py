@@ -10,7 +10,7 @@ from rewriter.errors import NotEquivalentError, UnverifiedError
 from rewriter.files import unused_name
 from rewriter.report import text
 
-_OWN_FLAGS = ("output", "to_fp16", "plan", "save_plan", "tune", "tune_budget", "tune_cache", "bench")
+_OWN_FLAGS = ("output", "plan", "save_plan", "tune", "tune_budget", "tune_cache", "bench")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_options(parser, "outputs", "constant-weights", "calibration-cache", "rtol", "atol")
     add_options(parser, "tensorrt-version", "dla-limit", "min-dla-share", "max-dla-subgraphs")
     parser.add_argument("--no-verify", action="store_true", help="do not check that the result is equivalent")
-    parser.add_argument(
-        "--to-fp16",
-        action="store_true",
-        help="also convert FP32 weights and arithmetic to FP16, as a strongly typed engine needs (lossy)",
-    )
+    add_options(parser, "to-fp16", "to-bf16", "keep-fp32")
+    add_options(parser, "input-type", "output-type", "input-layout", "bgr", "mean", "std", "save-engine")
     parser.add_argument("--save-plan", metavar="FILE", help="record the chosen rewrites in a plan, for --plan")
     parser.add_argument(
         "--plan",

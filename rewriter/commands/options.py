@@ -8,6 +8,7 @@ import re
 import shlex
 from typing import Any
 
+from rewriter.config import borders
 from rewriter.config.choices import PRECISIONS, TARGETS, is_dla
 from rewriter.config.project import merged, project_settings
 from rewriter.config.shapes import parse_shapes, with_profile
@@ -19,6 +20,7 @@ _NEGATABLE = {"action": argparse.BooleanOptionalAction}
 _TOLERANCE = {"metavar": "[NAME:]X", "action": "append"}
 _PROFILE = {"metavar": "SHAPES", "action": "append"}
 _NAMES = {"metavar": "A,B", "action": "append"}
+_BY_CHANNEL = {"metavar": "NAME:A,B,C", "action": "append"}
 _CODES = {"metavar": "CODE,CODE", "action": "append"}
 # The help is also the text of docs/settings-reference.md, which takes the default from "(default: ...)".
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -99,6 +101,35 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "the absolute tolerance of all outputs, or of one "
         "(default: 1e-5 with --rtol, and else the built-in rules)",
     },
+    "to-fp16": {
+        **_NEGATABLE,
+        "help": "also convert FP32 weights and arithmetic to FP16, as a strongly typed engine needs (lossy)",
+    },
+    "to-bf16": {**_NEGATABLE, "help": "likewise to BF16, with the opset raised as far as that needs (lossy)"},
+    "keep-fp32": {
+        "metavar": "PATTERN",
+        "action": "append",
+        "help": "leave in FP32 the nodes whose whole name or operator matches this wildcard; repeat it for several",
+    },
+    "input-type": {
+        "metavar": f"NAME:{'|'.join(borders.INPUT_TYPES)}",
+        "action": "append",
+        "help": "let an input of floats take this type",
+    },
+    "output-type": {
+        "metavar": f"NAME:{'|'.join(borders.OUTPUT_TYPES)}",
+        "action": "append",
+        "help": "let an output have this type; int32 is for an output of INT64",
+    },
+    "input-layout": {"metavar": "NAME:nhwc", "action": "append", "help": "let an NCHW input take its channels last"},
+    "bgr": {"metavar": "NAME", "action": "append", "help": "let an RGB input take its channels in BGR order"},
+    "mean": {**_BY_CHANNEL, "help": "let the model subtract these from an input's channels, in RGB order"},
+    "std": {**_BY_CHANNEL, "help": "let the model then divide an input's channels by these, in RGB order"},
+    "save-engine": {
+        "metavar": "FILE",
+        "help": "also build the engine, with the installed TensorRT or --trtexec; with a GPU, "
+        "compare it with the original",
+    },
     "report": {"metavar": "FILE", "help": "write a report: a .json file, or for optimize also an .html file"},
     "plugins": {
         "metavar": "LIB",
@@ -120,6 +151,8 @@ _TRTEXEC_SPELLINGS = {
 _LISTS = ("passes", "skip", "ignore", "errors", "outputs")
 _PROFILE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
 _SHAPE_KEYS = ("shapes", *_PROFILE_KEYS)
+_CONVERSIONS = ("to_fp16", "to_bf16")
+_ONLY_FOR_OPTIMIZE = (*_CONVERSIONS, "keep_fp32", *borders.KEYS, "save_engine")
 _DLA_KEYS = ("min_dla_share", "max_dla_subgraphs")
 
 
@@ -159,6 +192,8 @@ def _flags(args: argparse.Namespace) -> dict[str, Any]:
         flags[name] = parse_shapes(flags[name])
     for name in flags.keys() & {"rtol", "atol"}:
         flags[name] = parse_tolerances(flags[name])
+    for name in flags.keys() & set(borders.KEYS):
+        flags[name] = borders.read(name, flags[name])
     if "trtexec" in flags:
         flags["trtexec"] = _split_command(flags["trtexec"])
     return flags
@@ -173,6 +208,12 @@ def settings(args: argparse.Namespace, path: str) -> dict[str, Any]:
     overruled: list[str] = []
     if flags.keys() & _SHAPE_KEYS:
         overruled += _SHAPE_KEYS
+    if "save_engine" not in args:  # `check --fix` makes only exact changes, and keeps a model's interface
+        overruled += _ONLY_FOR_OPTIMIZE
+    if any(flags.get(key) for key in _CONVERSIONS):
+        overruled += _CONVERSIONS
+    elif not any((project | flags).get(key) for key in _CONVERSIONS):
+        overruled.append("keep_fp32")
     if not is_dla((project | flags).get("target", "")):
         overruled += _DLA_KEYS
     found = merged({key: value for key, value in project.items() if key not in overruled}, flags)

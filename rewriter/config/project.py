@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from rewriter.config import borders
 from rewriter.config.choices import PRECISIONS, TARGETS, share
 from rewriter.config.shapes import parse_shapes
 from rewriter.errors import InputError, restated, unknown
@@ -95,32 +96,51 @@ def _share(key: str, value: Any) -> float:
     return share(value)
 
 
+def _border(key: str, value: Any) -> Any:
+    for name, entry in value.items() if isinstance(value, dict) else ():
+        if isinstance(entry, dict):
+            raise InputError(f'a name with a dot needs quotes, as in "{name}.{next(iter(entry), "")}"')
+    return borders.read(key.replace("-", "_"), value)
+
+
 _target, _precision = _choice(TARGETS), _choice(PRECISIONS)
 KEYS: dict[str, Reader] = {
     "atol": _tolerance,
+    "bgr": _names,
     "constant-weights": _switch,
     "dla-limits": _limits,
     "errors": _names,
     "ignore": _names,
+    "input-layout": _border,
+    "input-type": _border,
     "inputs": _path,
+    "keep-fp32": _texts,
     "max-dla-subgraphs": _whole,
     "max-shapes": _shapes,
+    "mean": _border,
     "min-dla-share": _share,
     "min-shapes": _shapes,
     "multiple": _whole,
     "opt-shapes": _shapes,
+    "output-type": _border,
     "outputs": _names,
     "parse": _switch,
     "passes": _names,
     "precision": _precision,
     "rtol": _tolerance,
+    "save-engine": _path,
     "shapes": _shapes,
     "skip": _names,
     "static": _switch,
+    "std": _border,
     "target": _target,
     "tensorrt-version": _release,
+    "to-bf16": _switch,
+    "to-fp16": _switch,
 }
 _FORMS: dict[Reader, str] = {
+    _border: 'a table by name, such as `{ x = "fp16" }` or `{ x = [0.5, 0.5, 0.5] }`, or the flag\'s text',
+    _texts: "a list of patterns",
     _limits: "a table such as `{ cbuf_banks = 15 }`",
     _names: "a list of names",
     _path: "a path from the project's folder",
@@ -157,8 +177,8 @@ def _read(table: Mapping[str, Any], folder: Path, *others: str) -> dict[str, Any
         if key not in KEYS and key not in others:
             raise unknown("key", key, [*KEYS, *others])
     found = {key.replace("-", "_"): KEYS[key](key, value) for key, value in table.items() if key in KEYS}
-    if "inputs" in found:
-        found["inputs"] = str(from_here(folder) / found["inputs"])
+    for key in found.keys() & {"inputs", "save_engine"}:
+        found[key] = str(from_here(folder) / found[key])
     return found
 
 

@@ -1,4 +1,4 @@
-"""Finds the floating-point arithmetic on sizes, lengths, indices and positions. FP16 counts only up to 2,048."""
+"""Finds the floating-point arithmetic on sizes, lengths, indices and positions. FP16 counts only to 2,048."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from rewriter.convert.signatures import CASTS
 from rewriter.graph import operators
 from rewriter.graph.tensors import FLOATS
 
-_LAST_EXACT = 2048
+_LAST_EXACT: dict[int, int] = {TensorProto.FLOAT16: 2048, TensorProto.BFLOAT16: 256}
 _WIDE_INTEGERS = frozenset(
     {
         TensorProto.INT16,
@@ -48,18 +48,18 @@ _PLACES = {
 }
 
 
-def _is_counting(step: Step, sampled: set[Tensor]) -> bool:
+def _is_counting(step: Step, sampled: set[Tensor], narrow: int) -> bool:
     """Whether the step makes floats of integers that may be large."""
     if not step.outputs or step.outputs[0].dtype != TensorProto.FLOAT:
         return False
     if step.op in CASTS:
         source = step.input(0)
-        return source is not None and source.dtype in _WIDE_INTEGERS and not _is_small(source)
+        return source is not None and source.dtype in _WIDE_INTEGERS and not _is_small(source, narrow)
     return step.op in ("CumSum", "Range") or (step.op in SUMS and sampled.isdisjoint(step.data))
 
 
-def _is_small(tensor: Tensor) -> bool:
-    return tensor.peak is not None and tensor.peak <= _LAST_EXACT
+def _is_small(tensor: Tensor, narrow: int) -> bool:
+    return tensor.peak is not None and tensor.peak <= _LAST_EXACT[narrow]
 
 
 def _casts_a_mask(step: Step) -> bool:
@@ -87,7 +87,7 @@ def integer_arithmetic(flow: Flow) -> Steps:
     layers = [step for step in flow.steps if step.is_layer and not all(each.is_fixed for each in step.outputs)]
     learned = {*layers, *downstream(outputs_of(layers), lambda step: True)}
     sampled = {*flow.inputs, *outputs_of([*learned, *downstream(flow.inputs, lambda step: True)])}
-    counts = [step for step in flow.steps if _is_counting(step, sampled)]
+    counts = [step for step in flow.steps if _is_counting(step, sampled, flow.narrow)]
     alone = downstream(outputs_of(counts), lambda step: sampled.isdisjoint(step.data) and not step.is_layer)
     meeting = downstream(
         outputs_of(step for step in counts if not _casts_a_mask(step)),

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 
 from onnx import TensorProto
 
-from rewriter.convert.flow import MOVES, Flow, Step, Steps, Tensor, downstream, outputs_of, upstream
+from rewriter.convert.flow import (
+    JOIN,
+    MOVES,
+    SHAPE_READERS,
+    Flow,
+    Step,
+    Steps,
+    Tensor,
+    downstream,
+    outputs_of,
+    upstream,
+)
+from rewriter.convert.full_precision import quantized_layers
+from rewriter.convert.signatures import CASTS
+from rewriter.pass_api.cut import SINK, SOURCE, Network
 from rewriter.pass_api.regions import connected
 
 
@@ -36,6 +50,41 @@ def _islands(narrow: Steps) -> list[list[Step]]:
     return connected({step: [step, *makers[step]] for step in narrow})
 
 
+def _sides(tensor: Tensor, flow: Flow, side: Callable[[Step], Hashable]) -> list[Hashable]:
+    """Who decides the type that a tensor is made in, and those that it is read in. The source stands for narrow."""
+    maker = tensor.maker
+    if maker is None or tensor not in maker.results:
+        found: list[Hashable] = [SINK]
+    else:
+        found = [SOURCE if maker.op == "Cast" and maker.data and maker.data[0].dtype == flow.narrow else side(maker)]
+    for step in tensor.readers:
+        if tensor in _tied_inputs(step) and step.op not in CASTS:
+            found.append(side(step))
+        elif step.op == "Cast" and step.outputs[0].dtype == flow.narrow:
+            found.append(SOURCE)
+        elif step.op not in CASTS | SHAPE_READERS:
+            found.append(SINK)
+    return [*found, SINK] if tensor in flow.results else found
+
+
+def _cheaper_in_fp32(flow: Flow, narrow: Steps) -> list[Step]:
+    """The steps between the layers that every choice with the fewest casts leaves in FP32. It is a minimum cut."""
+    bound = quantized_layers(flow)
+    free = {step for step in narrow if not step.is_layer and step not in bound and step.op != JOIN}
+
+    def side(step: Step) -> Hashable:
+        return step if step in free else SOURCE if step in narrow else SINK
+
+    network = Network()
+    for tensor in flow.tensors.values():
+        if tensor.dtype == TensorProto.FLOAT and tensor.stored is None:
+            sides = _sides(tensor, flow, side)
+            network.charge_unless_all(sides, 1)
+            network.charge_if_any(sides, 1)
+    wide = network.sides()[1]
+    return [step for step in narrow if step in wide]
+
+
 def narrow_steps(flow: Flow, kept: Collection[Step]) -> Steps:
     """The steps to convert: all that are not kept, but for those that would gain nothing for the casts they need."""
     narrow = dict.fromkeys(step for step in flow.steps if step.can_narrow and step not in kept)
@@ -49,4 +98,6 @@ def narrow_steps(flow: Flow, kept: Collection[Step]) -> Steps:
             if not any(step.is_layer for step in island):
                 for step in island:
                     del narrow[step]
+    for step in _cheaper_in_fp32(flow, narrow) if layers else ():
+        del narrow[step]
     return narrow

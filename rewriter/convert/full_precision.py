@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
+
+from onnx import TensorProto
 
 from rewriter.convert import magnitudes
 from rewriter.convert.exact_integers import integer_arithmetic
 from rewriter.convert.flow import MOVES, Flow, Step, Steps, data_of, downstream, outputs_of, upstream
 from rewriter.convert.front_ends import front_ends
 from rewriter.graph import operators
-from rewriter.graph.node import proto_of
+from rewriter.graph.node import Node, proto_of
 from rewriter.graph.operators import RECURRENT
 
 KEPT_KEY = "trt_rewriter.kept_in_fp32"  # in a node's metadata, so that a second conversion leaves the node alone
@@ -22,6 +24,9 @@ _EPILOGUE = MOVES | operators.POOLS | operators.GLOBAL_POOLS | operators.where(l
 class Reason(Enum):
     """Each value completes "kept in FP32, as ..."."""
 
+    ASKED = "--keep-fp32 says so"
+    ERROR = "they make the error too large in FP16"
+    DIGITS = "BF16 has too few digits for their sums and squares"
     EARLIER = "an earlier conversion did"
     FRONT_END = "a spectrogram or a square of the input would overflow FP16"
     NORM = "the squares in a spelled-out norm would overflow FP16"
@@ -38,6 +43,10 @@ class Reason(Enum):
     OFFSET = "FP16 blurs small differences between pixels"
     ROUNDED = "a rounding or a comparison behind them would tip"
     SUBGRAPH = "the error was too large with subgraphs in FP16"
+
+    def of(self, half: str) -> str:
+        """For the type "fp16" or "bf16"."""
+        return self.value.replace("FP16", half.upper())
 
 
 Kept = dict[Step, Reason]
@@ -66,15 +75,19 @@ def _unaligned_convolutions_ahead_of_branches(flow: Flow) -> list[Step]:
     return found
 
 
-def by_structure(flow: Flow) -> Kept:
-    """What must stay in FP32 as far as the graph and its constants tell."""
+def by_structure(flow: Flow, is_asked: Callable[[Node], bool] = lambda node: False) -> Kept:
+    """What must stay in FP32 as far as the user, the graph and its constants tell. BF16 has the range of FP32."""
     norms = magnitudes.norms(flow)
     marked = [step for step in flow.steps if any(each.key == KEPT_KEY for each in proto_of(step.node).metadata_props)]
     kept = also({}, marked, Reason.EARLIER)
-    kept = also(kept, front_ends(flow, norms), Reason.FRONT_END)
-    kept = also(kept, norms, Reason.NORM)
-    kept = also(kept, magnitudes.around_huge_constants(flow), Reason.CONSTANT)
-    kept = also(kept, magnitudes.around_tiny_constants(flow), Reason.CONSTANT)
+    kept = also(kept, (step for step in flow.steps if is_asked(step.node)), Reason.ASKED)
+    if flow.narrow == TensorProto.BFLOAT16:
+        kept = also(kept, [*front_ends(flow, norms), *norms, *magnitudes.ratios(flow)], Reason.DIGITS)
+    else:
+        kept = also(kept, front_ends(flow, norms), Reason.FRONT_END)
+        kept = also(kept, norms, Reason.NORM)
+        kept = also(kept, magnitudes.around_huge_constants(flow), Reason.CONSTANT)
+        kept = also(kept, magnitudes.around_tiny_constants(flow), Reason.CONSTANT)
     kept = also(kept, magnitudes.masked_softmaxes(flow), Reason.MASK)
     kept = also(kept, integer_arithmetic(flow), Reason.INTEGERS)
     kept = also(kept, magnitudes.ratios(flow), Reason.RATIO)
@@ -118,6 +131,7 @@ def _with_quantized_layers(flow: Flow, kept: Kept) -> Kept:
     """Quantized layers and their quantizers have one type, which is FP32 if one of them needs that."""
     steps = [step for step in quantized_layers(flow) if step.op not in MOVES]
     is_barred = any(not step.can_narrow for step in steps if step.op in operators.QUANTIZERS)
+    is_barred |= flow.narrow == TensorProto.BFLOAT16  # it would round the scales to 8 bits
     if is_barred or not kept.keys().isdisjoint(steps) or not all(map(_has_exact_scales, steps)):
         return also(kept, steps, Reason.QUANTIZED)
     return kept

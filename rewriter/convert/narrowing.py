@@ -18,6 +18,8 @@ from rewriter.graph.serialize import copy_of, keep_only, refill
 from rewriter.graph.tensors import Array, numpy_type
 from rewriter.text import fresh
 
+_LARGEST: dict[int, float] = {TensorProto.FLOAT16: (2 - 2**-10) * 2**15, TensorProto.BFLOAT16: (2 - 2**-7) * 2**127}
+
 
 def narrowed(flow: Flow, steps: Collection[Step], kept: Mapping[Step, Reason]) -> ModelProto:
     """A copy of the flow's model, which must be as it was loaded. Its inputs and outputs keep their types."""
@@ -83,7 +85,8 @@ class _Writer:
     def _rounded(self, values: Array) -> TensorProto:
         """A finite value stays finite."""
         dtype = numpy_type(self.flow.narrow)
-        limited = np.clip(values, np.finfo(dtype).min, np.finfo(dtype).max)
+        most = _LARGEST[self.flow.narrow]
+        limited = np.clip(values, -most, most)
         return numpy_helper.from_array(np.where(np.isinf(values), values, limited).astype(dtype))
 
     def _constant(self, tensor: Tensor) -> TensorProto:
@@ -146,6 +149,12 @@ class _Writer:
         reason = next((self.kept[step] for step in self.flow.of_node.get(node, ()) if step in self.kept), None)
         if reason not in (None, Reason.EARLIER):
             proto.metadata_props.add(key=KEPT_KEY, value=reason.name.lower())
+            proto.name = node.name  # by which a builder can be told to spare it
+        if node.op == "Cast" and (result := outputs[0]) and result.scope.is_output(result.name):
+            source = self.flow.tensor(scope, node.inputs[0])
+            if self._type_read(source, (node, 0)) == self._type(result) == self.flow.narrow:
+                proto.op_type = "Identity"
+                del proto.attribute[:]
         return proto
 
     def _retype(self, node: Node, proto: NodeProto, result: Tensor) -> None:

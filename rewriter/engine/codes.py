@@ -7,6 +7,8 @@ SHARED_CODES = {
     "unknown-shape": "A rank, a size or a type that the rewrite needs is not known.",
     "unknown-geometry": "The kernel's shape or the padding cannot be worked out, as with `auto_pad` on a dynamic size.",
     "pad-exceeds-kernel": "Some outputs of the convolution see only padding.",
+    "not-constant": "The repair needs an argument that is computed at run time.",
+    "unsupported-operator": "This form of the operator has no exact repair, or none that the pass knows.",
     "too-large": "The new weights or copies would be out of proportion.",
     "opset-too-old": "The rewrite needs an operator, or a form of one, that the model's opset lacks.",
     "quantization-would-change": "The scales could not follow the rewrite, or a layer would be parted from its Q/DQ "
@@ -17,6 +19,7 @@ SHARED_CODES = {
     "not-finite": "A value that a finite input can make Inf or NaN would spread, as by meeting a new zero weight.",
     "stays-in-fp32": "The layer is part of a spectrogram that stays in FP32, under `--to-fp16` or in a strongly typed "
     "engine. On Tensor Cores it would be rounded to TF32.",
+    "kept-in-fp32": "The rewrite would merge a node that `--keep-fp32` names with others.",
     "runtimes-disagree": "TensorRT and ONNX Runtime read one of the nodes differently, so no verification would hold.",
     "invalid-result": "ONNX's checker would reject a new node.",
     "would-not-build": "The chosen TensorRT release would not build a new node.",

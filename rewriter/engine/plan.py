@@ -16,6 +16,7 @@ from rewriter.errors import InputError
 from rewriter.files import PathLike, read_json, require_apart, write_text
 from rewriter.graph.draft import Refused
 from rewriter.graph.model import Model
+from rewriter.graph.opsets import NEWEST_RAISED, OLDEST_WRITTEN
 from rewriter.pass_api.contract import Pass
 from rewriter.report.records import Remark, Step
 from rewriter.report.terminal import shortened
@@ -33,6 +34,15 @@ _SETTINGS = {
     "shapes": dict,
     "static": bool,
     "to_fp16": bool,
+    "to_bf16": bool,
+    "keep_fp32": list,
+    "opset": int,
+    "input_type": dict,
+    "output_type": dict,
+    "input_layout": dict,
+    "bgr": list,
+    "mean": dict,
+    "std": dict,
     "tensorrt_version": str,
     "dla_limits": dict,
     "outputs": list,
@@ -99,6 +109,8 @@ class Plan:
             if key not in _SETTINGS:
                 raise InputError(f"{where} has the unknown setting '{key}'")
             _field(settings, key, _SETTINGS[key], where)
+        if not OLDEST_WRITTEN <= settings.get("opset", OLDEST_WRITTEN) <= NEWEST_RAISED:
+            raise InputError(f"{where} lacks a valid 'opset'")
         kinds = {"pass": str, "round": int, "site": str, "node": str, "params": dict, "summary": str}
         steps = [
             Step(*(_field(step, key, kind, f"step {i + 1} of {where}") for key, kind in kinds.items()))

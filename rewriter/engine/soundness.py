@@ -12,10 +12,10 @@ from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.shapes import objection
 from rewriter.pass_api.target import Target
-from rewriter.targets.blockers import severity
-from rewriter.targets.build_rules import Blocker, of_node
+from rewriter.support.blockers import Blocker, of_node
 
 _NO_REFUSALS = ("plugin", "disputed")  # a pass may bring in a plugin, and `require_agreement` sees to disputes
+_BEYOND_REPAIR = ("tensor/axes", "tensor/elements")
 _WINDOWS = operators.CONVOLUTIONS | operators.POOLS | {"STFT"}
 _REACH = 16  # nodes between a Slice and a new window
 
@@ -44,16 +44,19 @@ def _require_valid(change: Change) -> None:
 
 
 def _refusals(side: Side, node: Node, target: Target) -> list[Blocker]:
-    return [each for each in of_node(side, node, target) if each.kind not in _NO_REFUSALS and severity(each, target)]
+    return [each for each in of_node(side, node, target) if each.kind not in _NO_REFUSALS]
 
 
 def _fault(blocker: Blocker) -> str:
     """Equal for the same fault at two nodes, whose sizes may differ."""
-    return blocker.kind if blocker.kind == "size" else blocker.reason
+    return blocker.key if blocker.kind == "size" else blocker.reason
 
 
 def _require_buildable(change: Change, target: Target) -> None:
+    """A repair may write forms that are then repaired in their turn."""
     after = [(node, blocker) for node in change.added for blocker in _refusals(change, node, target)]
+    if change.traits.required:
+        after = [(node, blocker) for node, blocker in after if blocker.key in _BEYOND_REPAIR]
     if not after:
         return
     before = {_fault(blocker) for scope, node in _originals(change) for blocker in _refusals(scope, node, target)}
@@ -63,13 +66,15 @@ def _require_buildable(change: Change, target: Target) -> None:
 
 
 def removes_a_blocker(change: Change, target: Target) -> bool:
-    """Whether a node goes that TensorRT would refuse even if it is dead or constant, and none like it is left."""
+    """Whether a fault goes that TensorRT would refuse even in a dead or constant node, and none like it is left."""
 
     def faults(side: Scope | Change, node: Node) -> set[str]:
-        found = () if node.op == "Constant" else _refusals(side, node, target)
-        return {_fault(each) for each in found if severity(each, target) == "error"}
+        found = (each for each in _refusals(side, node, target) if each.severity == "error")
+        return {_fault(each) for each in found if node.op != "Constant" or each.kind == "attribute"}
 
+    readers = (reader for name in change.replaced for reader in change.scope.consumers(name))
     removed = {fault for scope, node in _originals(change) for fault in faults(scope, node)}
+    removed.update(fault for node in readers for fault in faults(change.scope, node) - faults(change, node))
     if not removed:
         return False
     staying = [node for node in change.scope.members if node not in change.gone]

@@ -7,6 +7,7 @@ from onnx import checker, helper
 from rewriter.errors import brief
 from rewriter.graph.change import Change
 from rewriter.graph.draft import BrokenEditError
+from rewriter.graph.inference import is_more_certain, pass_on
 from rewriter.graph.model import Scope, as_proto
 from rewriter.graph.node import Node, bodies_of, place_of, proto_of, reads_of, record_maker, rewired
 from rewriter.graph.sampling import at_other_shapes
@@ -52,9 +53,12 @@ def commit(change: Change, maker: str) -> None:
         if not change.prunes:
             record_maker(node, maker, change.traits.marks)
         scope.add(node)
+    learned = [name for name in change.replaced if is_more_certain(change.info(name), scope.info(name))]
     for name in (*change.constants, *change.made):
         if name in change.infos:
             scope.infos[name], scope.samples[name] = change.infos[name], change.samples[name]
+    if change.traits.required:
+        pass_on(scope, learned)
     replaced = set(change.replaced)
     for node in change.added:
         if node.op == "Identity" and node.outputs[0] in replaced:

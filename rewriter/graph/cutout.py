@@ -15,7 +15,7 @@ from rewriter.graph.neighbours import leads_to
 from rewriter.graph.node import Node, bodies_of, in_order, place_of, proto_of, reads_of
 from rewriter.graph.opsets import FIRST_IR_WITH_FUNCTIONS
 from rewriter.graph.quantized import is_weight
-from rewriter.graph.serialize import Encoded, Serializer, copy_of
+from rewriter.graph.serialize import as_edited, copy_of
 from rewriter.graph.tensors import FLOATS, Info, Stored
 
 Sides = tuple[ModelProto, ModelProto]  # before and after
@@ -41,7 +41,7 @@ class Cutout:
         self._close(scope)
         edited = (node for side in self._sides for node in side if any(body.changed for body in bodies_of(node)))
         # A node's own message has its subgraphs as the file did, when they may have read other tensors.
-        self._holders = {} if self.prunes else {node: _as_edited(scope, node) for node in edited}
+        self._holders = {} if self.prunes else {node: as_edited(scope.model, node) for node in edited}
         self.samples = {name: scope.sample_info(name) for name in self.inputs}
         # For an input that a convolution reads: its geometry, and the type of its weights.
         self.readers = {
@@ -169,12 +169,6 @@ class Cutout:
             if attribute.HasField("t"):
                 attribute.t.CopyFrom(copy_of(self.storage.loaded(attribute.t)))
         return proto
-
-
-def _as_edited(scope: Scope, node: Node) -> NodeProto:
-    proto = NodeProto()
-    proto.ParseFromString(b"".join(Encoded.of([Serializer(scope.model).node(node)])))
-    return proto
 
 
 def _paths(scope: Scope | None) -> Iterator[str]:

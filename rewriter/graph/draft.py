@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-from onnx import FunctionProto
+from onnx import FunctionProto, GraphProto, NodeProto, helper
 
 from rewriter.graph.change import Change
-from rewriter.graph.inference import concrete
+from rewriter.graph.inference import concrete, infer_holder, is_more_certain
 from rewriter.graph.model import Infos, Scope
-from rewriter.graph.node import Node, bodies_of, form_of, id_of, new_node, place_of, reads_of, rewired
+from rewriter.graph.node import Node, bodies_of, form_of, id_of, new_node, place_of, reads_of, rewired, subgraphs_in
 from rewriter.graph.operators import schema
 from rewriter.graph.recall import inferred
 from rewriter.graph.tensors import Array, Info, info_of_array
@@ -90,7 +90,18 @@ class Draft(Overlay):
             raise BrokenEditError(f"it adds a {op} with no output")
         names = [self.fresh(f"{self.anchor.name}/{self.tag}/{op_type}") for _ in range(outputs)]
         identity = f"{id_of(self.anchor)}/{self.tag}.{len(self._added)}"
+        if any(isinstance(value, GraphProto) for value in attributes.values()):
+            return self._holder(helper.make_node(op, inputs, names, names[0], **attributes), identity)
         return self._append(new_node(op, inputs, names, attributes, identity, self.anchor))
+
+    def _holder(self, proto: NodeProto, identity: str) -> list[str]:
+        """Add a node with new subgraphs, whose tensors must have names that nothing else has."""
+        graphs = enumerate(subgraphs_in(proto))
+        bodies = [Scope(self.scope.model, graph, self.scope, f"{identity}.{number}:") for number, graph in graphs]
+        node = Node(proto, identity, place_of(self.anchor), (), bodies)
+        known = ({name: describe(name) for name in reads_of(node)} for describe in (self.info, self.sample_info))
+        self.adopt(node, *infer_holder(self.scope, node, *known))
+        return list(node.outputs)
 
     def clone(
         self, node: Node, inputs: Sequence[str], op: str = "", attributes: Mapping[str, Any] | None = None
@@ -158,6 +169,8 @@ class Draft(Overlay):
         self._collect(needed, replaced)
         needed.update(self._settled_names)
         added, copies = self._settled(kept[::-1], names)
+        if traits.required:
+            self._hand_over(names)
         domains = {form_of(node).domain for node in added} if self._imports else set()
         return Change(
             scope=self.scope,
@@ -179,6 +192,12 @@ class Draft(Overlay):
             place=place_of(self.anchor),
             is_sketch=self.has_outlines,
         )
+
+    def _hand_over(self, names: Mapping[str, str]) -> None:
+        """The result of an operator that inference does not know is better described by what replaces it."""
+        for new, old in names.items():
+            if is_more_certain(self.infos[new], self.scope.info(old)):
+                self.infos[old], self.samples[old] = self.infos[new], self.samples[new]
 
     def discard(self) -> None:
         """Free the contents now: a pass's helpers often hold the draft in a reference cycle."""

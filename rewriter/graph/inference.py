@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
@@ -233,6 +233,43 @@ def infer_again(model: Model) -> None:
         learned = (name for name, info in infos.items() if info.static is not None and graph.info(name).static is None)
         graph.samples.update({name: concrete(infos[name]) for name in learned})
         graph.infos, graph.constness = infos, {}
+
+
+def infer_holder(scope: Scope, node: Node, infos: Infos, samples: Infos) -> tuple[list[Info], list[Info]]:
+    """Describe the subgraphs of a new node, given all that it reads. Returns its outputs, and those at the samples."""
+    found = []
+    for sampling, visible in ((False, infos), (True, samples)):
+        inference = _Inference(scope.model, sampling)
+        found.append(inference.node(scope, node, visible))
+        for body, results in inference.results.items():
+            setattr(body, "samples" if sampling else "infos", results)
+    return found[0], [concrete(info) for info in found[1]]
+
+
+def _certainty(info: Info) -> tuple[bool, bool, int, bool]:
+    fixed = sum(isinstance(size, int) for size in info.shape or ())
+    return bool(info.dtype), info.shape is not None, fixed, info.value is not None
+
+
+def is_more_certain(new: Info, old: Info) -> bool:
+    pairs = list(zip(_certainty(new), _certainty(old), strict=True))
+    return all(a >= b for a, b in pairs) and any(a > b for a, b in pairs)
+
+
+def pass_on(scope: Scope, names: Sequence[str]) -> None:
+    """More is known of these tensors than was, so infer anew what follows from them."""
+    pending = deque(names)
+    while pending:
+        for node in scope.consumers(pending.popleft()):
+            if bodies_of(node):
+                continue
+            infos = inferred(node, [scope.info(name) for name in node.inputs], scope.opset)
+            samples = inferred(node, [scope.sample_info(name) for name in node.inputs], scope.opset, sampling=True)
+            for name, info, sample in zip(node.outputs, infos, samples, strict=True):
+                if name and is_more_certain(info, scope.info(name)):
+                    scope.infos[name], scope.samples[name] = info, concrete(sample)
+                    scope.constness.pop(name, None)
+                    pending.append(name)
 
 
 def infer_samples(

@@ -58,7 +58,8 @@ def parse(inputs: str, nodes: str, opset: int) -> ModelProto:
     body = _CONSTANT.sub(stored, nodes).replace(";", "\n")
     taken, _, given = inputs.partition("=>")
     version = max(8, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
-    header = f'<ir_version: {version}, opset_import: ["" : {opset}]>'
+    runtime = ', "com.microsoft" : 1' if "com.microsoft." in nodes else ""
+    header = f'<ir_version: {version}, opset_import: ["" : {opset}{runtime}]>'
     try:
         model = onnx.parser.parse_model(f"{header} example ({taken}) => ({given}) {{\n{body}\n}}")
     except onnx.parser.ParseError as error:

@@ -1,4 +1,4 @@
-"""What each ONNX operator does to axes, channels, zeros and quantization, and who runs it. All other code asks here.
+"""What each ONNX operator does to axes, channels, zeros and quantization. All other code asks here.
 
 A new elementwise operator needs only its entry in the table.
 """
@@ -60,9 +60,6 @@ class Operator:
         is_approximated: runtimes compute it to within an absolute error, however near to zero the result is.
         needs_fp32: its schema allows FP16, but it counts, squares or computes coordinates inside.
         is_epilogue: TensorRT fuses it into the quantized layer ahead of it.
-        in_tensorrt: whether any release of TensorRT has it.
-        in_rtx: whether TensorRT for RTX has it too.
-        first_release: the first classic release that has it.
         first_dla_release: the first release whose DLA runs it, if it is elementwise and the DLA does.
     """
 
@@ -80,9 +77,6 @@ class Operator:
     is_approximated: bool = False
     needs_fp32: bool = False
     is_epilogue: bool = False
-    in_tensorrt: bool = True
-    in_rtx: bool = True
-    first_release: Release = EVERY_RELEASE
     first_dla_release: Release | None = None
 
 
@@ -108,19 +102,17 @@ _TABLE = {
     "Atanh": _unary(monotonic=np.arctanh, first_dla_release=(10, 0)),
     "Cast": _activation(changes_type=True, first_dla_release=EVERY_RELEASE),
     "Ceil": _activation(monotonic=np.ceil),
-    "Celu Elu Selu Swish": _activation(is_approximated=True),
+    "Celu Elu Gelu Mish Selu Swish": _activation(is_approximated=True),
     "Clip": _unary(keeps_finite=True, is_epilogue=True),
     "Cos": _wave(),
     "Cosh Tan": _unary(),
     "Erf": _activation(monotonic=np.tanh, stays_small=True, is_approximated=True),
     "Exp": _unary(function=np.exp, monotonic=np.exp),
     "Floor": _activation(monotonic=np.floor),
-    "Gelu Mish": _activation(is_approximated=True, first_release=(10, 0)),
     "HardSigmoid": _gate(within_one=True, is_epilogue=True),
     "HardSwish": _activation(is_approximated=True, is_epilogue=True),
     "Identity": _activation(keeps_scale=True),
-    "IsInf": _unary(changes_type=True, first_release=(8, 6)),
-    "IsNaN Not": _unary(changes_type=True),
+    "IsInf IsNaN Not": _unary(changes_type=True),
     "LeakyRelu": _activation(is_epilogue=True, first_dla_release=EVERY_RELEASE),
     "Log": _unary(function=np.log, stays_small=True, is_approximated=True),
     "Reciprocal": _unary(function=np.reciprocal),
@@ -145,11 +137,10 @@ _TABLE = {
     "Greater Less": _comparison(first_dla_release=(10, 0)),
     "Max Min PRelu Sum": _arithmetic(),
     "Mean": _arithmetic(first_dla_release=None),
-    "Mod": Operator(Kind.BROADCASTING, first_release=(8, 5)),
     "Mul": _arithmetic(function=np.multiply, is_epilogue=True),
     "Pow": Operator(Kind.BROADCASTING, function=np.power, first_dla_release=(11, 0)),
     "Sub": _arithmetic(function=np.subtract),
-    "Where": Operator(Kind.BROADCASTING),
+    "Mod Where": Operator(Kind.BROADCASTING),
     "DequantizeLinear QuantizeLinear": Operator(Kind.QUANTIZER, keeps_finite=True, changes_type=True),
     # Layers and pools
     "Conv ConvTranspose": Operator(Kind.CONVOLUTION, keeps_finite=True),
@@ -164,12 +155,11 @@ _TABLE = {
     # Norms
     "BatchNormalization": Operator(Kind.CHANNEL_NORM, keeps_finite=True, is_epilogue=True),
     "InstanceNormalization": _norm(Kind.CHANNEL_NORM),
-    "GroupNormalization": _norm(Kind.GROUP_NORM, first_release=(8, 6)),
+    "GroupNormalization": _norm(Kind.GROUP_NORM),
     "LRN": Operator(Kind.GROUP_NORM, keeps_finite=True, needs_fp32=True),
-    "LayerNormalization": _norm(Kind.TRAILING_NORM, first_release=(8, 6)),
-    "RMSNormalization": _norm(Kind.TRAILING_NORM, first_release=(10, 15)),
+    "LayerNormalization RMSNormalization": _norm(Kind.TRAILING_NORM),
     "LpNormalization MeanVarianceNormalization": Operator(stays_small=True, needs_fp32=True),
-    "Hardmax": _norm(Kind.SOFTMAX, first_release=(9, 2)),
+    "Hardmax": _norm(Kind.SOFTMAX),
     "LogSoftmax": Operator(Kind.SOFTMAX, keeps_finite=True, is_approximated=True),
     "Softmax": _norm(Kind.SOFTMAX, within_one=True),
     # Reductions and moves
@@ -182,25 +172,11 @@ _TABLE = {
     "Flatten Reshape Squeeze Unsqueeze": _selecting(Kind.RESHAPE),
     "DepthToSpace Expand Gather GatherElements GatherND Slice SpaceToDepth Split Tile Transpose": _selecting(Kind.MOVE),
     # The rest
-    "Bernoulli Multinomial": Operator(Kind.RANDOM, needs_fp32=True, in_tensorrt=False),
-    "RandomNormal RandomUniform": Operator(Kind.RANDOM, needs_fp32=True, first_release=(8, 5)),
-    "RandomNormalLike RandomUniformLike": Operator(Kind.RANDOM, needs_fp32=True),
-    "Attention": Operator(first_release=(10, 14)),
-    "BitCast CumProd CumSum QLinearConv QLinearMatMul Range": Operator(needs_fp32=True),
-    "CastLike": Operator(first_release=(9, 0)),
-    "DeformConv": Operator(first_release=(10, 1), in_rtx=False),
-    "DFT": Operator(needs_fp32=True, first_release=(11, 2), in_rtx=False),
-    "GridSample RoiAlign": Operator(needs_fp32=True, first_release=(8, 5)),
+    "Bernoulli Multinomial": Operator(Kind.RANDOM, needs_fp32=True),
+    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike": Operator(Kind.RANDOM, needs_fp32=True),
+    "AffineGrid BitCast CumProd CumSum Det DFT GridSample MelWeightMatrix": Operator(needs_fp32=True),
+    "QLinearConv QLinearMatMul Range RoiAlign STFT": Operator(needs_fp32=True),
     "GRU LSTM RNN": Operator(stays_small=True),
-    "NonZero": Operator(first_release=(8, 5), in_rtx=False),
-    "STFT": Operator(needs_fp32=True, first_release=(10, 5)),
-    "Trilu": Operator(first_release=(8, 5)),
-    "AffineGrid Det MelWeightMatrix": Operator(needs_fp32=True, in_tensorrt=False),
-    """BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress ConcatFromSequence ImageDecoder
-    MaxRoiPool MaxUnpool NegativeLogLikelihoodLoss Optional OptionalGetElement OptionalHasElement RegexFullMatch
-    SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap
-    SoftmaxCrossEntropyLoss SplitToSequence StringConcat StringNormalizer StringSplit TfIdfVectorizer
-    Unique""": Operator(in_tensorrt=False),
 }
 _OPERATORS = {name: operator for names, operator in _TABLE.items() for name in names.split()}
 _UNKNOWN = Operator()

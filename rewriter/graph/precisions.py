@@ -11,9 +11,10 @@ from rewriter.graph.change import Change
 from rewriter.graph.model import Model
 from rewriter.graph.node import Node
 from rewriter.graph.operators import QUANTIZERS, RESHAPES, WEIGHTED
-from rewriter.graph.view import View
+from rewriter.graph.tensors import FLOATS
+from rewriter.graph.view import View, flops
 
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 # Operators that hand on the values of their first input.
 _MOVES = RESHAPES | {"DepthToSpace", "Gather", "Identity", "Pad", "Slice", "SpaceToDepth", "Split", "Transpose"}
@@ -24,12 +25,35 @@ _FACTORS = {
 }
 
 
-def computes_in_fp32(model: Model) -> bool:
-    """Whether its convolutions and products are in FP32, and none in half precision. Without any, all nodes count."""
+def _layer_types(model: Model) -> set[int]:
+    """Those of its convolutions and products. Without any, all nodes count."""
     nodes = [(scope, node) for scope in model.scopes() for node in scope.members if node.op not in ("Cast", "Constant")]
     layers = [(scope, node) for scope, node in nodes if node.op in WEIGHTED] or nodes
-    types = {scope.info(name).dtype for scope, node in layers for name in (*node.inputs, *node.outputs) if name}
-    return TensorProto.FLOAT in types and types.isdisjoint(_HALVES)
+    return {scope.info(name).dtype for scope, node in layers for name in (*node.inputs, *node.outputs) if name}
+
+
+def computes_in(model: Model, dtype: int) -> bool:
+    return dtype in _layer_types(model)
+
+
+def computes_in_fp32(model: Model) -> bool:
+    """Whether layers are in FP32, and none in half precision."""
+    types = _layer_types(model)
+    return TensorProto.FLOAT in types and types.isdisjoint(HALVES)
+
+
+def share_in_halves(model: Model) -> float | None:
+    """Of the FLOPs of its convolutions and products, at the sample shapes; None if it has none."""
+    work = Counter[bool]()
+    for scope in model.scopes():
+        for node in scope.members:
+            work[scope.info(node.input(0)).dtype in HALVES] += flops(scope, node)
+    return work[True] / work.total() if work.total() else None
+
+
+def casts_between_floats(model: Model) -> int:
+    casts = ((scope, node) for scope in model.scopes() for node in scope.members if node.op == "Cast")
+    return sum(FLOATS.issuperset((scope.info(node.inputs[0]).dtype, node.attribute("to"))) for scope, node in casts)
 
 
 def _is_int8(view: View, name: str) -> bool:

@@ -193,6 +193,12 @@ class Serializer:
         return Encoded(storage.loaded(tensor).ByteSize(), (lambda: [storage.loaded(tensor).SerializeToString()],))
 
 
+def as_edited(model: Model, node: Node) -> NodeProto:
+    """A node's message with its subgraphs as they are now, and with all data inside it."""
+    proto: NodeProto = NodeProto.FromString(b"".join(Encoded.of([Serializer(model).node(node)])))
+    return proto
+
+
 def _negative_sizes(value: ValueInfoProto) -> list[Any]:
     return [size for size in value.type.tensor_type.shape.dim if size.dim_value < 0]
 

@@ -189,6 +189,11 @@ def _shape(node: Node, inputs: _Inputs) -> Info:
     return Info(TensorProto.INT64, (len(dims),), np.array(dims, dtype))
 
 
+def _size(node: Node, inputs: _Inputs) -> Info:
+    count = product(_dims(inputs[0]))
+    return Info(TensorProto.INT64, (), np.array(count, np.int64 if isinstance(count, int) else object))
+
+
 def _fill(node: Node, inputs: _Inputs) -> Info:
     value = node.attribute("value")
     return _info(node, TensorProto.FLOAT if value is None else value.data_type, _vector(inputs[0]))
@@ -228,6 +233,7 @@ _RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
     "Range": _range,
     "Reshape": _reshape,
     "Shape": _shape,
+    "Size": _size,
     "STFT": _stft,
 }
 _WITH_ARGUMENTS: dict[str, Callable[[Given, Node, Info], Info]] = {
@@ -315,7 +321,7 @@ def infer(node: Node, inputs: _Inputs, opset: int, sampling: bool = False) -> li
         outputs = [_without_disputed_sizes(node, inputs, output, sampling) for output in outputs]
     outputs = [Info(output.dtype) if _is_impossible(output) else output for output in outputs]
     given = all(info.value is not None for name, info in zip(node.inputs, inputs, strict=True) if name)
-    if given and node.op != "Shape" and all(o.size is not None and o.size <= SMALL for o in outputs):
+    if given and node.op not in ("Shape", "Size") and all(o.size is not None and o.size <= SMALL for o in outputs):
         values = evaluate(node, _values(inputs), [o.dtype for o in outputs], opset)
         if values is not None and all(v.shape == o.shape for v, o in zip(values, outputs, strict=True)):
             return [Info(o.dtype, o.shape, value) for o, value in zip(outputs, values, strict=True)]

@@ -98,6 +98,8 @@ class Builder(Library):
             return options
         is_quantized = any(layer.type == self.trt.LayerType.DEQUANTIZE for layer in network)
         options |= {"fp16": recipe.fp16, "int8": recipe.int8 or is_quantized}
+        if recipe.bf16:
+            options["bf16"] = True
         if recipe.calibration_cache is not None:
             options["calibrator"] = polygraphy_trt.Calibrator([], cache=recipe.calibration_cache)
         if recipe.in_fp32:

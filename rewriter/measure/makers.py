@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -33,7 +34,9 @@ class LocalMaker:
 
     def make(self, order: Order) -> Delivery:
         worker = self._worker = self._worker or self._start()
-        worker.send("order", replace(order, plugins=for_a_worker(order.plugins)))
+        cache = order.recipe.calibration_cache
+        recipe = replace(order.recipe, calibration_cache=cache and os.path.abspath(cache))
+        worker.send("order", replace(order, recipe=recipe, plugins=for_a_worker(order.plugins)))
         kind = ""
         try:
             while kind != "done":

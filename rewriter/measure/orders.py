@@ -15,13 +15,14 @@ class Recipe:
     """How the builder is set up for one file.
 
     Attributes:
-        strongly_typed: it takes each layer's precision from the file. Otherwise `fp16` and `int8` let it choose.
+        strongly_typed: it takes each layer's precision from the file. Otherwise the next three let it choose.
         in_fp32: the nodes that its choice must leave in FP32.
         asymmetric: the DLA is to take unsigned and asymmetric Q/DQ pairs.
     """
 
     strongly_typed: bool = False
     fp16: bool = False
+    bf16: bool = False
     int8: bool = False
     in_fp32: tuple[str, ...] = ()
     calibration_cache: str | None = None
@@ -40,6 +41,7 @@ class Order:
     feeds: Sequence[Mapping[str, Array]]
     plugins: tuple[str, ...] = ()
     runs: bool = True
+    is_made_up: bool = False  # whether the feeds are, so that no shape may follow from their values
 
 
 @dataclass(frozen=True)

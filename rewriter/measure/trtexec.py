@@ -22,7 +22,8 @@ from rewriter.measure.jobs import Backend, Job, LayerTime, Timing
 from rewriter.measure.orders import Recipe
 from rewriter.measure.progress import counting
 from rewriter.measure.timing_cache import CacheFile
-from rewriter.measure.trtexec_program import ONCE, Trtexec, dynamic
+from rewriter.measure.trtexec_flags import dynamic
+from rewriter.measure.trtexec_program import ONCE, Trtexec
 
 _CACHE = "timing.cache"
 _MAX_RUNS = 5  # each starts a process and loads the engine

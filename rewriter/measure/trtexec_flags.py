@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from rewriter.errors import MeasureError
-from rewriter.graph.tensors import Shape
+from rewriter.graph.tensors import Info, Shape
 from rewriter.measure.orders import Recipe
 
 
@@ -41,10 +41,20 @@ def of_recipe(recipe: Recipe, always_strong: bool) -> list[str]:
         flags.append("--uint8AsymmetricQuantizationDLA")
     if always_strong:
         return flags
-    wanted = {"--stronglyTyped": recipe.strongly_typed, "--fp16": recipe.fp16, "--int8": recipe.int8}
+    wanted = {
+        "--stronglyTyped": recipe.strongly_typed,
+        "--fp16": recipe.fp16,
+        "--bf16": recipe.bf16,
+        "--int8": recipe.int8,
+    }
     flags += [flag for flag, is_wanted in wanted.items() if is_wanted]
     if recipe.calibration_cache is not None:
         flags.append(f"--calib={recipe.calibration_cache}")
     if names := [name for name in recipe.in_fp32 if "," not in name]:
         flags += ["--precisionConstraints=obey", *pairs("--layerPrecisions", dict.fromkeys(names, "fp32"))]
     return flags
+
+
+def dynamic(inputs: Mapping[str, Info], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+    """The shapes of those inputs that are not static."""
+    return {name: tuple(shapes[name]) for name, info in inputs.items() if info.static is None and name in shapes}

@@ -14,7 +14,8 @@ from rewriter.graph.tensors import Array, Info
 from rewriter.measure import trtexec_flags
 from rewriter.measure.exports import read_outputs
 from rewriter.measure.orders import Delivery, Order
-from rewriter.measure.trtexec_program import ONCE, Trtexec, TrtexecError, dynamic
+from rewriter.measure.trtexec_flags import dynamic
+from rewriter.measure.trtexec_program import ONCE, Trtexec, TrtexecError
 
 
 class TrtexecMaker:

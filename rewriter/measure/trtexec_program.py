@@ -87,8 +87,3 @@ class Trtexec:
             dtype = inputs[name].dtype
             feed[name].astype(numpy_type(narrowed.get(dtype, dtype))).tofile(file)
         return pairs("--loadInputs", files)
-
-
-def dynamic(inputs: Mapping[str, Info], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
-    """The shapes of those inputs that are not static."""
-    return {name: tuple(shapes[name]) for name, info in inputs.items() if info.static is None and name in shapes}

@@ -33,7 +33,9 @@ def _deliver(channel: Channel, builder: Builder, cuda: Cuda | None, order: Order
     try:
         builder.load_plugins(order.plugins)
         with explained():
-            serialized = builder.compile(order.model, order.recipe, order.shapes, order.feeds)
+            serialized = builder.compile(
+                order.model, order.recipe, order.shapes, [{}] if order.is_made_up else order.feeds
+            )
     except MeasureError as error:
         return Delivery(str(error), "\n".join(logged_errors(start)))
     order.engine.write_bytes(serialized)

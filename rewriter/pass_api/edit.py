@@ -307,3 +307,24 @@ class Edit:
         if not all(isinstance(amount, int) for amount in pads):
             raise Refused("opset-too-old", "padding by a dynamic amount needs opset 11")
         return self.op("Pad", name, pads=pads)
+
+
+def fresh_name(edit: Edit, stem: str) -> str:
+    """For a tensor of a new subgraph."""
+    return edit._draft.fresh(f"{edit._draft.anchor.name}/{edit._draft.tag}/{stem}")
+
+
+def sizes_in(edit: Edit, name: str) -> list[Size]:
+    """The entries of a vector of sizes, which may be computed at run time."""
+    info, sample = edit.info(name), edit._draft.sample_info(name).known
+    if info.size is None:
+        raise Refused("unknown-shape", f"the length of '{name}' is not known")
+    dims = [symbol(f"{name}({i})") for i in range(info.size)] if info.value is None else info.value.ravel().tolist()
+
+    def entry(index: int) -> Size:
+        def read() -> str:
+            return edit.op("Gather", edit.cast(edit.reshape(name, [-1]), TensorProto.INT64), edit.ints([index]))
+
+        return Extent(edit, dims[index], read, None if sample is None else int(sample.flat[index]))
+
+    return [dim if isinstance(dim, int) else entry(index) for index, dim in enumerate(dims)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 
@@ -33,3 +33,4 @@ class Example:
     tensorrt_version: str | None = None
     dla_limits: Mapping[str, int] | None = None
     multiple: int | None = None
+    mean: Mapping[str, Sequence[float]] | None = None

@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Set
 
+from onnx import FunctionProto, NodeProto
+
 from rewriter.graph.finiteness import range_of
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.inline import body_of
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
+from rewriter.graph.serialize import Serializer, as_edited
 from rewriter.graph.tensors import Array, Info, Shape
+from rewriter.pass_api.target import Target
+from rewriter.support.blockers import of_node
 
 
 class Graph:
@@ -104,3 +109,20 @@ def scope_of(graph: Graph) -> Scope:
 def followed_in(graph: Graph) -> Set[str]:
     """For the engine: the tensors whose readers the pass has asked for."""
     return graph._followed
+
+
+def message_of(graph: Graph, node: Node) -> NodeProto:
+    """A copy of the node, with its subgraphs as they are now."""
+    return as_edited(graph._scope.model, node)
+
+
+def callee_of(graph: Graph, node: Node) -> FunctionProto | None:
+    """The local function that a node calls, as it is now."""
+    model = graph._scope.model
+    body = model.callee(node)
+    return None if body is None else FunctionProto.FromString(b"".join(Serializer(model).graph(body)))
+
+
+def refused_forms(graph: Graph, node: Node, target: Target) -> dict[str, str]:
+    """The keys of the table of releases under which the target refuses a node, each with its reason."""
+    return {each.key: each.reason for each in of_node(graph._scope, node, target) if each.severity == "error"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from rewriter.config.choices import is_strongly_typed
 from rewriter.graph.geometry import Convolution
 from rewriter.graph.tensors import Shape
 
@@ -33,3 +34,14 @@ class Target:
     def buffer_fits(self, conv: Convolution, shape: Shape | None) -> bool:
         """Whether a convolution on an input of this shape fits the target's convolution buffer, if it has one."""
         return self._fits is None or self._fits(conv, shape)
+
+
+def has_strong_types(target: Target) -> bool:
+    """Whether the builder takes each layer's precision from the file. A release that was not chosen does not."""
+    major, _ = target.tensorrt_version or (0, 0)
+    return is_strongly_typed(target.name, major)
+
+
+def has_fp16_flag(target: Target) -> bool:
+    """Whether the builder may run in FP16 what the file has in FP32."""
+    return target.precision != "tf32" and not has_strong_types(target)

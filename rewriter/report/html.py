@@ -61,7 +61,7 @@ def _cards(report: Record) -> Markup:
 def _changes(report: Record) -> Markup:
     items = [tag("li", tag("b", name), " ", what) for name, what in outcome.changes(report)]
     tuning = f"tuning: {report['tuning']['message']}" if report["tuning"] else ""
-    lines = [outcome.written_line(report), outcome.unused_line(report), tuning]
+    lines = [outcome.written_line(report), outcome.unused_line(report), outcome.engine_line(report), tuning]
     warnings = [tag("p", tag("b", line)) for line in outcome.warning_lines(report)]
     listed = tag("ul", *items) if items else tag("p", f"{outcome.headline(report)}.")
     return section("What changed", listed, *warnings, *(tag("p.muted", line) for line in lines if line))

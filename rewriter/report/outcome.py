@@ -18,13 +18,13 @@ _OPEN = {
     "loses-at-a-shape": "would be faster at the first shapes, but slower at others",
     "dla-subgraph-limit": "would need more DLA subgraphs than the limit",
 }
-INT8_LOST, RUNS_IN_FP32 = "int8-lost", "runs-in-fp32"
+INT8_LOST, RUNS_IN_FP32, ENGINE = "int8-lost", "runs-in-fp32", "engine"
 _WARNINGS = {
     INT8_LOST: "INT8 is gone from layers that had it; see what is left",
     RUNS_IN_FP32: "The file is FP32, and this TensorRT will run it in FP32; --to-fp16 converts it",
 }
 _MUCH_LARGER, _MANY_BYTES = 1.2, 100_000  # a growth is named if it reaches both
-_LOSSY = ("--to-fp16", "--calibration-cache")
+_LOSSY = ("--to-fp16", "--to-bf16", "--calibration-cache")
 _LEAST_SHARE = 0.05  # of the time, for a kind of work to be named
 _KINDS = 3  # of operators, that are named for one reason
 _REASONS = 3  # for falling back, that are named
@@ -69,6 +69,7 @@ def growth_line(report: Record) -> str:
 def warning_lines(report: Record) -> list[str]:
     """What a user would not expect of the result."""
     lines = [*(_WARNINGS.get(finding["code"], "") for finding in report["findings"]), growth_line(report)]
+    lines += interface_lines(report)
     return [line for line in lines if line]
 
 
@@ -260,6 +261,29 @@ def written_line(report: Record) -> str:
         return f"wrote {written['model']}"
     needed = counted(len(data), "data file") if data[1:] else data[0]
     return f"wrote {written['model']}, which needs {needed} beside it"
+
+
+def _border(entry: Record) -> str:
+    shape = "x".join("?" if size is None else str(size) for size in entry["shape"] or ())
+    order = ["NHWC"] * bool(entry.get("layout")) + ["BGR"] * bool(entry.get("bgr"))
+    return " ".join(filter(None, [f"'{entry['name']}' is now {entry['type']}", shape, *order]))
+
+
+def interface_lines(report: Record) -> list[str]:
+    """The inputs and outputs that are no longer the original's."""
+    interface, lines = report.get("interface") or {"inputs": [], "outputs": []}, []
+    for entry in (each for each in interface["inputs"] if each["is_changed"]):
+        numbers = [f"{key} {', '.join(f'{each:g}' for each in entry[key])}" for key in ("mean", "std") if entry[key]]
+        lines.append(f"input {_border(entry)}" + (f"; the model applies {' and '.join(numbers)}" if numbers else ""))
+    return lines + [f"output {_border(entry)}" for entry in interface["outputs"] if entry["is_changed"]]
+
+
+def engine_line(report: Record) -> str:
+    if not (engine := report.get("engine")):
+        return ""
+    where = f" on {engine['gpu']}" if engine["gpu"] else ""
+    written = f"wrote {engine['file']} with {engine['engine']} {engine['version']}{where}; " if engine["file"] else ""
+    return written + str(engine["message"])
 
 
 def unused_line(report: Record) -> str:

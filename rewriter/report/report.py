@@ -14,7 +14,10 @@ from rewriter.report import text
 from rewriter.report.records import Advice, Finding, Remark, Step
 
 FORMAT, VERSION = "trt-rewriter-report", 1
-_SECTIONS = ("verification", "parser", "benchmark", "tuning", "dla", "estimate", "calibration", "cleanup")
+_SECTIONS = (
+    *("verification", "parser", "benchmark", "tuning", "dla", "estimate", "calibration", "cleanup"),
+    *("conversion", "interface", "engine"),
+)
 
 
 def require_report_path(path: PathLike) -> None:

@@ -45,6 +45,7 @@ def _outcome(report: Record) -> str:
     lines += [f"  {name:{width}}  {what}" for name, what in changes]
     lines += [outcome.blocked_line(report), *outcome.warning_lines(report), *outcome.effect_lines(report)]
     lines += [outcome.verification_line(report), outcome.written_line(report), outcome.unused_line(report)]
+    lines.append(outcome.engine_line(report))
     return "\n".join(plain(line) for line in lines if line)
 
 

@@ -9,6 +9,7 @@ from onnx import NodeProto, TensorProto
 from rewriter.graph import operators
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
+from rewriter.graph.precisions import HALVES
 from rewriter.runtime.steps import Steps
 
 Rounding = Callable[[Scope, str], int]  # the type to round a tensor to; 0 leaves it
@@ -18,7 +19,7 @@ _WITH_WEIGHTS = operators.WEIGHTED | operators.BROADCASTING | operators.SHAPE_PR
 
 def as_typed(graph: Scope, name: str) -> int:
     """As a strongly typed engine runs the model."""
-    return TensorProto.FLOAT16 if graph.info(name).dtype == TensorProto.FLOAT16 else 0
+    return dtype if (dtype := graph.info(name).dtype) in HALVES else 0
 
 
 def all_in_half(graph: Scope, name: str) -> int:

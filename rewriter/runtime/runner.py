@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from rewriter.errors import brief
+from rewriter.errors import brief, restated
 from rewriter.graph.feeds import Feed
 from rewriter.graph.limits import MAX_PROTOBUF_BYTES
 from rewriter.graph.model import Model
@@ -21,7 +21,7 @@ from rewriter.graph.opsets import FIRST_IR_WITH_FUNCTIONS
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.serialize import weight_bytes
 from rewriter.graph.tensors import Array, numpy_type
-from rewriter.runtime import variants
+from rewriter.runtime import standard, variants
 from rewriter.runtime.rounding import Rounding
 from rewriter.runtime.steps import Replacement
 
@@ -74,10 +74,18 @@ def _runnable_opset(wanted: int) -> int:
     return min(wanted, _SAFE_OPSET)
 
 
+def _set_opset(proto: onnx.ModelProto, choose: Callable[[int], int]) -> None:
+    for owner in (proto, *proto.functions):
+        for entry in owner.opset_import:
+            if entry.domain in ("", "ai.onnx"):
+                entry.version = choose(entry.version)
+
+
 class Runner:
     """`extra` is nodes to append; the results that none of them reads are returned too.
 
-    `wide` computes in FP32, and `rounding` does so with the tensors that it names rounded.
+    `wide` computes in FP32, and `rounding` does so with the tensors that it names rounded. They are the last resort,
+    so a model that ONNX Runtime cannot load even then may go to ONNX's reference implementation.
     """
 
     _LEAST_BYTES_FOR_THREADS = 2**16  # of weights
@@ -104,10 +112,7 @@ class Runner:
         variants.substitute(proto, model, replace, self.wide, rounding)
         if model.references:
             proto.ir_version = max(proto.ir_version, FIRST_IR_WITH_FUNCTIONS)
-        for owner in (proto, *proto.functions):
-            for entry in owner.opset_import:
-                if entry.domain in ("", "ai.onnx"):
-                    entry.version = _runnable_opset(entry.version)
+        _set_opset(proto, _runnable_opset)
         proto.ir_version = min(proto.ir_version, _NEWEST_IR)
         proto.graph.node.extend(extra)
         read = {name for node in extra for name in node.input}
@@ -118,14 +123,21 @@ class Runner:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level, options.enable_cpu_mem_arena, options.enable_mem_pattern = 4, False, False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.x64quantprecision", "1")  # or products of bytes saturate on some CPUs
         if model.node_count() < 64 and weight_bytes(model) < self._LEAST_BYTES_FOR_THREADS:
             options.intra_op_num_threads = 1
         try:
             source = str(path) if path else proto.SerializeToString()
             session = onnxruntime.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
         except Exception as error:  # its exceptions share no base
-            raise RunError(brief(error)) from error
-        self._infer = self._inference(session, cleanup)
+            opset = model.graph.opset
+            if path or not self.wide or not standard.can_stand_in(model, str(error), _runnable_opset(opset) < opset):
+                raise RunError(brief(error)) from error
+            _set_opset(proto, lambda _: opset)
+            with restated(Exception, brief(error), RunError):
+                self._infer = standard.inference(proto)
+        else:
+            self._infer = self._inference(session, cleanup)
 
     def _inference(self, session: Any, cleanup: ExitStack) -> Inference:
         from polygraphy.backend.onnxrt import OnnxrtRunner

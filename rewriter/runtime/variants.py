@@ -10,14 +10,16 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from rewriter.graph.arguments import quantizer
 from rewriter.graph.load import tensors_in
 from rewriter.graph.model import Model, Scope
-from rewriter.graph.node import Node, bodies_of, subgraphs_in
-from rewriter.graph.serialize import refill
+from rewriter.graph.node import Node, bodies_of, proto_of, subgraphs_in
+from rewriter.graph.serialize import copy_of, keep_only, refill
 from rewriter.graph.tensors import FLOATS, is_external, numpy_type
 from rewriter.runtime.rounding import Rounding, rounded
 from rewriter.runtime.steps import Replacement, Steps
 from rewriter.runtime.sums import summed_precisely, transformed_precisely
 
 UNRUNNABLE = (TensorProto.BFLOAT16, TensorProto.DOUBLE, TensorProto.FLOAT16)
+# Attributes that only allow a runtime to give another order, or to round more.
+_LOOSE = {"TopK": "sorted", "com.microsoft::MatMulNBits": "accuracy_level"}
 _STORED = ":stored"
 _SAMPLE = 4099  # a prime, so that its repeats do not line up with a tensor's rows
 
@@ -183,6 +185,10 @@ def mended(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
 
 def repeatable(graph: Scope, node: Node) -> list[NodeProto] | None:
     """What every run needs: nodes that ONNX Runtime accepts, that answer alike each time, and that sum accurately."""
+    if (loose := _LOOSE.get(node.op)) and node.attribute(loose) is not None:
+        strict = copy_of(proto_of(node))
+        keep_only(strict.attribute, lambda each: each.name != loose)
+        return [strict]
     if len(node.outputs) != 1:
         return None
     steps = Steps(node.outputs[0] + ":mended")

@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 from rewriter.graph.change import Change
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
+from rewriter.graph.operators import CONVOLUTIONS
+from rewriter.graph.tensors import numpy_type
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 
@@ -33,7 +35,9 @@ class Verdict:
 
 def _unneeded(change: Change, verdict: Verdict) -> Verdict:
     """For a rewrite that the parser would make itself: it is free, except in the file."""
+    replaced = [change.scope.info(node.input(1)) for node in change.copies.values() if node.op in CONVOLUTIONS]
     size = sum(array.nbytes for array in change.constants.values())
+    size -= sum((info.size or 0) * numpy_type(info.dtype).itemsize for info in replaced if info.dtype)
     if size > _MOST_UNNEEDED_BYTES:
         message = f"the parser takes the original, and the new weights would add {size / 1e6:.1f} MB to the file"
         return replace(verdict, pays=False, code="not-needed", message=message, hope=0, is_harmless=False)

@@ -1,35 +1,21 @@
-"""Finds what stops TensorRT from building a model, or from building it right, with no TensorRT installed.
-
-The rules are in `build_rules` and `overflow`.
-"""
+"""Finds what stops TensorRT from building a model, or from building it right, with no TensorRT installed."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from rewriter.graph.model import Model
-from rewriter.pass_api.target import Target
-from rewriter.report.records import Finding
-from rewriter.targets import build_rules, overflow
-from rewriter.targets.build_rules import Blocker, of_node, of_tensor
+from rewriter.pass_api.target import Target, has_fp16_flag
+from rewriter.report.records import Finding, Remark
+from rewriter.support.blockers import Blocker, of_node, of_tensor
+from rewriter.support.table import KINDS
+from rewriter.targets import overflow
 from rewriter.text import counted
 
-CODES = (*build_rules.CODES, overflow.CODE)
+CODES = (*(f"build-{kind}" for kind in KINDS), overflow.CODE)
 
 _NAMED = 3  # further places with the same finding
-_ASSUMED_RELEASE = (10, 0)  # nothing is said of older ones, unless one is asked for
-
-
-def severity(blocker: Blocker, target: Target) -> str | None:
-    """An error if the target's release refuses it, a note if that depends on something unknown, or else None."""
-    certain = "error" if blocker.is_certain else "note"
-    if target.name == "tensorrt-rtx":
-        return certain if blocker.on_rtx else None
-    if blocker.until is None:
-        return certain
-    if target.tensorrt_version is None:
-        return "note" if blocker.until > _ASSUMED_RELEASE else None
-    return certain if target.tensorrt_version < blocker.until else None
 
 
 def _with_others(message: str, others: list[str]) -> str:
@@ -40,14 +26,15 @@ def _with_others(message: str, others: list[str]) -> str:
     return message
 
 
-def _finding(blocker: Blocker, level: str, names: list[str]) -> Finding:
-    message = _with_others(blocker.reason, names[1:])
-    return Finding(blocker.code, level, names[0], message, blocker.fix, source=blocker.source)
+def _finding(blocker: Blocker, names: list[str], excuse: str | None) -> Finding:
+    reason = f"{blocker.reason}, and it has no repair here, as {excuse}" if excuse else blocker.reason
+    message = _with_others(reason, names[1:])
+    return Finding(f"build-{blocker.kind}", blocker.severity, names[0], message, blocker.fix, source=blocker.source)
 
 
 def _overflows(model: Model, target: Target) -> list[Finding]:
     places: dict[str, list[str]] = defaultdict(list)
-    for scope in model.scopes() if overflow.has_fp16_flag(target) else ():
+    for scope in model.scopes() if has_fp16_flag(target) else ():
         for node, cure in overflow.spelled_out_norms(scope, target):
             places[cure].append(node.name)
     return [
@@ -56,16 +43,17 @@ def _overflows(model: Model, target: Target) -> list[Finding]:
     ]
 
 
-def findings(model: Model, target: Target) -> list[Finding]:
+def findings(model: Model, target: Target, failed_repairs: Iterable[Remark] = ()) -> list[Finding]:
     """One finding for each reason, at the first node that has it. Ask once the repairs are made."""
     places: dict[Blocker, list[str]] = defaultdict(list)
     for name in model.graph.inputs:
         if name not in model.graph.initializers:
-            for blocker in of_tensor(model.graph, name):
+            for blocker in of_tensor(model.graph, name, target):
                 places[blocker].append(name)
     for scope in model.scopes():
         for node in scope.nodes:
-            for blocker in dict.fromkeys(of_node(scope, node, target)):
+            for blocker in of_node(scope, node, target):
                 places[blocker].append(node.name)
-    found = ((blocker, severity(blocker, target)) for blocker in places)
-    return [_finding(blocker, level, places[blocker]) for blocker, level in found if level] + _overflows(model, target)
+    excuses = {remark.node: remark.message for remark in failed_repairs}
+    found = [_finding(blocker, names, excuses.get(names[0])) for blocker, names in places.items()]
+    return found + _overflows(model, target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -17,10 +18,12 @@ from rewriter.runtime.rounding import as_typed
 from rewriter.runtime.runner import RunError, Runner
 from rewriter.runtime.steps import Replacement, Steps
 from rewriter.verify.accuracy import Outputs
+from rewriter.verify.original import Inference, Original
 from rewriter.verify.precision import output_precisions, uses_bfloat16
 
 _PEAK = ":peak"
 _MOST_KEPT_BYTES = 2**30
+_REQUANTIZING = re.compile("QLinear|QGemm|DynamicQuantize")  # operators that round inside
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Terms:
         brief: few trials, as other evidence exists.
         inner: pairs of tensors, one of each model, to compare like outputs.
         tick: called after each trial.
+        original: what runs in place of the first model, which then only tells what to feed and what noise does.
     """
 
     tolerances: Tolerances = field(default_factory=Tolerances)
@@ -41,6 +45,17 @@ class Terms:
     brief: bool = False
     inner: Sequence[tuple[str, str]] = ()
     tick: Callable[[], object] = lambda: None
+    original: Original | None = None
+
+
+def inner_nodes(terms: Terms, side: int) -> list[NodeProto]:
+    """What makes outputs of the inner tensors of the first model, or of the second."""
+    nodes = []
+    for names in terms.inner:
+        steps = Steps(f"{names[0]} (inside the model)")
+        steps.cast(names[side])
+        nodes += steps.giving(steps.stem)
+    return nodes
 
 
 def peak_nodes(names: Sequence[str]) -> list[NodeProto]:
@@ -70,8 +85,9 @@ class Pair:
         self.a, self.b, self.terms, self._cleanup = a, b, terms, cleanup
         self.precisions = output_precisions(a)
         self.is_quantized = any(node.op == "QuantizeLinear" for graph in a.scopes() for node in graph.nodes)
+        self.requantizes = any(_REQUANTIZING.search(node.op) for graph in a.scopes() for node in graph.nodes)
         self.wide = uses_bfloat16(a)  # NumPy's bfloat16 cannot be fed to ONNX Runtime
-        self._runners: dict[Model, Runner] = {}
+        self._runners: dict[Model, Inference] = {}
         self._variants: dict[object, Runner] = {}
         cleanup.callback(self._runners.clear)
         cleanup.callback(self._variants.clear)
@@ -81,13 +97,11 @@ class Pair:
             self.wide = True
             self.runner(a)
 
-    def runner(self, model: Model) -> Runner:
+    def runner(self, model: Model) -> Inference:
+        if model is self.a and self.terms.original and model not in self._runners:
+            self._runners[model] = self.terms.original.runner(self._cleanup, self.wide)
         if model not in self._runners:
-            extra = []
-            for first, second in self.terms.inner:
-                steps = Steps(f"{first} (inside the model)")
-                steps.cast(first if model is self.a else second)
-                extra += steps.giving(steps.stem)
+            extra = inner_nodes(self.terms, model is not self.a)
             rounding = as_typed if model is self.b and self.terms.lossy is not None else None
             self._runners[model] = Runner(model, self._cleanup, variants.repeatable, self.wide, extra, rounding)
         return self._runners[model]

@@ -49,7 +49,7 @@ def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request)
     given = shape_sets(original, request.shapes) if request.shapes else []
     steps = list(zip(outcome.steps, outcome.regions, strict=True))
     with progress_bar("verifying the model", "inputs", request.progress) as bar:
-        terms = Terms(request.tolerances, tick=bar.update)
+        terms = Terms(request.tolerances, tick=bar.update, original=request.original)
         whole = compare_models(original, rewritten, given, request.feeds, terms)
     regions = Regions(original, [each[0] for each in outcome.regions], given, whole, request.tolerances)
     evidence, gaps = [], []
@@ -74,7 +74,7 @@ def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request)
         if lacking and set(lacking) <= set(outcome.tidying):
             raise UnverifiedCleanupError(message, (outcome.steps[number].pass_name for number in lacking))
         raise UnverifiedError(message)
-    if request.feeds and (request.precision != "tf32" or request.to_fp16):
+    if request.feeds and (request.precision != "tf32" or request.is_converted):
         _require_accuracy(original, rewritten, outcome, request)
     return _conclusion(whole, len(evidence)), evidence
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +21,21 @@ from rewriter.verify.precision import APPROXIMATION
 from rewriter.verify.referee import History, Referee, Verdict
 
 _QUANTIZED = 0.1  # relative L2 error that tipped quantization steps may cause
+_MOST_TIPPED = 0.02  # share of the elements
 _Noise = Callable[[float, int, Replacement], Replacement]
+
+
+def _is_one_step_off(expected: Array, actual: Array) -> bool:
+    """Whether a few bytes were rounded the other way, as the last bit of a scale can decide."""
+    if expected.dtype not in (np.int8, np.uint8):
+        return False
+    gaps = np.abs(expected.astype(np.int16) - actual)
+    return bool(gaps.max() <= 1 and np.count_nonzero(gaps) <= max(2, _MOST_TIPPED * gaps.size))
+
+
+def _could_be_tipped(expected: Array, actual: Array) -> bool:
+    """Such a step spreads through the layers behind it. The regions, one by one, must then show that they agree."""
+    return accuracy.overall_error(expected.astype(np.float32), actual.astype(np.float32)) <= _QUANTIZED
 
 
 class Hearing:
@@ -61,7 +76,12 @@ class Hearing:
             found = self._decide(Referee(*smooth, precision, history), name, variants.unrounded)
             if found.agrees:
                 return found
-        return self._decide(referee, name, variants.repeatable)
+        if pair.requantizes and _is_one_step_off(expected, actual):
+            return Verdict(0.0, precision.tolerance)
+        found = self._decide(referee, name, variants.repeatable)
+        if pair.requantizes and not found.agrees and _could_be_tipped(expected, actual):
+            return replace(found, is_stable=False)
+        return found
 
     def _is_saturated(self, name: str, referee: Referee) -> bool:
         """Whether the output is a Sigmoid's, and so near zero throughout that little but its last bit is left."""

@@ -83,7 +83,8 @@ def _version(name: str, text: str | None) -> Release:
     major, *rest = release(default if text is None else text)
     earliest = next((first[1] for first, _ in ranges if first[0] == major), 0)  # for a bare major version
     version = major, rest[0] if rest else earliest
-    if not any(first <= version <= last for first, last in ranges):
+    is_newer = name == "orin-dla" and version > ranges[-1][1]  # it is taken to do what the last one does
+    if not is_newer and not any(first <= version <= last for first, last in ranges):
         known = ", ".join(_show(a) if a == b else f"{_show(a)} to {_show(b)}" for a, b in ranges)
         raise InputError(f"TensorRT {_show(version)} is not known to support {name}; these releases do: {known}")
     if version == (11, 4) and rest[1:2] == [0]:
