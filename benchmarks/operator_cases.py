@@ -12,6 +12,7 @@ import onnx
 from onnx import AttributeProto, TensorProto, numpy_helper
 
 from rewriter.graph import operators
+from rewriter.graph.opsets import OLDEST_READ, OLDEST_WRITTEN
 
 Arrays = dict[str, np.ndarray]
 _BORDER_TYPES = {getattr(TensorProto, name) for name in ("FLOAT", "FLOAT16", "INT32", "INT64", "BOOL", "INT8", "UINT8")}
@@ -79,10 +80,15 @@ def cases() -> Iterator[Case]:
         graph = model.graph
         if len(graph.node) != 1 or graph.node[0].domain or "_expanded" in test.name or _form(model) in seen:
             continue
+        if graph.node[0].op_type == "Scan" and model.opset_import[0].version < OLDEST_WRITTEN:
+            continue
         seen.add(_form(model))
+        model.opset_import[0].version = max(model.opset_import[0].version, OLDEST_READ)
         stored = _stored(model)
         fed = [value for value in graph.input if value.name not in stored]
         if not all(value.type.tensor_type.elem_type in _BORDER_TYPES for value in (*fed, *graph.output)):
+            continue
+        if not all(_array(array).size for array in (*inputs, *outputs)):  # nothing can be verified on these
             continue
         given = {value.name: _array(array) for value, array in zip(graph.input, inputs, strict=True)}
         expected = {value.name: _array(array) for value, array in zip(graph.output, outputs, strict=True)}

@@ -16,17 +16,21 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from operator_cases import Arrays, Case, cases
+from refused_models import REFUSED
 
 import rewriter
+from rewriter.graph.load import load
 from rewriter.measure.makers import LocalMaker
 from rewriter.measure.network import parse_summary
 from rewriter.measure.orders import Order, Recipe
 from rewriter.measure.process import installed_engines
+from rewriter.runtime.runner import Runner
 
 _BUILD_SECONDS = 60
 
@@ -35,6 +39,10 @@ def prepare(args: argparse.Namespace) -> None:
     args.cases.mkdir(parents=True, exist_ok=True)
     for case in cases():
         case.save(args.cases)
+    for name, refused in REFUSED.items():
+        model, feed = refused.model(), refused.feed()
+        with ExitStack() as cleanup:
+            Case(f"own_{name}", model, feed, Runner(load(model), cleanup)(feed)).save(args.cases)
 
 
 def repair(args: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from types import MappingProxyType
 
 import numpy as np
@@ -12,7 +13,7 @@ from rewriter.pass_api import Example, Refused, arguments
 from rewriter.pass_api.internal import Size
 
 from .base import Place, Repair, Results, unsupported
-from .terms import FLOAT, INT32, Term, constant, joined
+from .terms import FLOAT, INT32, Term, constant, counting, joined, number
 
 
 def _clip(at: Place) -> Results:
@@ -57,27 +58,35 @@ def _pad_by_rank(at: Place) -> Results:
 
 
 def _wrapped(data: Term, axis: int, before: int, after: int) -> Term:
+    """A dynamic axis may be shorter than its padding, which then goes round more than once."""
     size: Size = data.sizes[axis]
-    if isinstance(size, int) and max(before, after) > size:
+    if not before and not after:
+        return data
+    if isinstance(size, int):
         return data.take(np.arange(-before, size + after) % size, axis)
-    ends = data.slice(axis, size - before, size), data, data.slice(axis, 0, after)
-    return joined([part for part, length in zip(ends, (before, 1, after), strict=True) if length], axis)
+    return data.take((counting(data.edit, size + before + after) - before).op("Mod", number(data.edit, size)), axis)
+
+
+def _cropped(data: Term, amounts: Sequence[tuple[int, int]]) -> Term:
+    for axis, (before, after) in enumerate(amounts):
+        data = data.slice(axis, max(-before, 0), data.sizes[axis] + min(after, 0))
+    return data
 
 
 def _pad_in_steps(at: Place) -> Results:
-    """First what it crops, and then what it adds."""
-    padding, data = arguments.padding(at.edit, at.node), at[0]
+    """A constant is added before the cropping, and copies of the data after it."""
+    padding = arguments.padding(at.edit, at.node)
     if padding.amounts is None:
         raise Refused("not-constant", "its amounts are computed at run time")
-    for axis, (before, after) in enumerate(padding.amounts):
-        data = data.slice(axis, max(-before, 0), data.sizes[axis] + min(after, 0))
+    data = at[0] if padding.mode == "constant" else _cropped(at[0], padding.amounts)
     added = [(max(before, 0), max(after, 0)) for before, after in padding.amounts]
     pads = [pair[side] for side in (0, 1) for pair in added]
-    if padding.mode != "wrap" and any(pads):
-        return Term(at.edit, at.edit.restated(at.node, [data.name, *at.node.inputs[1:3]], pads=pads)[0])
-    for axis, (before, after) in enumerate(added):
-        data = _wrapped(data, axis, before, after)
-    return data
+    if padding.mode == "wrap":
+        for axis, (before, after) in enumerate(added):
+            data = _wrapped(data, axis, before, after)
+    elif any(pads):
+        data = Term(at.edit, at.edit.restated(at.node, [data.name, *at.node.inputs[1:3]], pads=pads)[0])
+    return _cropped(data, padding.amounts) if padding.mode == "constant" else data
 
 
 def _resize_by_rank(at: Place) -> Results:

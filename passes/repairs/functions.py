@@ -5,17 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 from types import MappingProxyType
 
+import numpy as np
+from onnx import FunctionProto, TensorProto, numpy_helper
+
 from rewriter.pass_api import Example, Graph, Node
 from rewriter.pass_api.internal import callee_of, message_of
 
 from .base import Place, Repair, unsupported
-from .splicing import Splicer, schema_body
+from .splicing import Splicer, nodes_in, schema_body
 from .terms import Term
 
-_KEYS = """AffineGrid Attention Attention/extras Attention/unfused BlackmanWindow CausalConvWithState CenterCropPad
+_KEYS = """Attention Attention/extras Attention/unfused BlackmanWindow CausalConvWithState CenterCropPad
     GeGLU Gemm/axes GroupedMatMul HammingWindow HannWindow LinearAttention LogCumSumExp
     MeanVarianceNormalization NegativeLogLikelihoodLoss Pack RotaryEmbedding Shrink SoftmaxCrossEntropyLoss
     SpaceToDepth/mode SwiGLU Swish Unpack"""
+
+
+def _sign_words(body: FunctionProto) -> None:
+    """The definition gathers a few bytes in UINT64, which TensorRT lacks. They fit INT64 as well."""
+    for attribute in (attribute for outer in body.node for node in nodes_in(outer) for attribute in node.attribute):
+        if attribute.name == "to" and attribute.i == TensorProto.UINT64:
+            attribute.i = TensorProto.INT64
+        elif attribute.t.data_type == TensorProto.UINT64:
+            attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(np.int64)))
 
 
 def defined(at: Place) -> list[Term | None]:
@@ -24,12 +36,14 @@ def defined(at: Place) -> list[Term | None]:
     body = callee_of(at.edit.graph, at.node) or schema_body(at.edit, call)
     if body is None:
         raise unsupported(f"this form of {at.node.op}")
+    if at.node.op in ("Pack", "Unpack"):
+        _sign_words(body)
     return Splicer(at.edit).call(body, call)
 
 
 class ExpandFunctions(Repair):
     """The ONNX standard defines many operators by a function of plainer ones, among them Attention, RotaryEmbedding,
-    AffineGrid, the windows and the losses. Where the target lacks such an operator, or that form of it, the function's
+    Swish, the windows and the losses. Where the target lacks such an operator, or that form of it, the function's
     nodes take its place. For TensorRT 8, so do those of the model's own functions.
     """
 

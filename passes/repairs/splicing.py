@@ -51,16 +51,20 @@ def schema_body(edit: Edit, call: NodeProto) -> FunctionProto | None:
     schema: Any = operators.schema(call.op_type, edit.opset)
     if schema is None or call.domain not in ("", "ai.onnx"):
         return None
-    if versions := [each for each in schema.context_dependent_function_opset_versions if each <= edit.opset]:
+
+    def chosen(versions: Sequence[int]) -> int:
+        return max((each for each in versions if each <= edit.opset), default=min(versions))
+
+    if versions := schema.context_dependent_function_opset_versions:
         infos = [edit.info(name) for name in call.input]
         if not all(info.dtype for name, info in zip(call.input, infos, strict=True) if name):
             raise Refused("unknown-shape", f"the types of the inputs of {call.op_type} are not known")
         types = [type_of_info(info).SerializeToString() if info.dtype else b"" for info in infos]
-        body = schema.get_context_dependent_function_with_opset_version(max(versions), call.SerializeToString(), types)
-    elif versions := [each for each in schema.function_opset_versions if each <= edit.opset]:
-        body = schema.get_function_with_opset_version(max(versions))
-    elif schema.has_function or schema.has_context_dependent_function:
-        raise Refused("opset-too-old", f"the definition of {call.op_type} needs a later opset")
+        body = schema.get_context_dependent_function_with_opset_version(
+            chosen(versions), call.SerializeToString(), types
+        )
+    elif versions := schema.function_opset_versions:
+        body = schema.get_function_with_opset_version(chosen(versions))
     else:
         return None
     function = FunctionProto.FromString(body)
@@ -206,5 +210,16 @@ class Splicer:
         staying = [each for place, each in enumerate(inputs) if place - 2 not in appended]
         results: dict[str, Value] = dict(zip(loop.output, self._kept(loop, staying, names), strict=False))
         for name in (proto.output[place] for place in appended):
-            results[name] = Stack(lists.tensor(self.edit, results[name]), 0, is_kept=False)
+            results[name] = Stack(self._scanned(lists.tensor(self.edit, results[name])), 0, is_kept=False)
         return [results.get(name, "") for name in proto.output]
+
+    def _scanned(self, output: Term) -> Term:
+        """A scan output of a new Loop, with the shape that its body tells."""
+        edit, loop = self.edit, self.edit.producer(output.name)
+        assert loop is not None
+        body = edit.graph.subgraph(loop, "body")
+        shape = body.info(body.outputs[1 + loop.outputs.index(output.name)]).shape
+        if shape is not None:
+            pairs = zip((None, *shape), edit.sizes(output.name, len(shape) + 1), strict=True)
+            edit.declare(output.name, [known if isinstance(known, int) else size for known, size in pairs])
+        return output

@@ -129,6 +129,8 @@ class _Inference:
         if node.op == "Loop" and self.sampling:
             names = bodies_of(node)[0].inputs[2:]
             carried = {n: Info(i.dtype, i.shape) for n, i in zip(names, inputs[2:], strict=False) if i.static}
+        if node.op in ("Loop", "Scan"):
+            carried = _undeclared(node, inputs) | carried
         results = [self.scope(subgraph, carried, visible) for subgraph in bodies_of(node)]
         if node.op in ("Loop", "Scan") and not self.sampling:
             results = [self.without_stale_sizes(node, _first_turn(node, inputs), results[0], visible)]
@@ -194,6 +196,13 @@ def _first_turn(node: Node, inputs: Sequence[Info]) -> list[Info]:
         kept = [size for place, size in enumerate(info.shape or ()) if axis not in (place, place - (info.rank or 0))]
         first.append(Info(info.dtype, None if info.shape is None else tuple(kept)))
     return first
+
+
+def _undeclared(node: Node, inputs: Sequence[Info]) -> Infos:
+    """The types of those inputs of a body that it does not declare. A Scan's also keep their shapes."""
+    pairs = zip(bodies_of(node)[0].proto.input, _first_turn(node, inputs), strict=False)
+    bare = {value.name: info for value, info in pairs if not value.HasField("type") and info.dtype}
+    return {name: Info(info.dtype, info.shape if node.op == "Scan" else None) for name, info in bare.items()}
 
 
 def _size_pairs(declared: Info, arriving: Info) -> Iterator[tuple[Dim, Dim]]:

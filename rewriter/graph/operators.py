@@ -176,6 +176,7 @@ _TABLE = {
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike": Operator(Kind.RANDOM, needs_fp32=True),
     "AffineGrid BitCast CumProd CumSum Det DFT GridSample MelWeightMatrix": Operator(needs_fp32=True),
     "QLinearConv QLinearMatMul Range RoiAlign STFT": Operator(needs_fp32=True),
+    "BlackmanWindow HammingWindow HannWindow": Operator(is_approximated=True),
     "GRU LSTM RNN": Operator(stays_small=True),
 }
 _OPERATORS = {name: operator for names, operator in _TABLE.items() for name in names.split()}

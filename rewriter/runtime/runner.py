@@ -127,6 +127,7 @@ class Runner:
         if model.node_count() < 64 and weight_bytes(model) < self._LEAST_BYTES_FOR_THREADS:
             options.intra_op_num_threads = 1
         try:
+            standard.require_readable(model)
             source = str(path) if path else proto.SerializeToString()
             session = onnxruntime.InferenceSession(source, options, _PROVIDERS, enable_fallback=0)
         except Exception as error:  # its exceptions share no base

@@ -6,14 +6,44 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from rewriter.graph.feeds import Feed
-from rewriter.graph.model import Model
-from rewriter.graph.operators import schema
+from rewriter.graph.model import Model, Scope
+from rewriter.graph.node import Node
+from rewriter.graph.operators import RECURRENT, schema
+from rewriter.graph.tensors import FLOATS
 
 _FEW_NODES, _FEW_ELEMENTS = 16, 2**20  # it is far slower than ONNX Runtime
+_SUSPECTS = RECURRENT | {"Attention", "ConvInteger", "HammingWindow", "MaxUnpool", "Mod", "Pad"}
+_SUSPECTS |= {"ScatterElements", "ScatterND"}
 _LACKS = ("NOT_IMPLEMENTED", "No Op registered")  # in ONNX Runtime's errors
+
+
+def _is_misread(scope: Scope, node: Node) -> bool:
+    """The forms that ONNX Runtime refuses as it runs, or that it takes for those of an older opset."""
+    data, second = scope.info(node.input(0)), scope.info(node.input(1))
+    if node.op == "Attention":
+        mask = scope.info(node.input(3)).shape or (0,)
+        is_short = bool(node.input(6)) and mask[-1] != (second.shape or (0, 0))[-2] != 0 and bool(node.input(3))
+        return is_short or any(node.outputs[3:])
+    return bool(
+        (node.op in ("ScatterElements", "ScatterND") and node.attribute("reduction") == "mean")
+        or (node.op in RECURRENT and node.attribute("layout"))
+        or (node.op == "Mod" and data.dtype in FLOATS and not node.attribute("fmod"))
+        or (node.op == "HammingWindow" and scope.opset >= 29)
+        or (node.op == "MaxUnpool" and (data.rank or 0) > 5)
+        or (node.op == "ConvInteger" and (scope.info(node.input(3)).size or 0) > 1)
+        or (node.op == "Pad" and scope.info(node.input(3)).dtype == TensorProto.INT32)
+    )
+
+
+def require_readable(model: Model) -> None:
+    """Raises NotImplementedError for a node that ONNX Runtime would not compute as the standard does."""
+    for scope in model.scopes():
+        for node in scope.members:
+            if node.op in _SUSPECTS and _is_misread(scope, node):
+                raise NotImplementedError(f"{_LACKS[0]}: this form of {node!r}")
 
 
 def can_stand_in(model: Model, error: str, is_opset_too_new: bool) -> bool:

@@ -157,6 +157,14 @@ def _grouped(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     return steps.cast(steps.op("Reshape", result, steps.op("Shape", data)), dtype)
 
 
+def _lowest_kept(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
+    """Of values that are all -Inf, ONNX Runtime's GlobalMaxPool gives the lowest finite number."""
+    rank = graph.info(node.input(0)).rank
+    if node.op != "GlobalMaxPool" or graph.opset < 18 or not rank:
+        return None
+    return steps.op("ReduceMax", data, steps.constant(range(2, rank), np.int64))
+
+
 def _derandomized(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     """A random tensor as one fixed sample of its distribution, so that two models draw the same numbers."""
     if not node.op.startswith("Random") or graph.info(node.outputs[0]).dtype not in FLOATS:
@@ -177,7 +185,8 @@ def _derandomized(graph: Scope, node: Node, steps: Steps, data: str) -> str | No
 
 def mended(graph: Scope, node: Node, steps: Steps, data: str) -> str | None:
     """Adds to `steps` what stands in for a node that reads `data`, if it needs that, and returns the result."""
-    for mend in (_undilated, _derandomized, summed_precisely, transformed_precisely, _padded_apart, _grouped):
+    precise = summed_precisely, transformed_precisely
+    for mend in (_undilated, _derandomized, *precise, _padded_apart, _grouped, _lowest_kept):
         if result := mend(graph, node, steps, data):
             return result
     return None

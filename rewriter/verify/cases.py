@@ -18,7 +18,7 @@ from rewriter.graph.tensors import FLOATS, Array, Shape
 
 Switches = dict[str, Array]  # values for some inputs
 _MOVES = operators.MOVES | {"Cast"}
-_LOOKUPS = ("Gather", "GatherElements")
+_LOOKUPS = ("Gather", "GatherElements", "com.microsoft::GatherBlockQuantized")
 _MOST_SWITCH_ELEMENTS = 8
 _MOST_COMBINATIONS = 32
 

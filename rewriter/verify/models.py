@@ -16,6 +16,7 @@ from rewriter.graph.feeds import Feed, checked_inputs
 from rewriter.graph.inputs import Shapes, real_inputs, shape_sets
 from rewriter.graph.load import load, reload
 from rewriter.graph.model import Model
+from rewriter.graph.node import reads_of
 from rewriter.runtime.runner import RunError, quiet
 from rewriter.text import counted
 from rewriter.verify.pair import Pair, Terms
@@ -92,6 +93,15 @@ def signature_difference(a: Model, b: Model) -> str | None:
     return None
 
 
+def _reads_values(model: Model) -> bool:
+    """Whether more than the shapes of the inputs goes into an output."""
+    reached = set(real_inputs(model))
+    for node in model.graph.nodes:
+        if node.op not in ("EyeLike", "Shape", "Size") and not reached.isdisjoint(reads_of(node)):
+            reached.update(node.outputs)
+    return not reached.isdisjoint(model.graph.outputs)
+
+
 def _doubt(trials: Trials) -> str | None:
     """Why trials that showed no difference do not show agreement either."""
     if reasons := trials.unproven():
@@ -99,7 +109,7 @@ def _doubt(trials: Trials) -> str | None:
     if not trials.passed:
         blank = [f"the reference's output '{name}' is {state}" for name, state in trials.blank.items()]
         return blank[0] if blank else trials.failure or "nothing was compared"
-    if trials.passed > 1 and not trials.responds and real_inputs(trials.pair.a) and not trials.terms.brief:
+    if trials.passed > 1 and not trials.responds and _reads_values(trials.pair.a) and not trials.terms.brief:
         return "the outputs are the same for every input tried"
     return None
 

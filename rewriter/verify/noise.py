@@ -17,7 +17,8 @@ from rewriter.runtime.steps import Replacement, Steps
 from rewriter.runtime.variants import mended
 from rewriter.verify.precision import APPROXIMATED, APPROXIMATION
 
-_SUMS = operators.WEIGHTED | {"STFT"}
+_TRANSFORMS = frozenset({"DFT", "STFT"})
+_SUMS = operators.WEIGHTED | _TRANSFORMS | {"Attention"}
 _SHAKEN = _SUMS | operators.MEANS | APPROXIMATED | {"BatchNormalization", "Resize"}
 # Their last bit can depend on an element's place, as vector and scalar code round differently.
 _INEXACT = APPROXIMATED | operators.SELF_NORMS
@@ -92,7 +93,7 @@ def shaken(size: float, seed: int, base: Replacement) -> Replacement:
 
         data = shake(node.inputs[0])
         result = mended(graph, node, steps, data) or steps.copy(node, data)
-        if node.op == "STFT":  # each bin has the rounding error of its whole frame, also one that is zero by symmetry
+        if node.op in _TRANSFORMS:  # each bin has the rounding error of its frame, also one that is zero by symmetry
             level = steps.op("ReduceMean", steps.op("Abs", steps.cast(result)), keepdims=0)
             result = steps.op("Add", steps.cast(result), steps.op("Mul", level, steps.constant(size)))
         shake(result, APPROXIMATION if node.op in APPROXIMATED else 0.0)

@@ -42,6 +42,10 @@ def _window(at: Place) -> list[tuple[int, Axis, Size]]:
     axes = arguments.pool(at.edit, at.node)
     if axes is None or any(axis.same for axis in axes):
         raise Refused("unknown-geometry", "its padding depends on a dynamic size")
+    if at.attribute("auto_pad", "").startswith("SAME") and any(axis.dilation > 1 for axis in axes):
+        raise Refused(
+            "runtimes-disagree", "ONNX Runtime pads a dilated pool otherwise than the standard; give its pads"
+        )
     if sum(axis.kernel for axis in axes) > _MOST_TAPS:
         raise Refused("too-large", f"its window has more than {_MOST_TAPS} taps along its axes")
     rounds_up = at.attribute("ceil_mode") and at.attribute("auto_pad", "NOTSET") == "NOTSET"
@@ -86,7 +90,7 @@ def _pool(at: Place) -> Results:
         data = functools.reduce(Term.__add__, _taps(data, place, axis, count, 0, 0))
         if not order:
             counted = _taps(ones, 0, axis, count, at.attribute("count_include_pad", 0), 0)
-            data = data / functools.reduce(Term.__add__, counted).along(place, data.rank)
+            data = data / functools.reduce(Term.__add__, counted).op("Max", 1).along(place, data.rank)
     return data.op("Pow", 1 / order) if order else data
 
 

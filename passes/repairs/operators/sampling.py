@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rewriter.pass_api import Example, Refused
-from rewriter.pass_api.internal import Size, takes
+from rewriter.pass_api.internal import Size, sizes_in, takes
 
 from ..base import Place, Repair, Results
 from ..terms import FLOAT, INT64, Term, counting, number, require_bearable, total
@@ -96,6 +96,19 @@ def _grid_sample(at: Place) -> Results:
     return _sampled(data, _items(count, data), taps).move(2, 1).reshape(count, channels, *lengths)
 
 
+def _affine_grid(at: Place) -> Results:
+    """The function that the standard gives for it fails at a batch of one."""
+    theta, lengths = at[0], sizes_in(at.edit, at[1].name)[2:]
+    rank = len(lengths)
+    grid = theta.take(rank, 2).unsqueeze(*range(1, rank + 1))
+    for axis, length in enumerate(lengths):
+        doubled, last = counting(at.edit, length, theta.dtype) * 2, number(at.edit, length - 1, theta.dtype)
+        places = doubled / last.op("Max", 1) if at.attribute("align_corners") else (doubled + 1) / (last + 1)
+        factors = theta.take(rank - 1 - axis, 2).unsqueeze(*range(1, rank + 1))
+        grid = grid + factors * (places - 1).along(axis, rank + 1)
+    return grid
+
+
 def _deformable(at: Place) -> Results:
     """Samples every tap of the kernel, and then convolves with a kernel of one."""
     data, weights, lengths = at[0], at[1], at[2].sizes[2:]
@@ -142,14 +155,15 @@ def _roi_align(at: Place) -> Results:
 class SamplingToGathers(Repair):
     """A GridSample in 3D needs TensorRT 11.2, and TensorRT 8 misreads the modes of opset 20. TensorRT for RTX has no
     DeformConv and no RoiAlign. Each becomes one Gather for each neighbour of a place, and a weighted sum. A RoiAlign
-    needs a `sampling_ratio` for that.
+    needs a `sampling_ratio` for that. AffineGrid, which no release has, becomes a sum of ramps.
     """
 
-    summary = "Rewrite GridSample, DeformConv and RoiAlign as Gathers, where the target lacks them"
-    how = "with its samples gathered"
+    summary = "Rewrite GridSample, AffineGrid, DeformConv and RoiAlign, where the target lacks them"
+    how = "as Gathers and sums"
     writers = MappingProxyType(
         {
             **dict.fromkeys(("GridSample", "GridSample/3d", "GridSample/axes", "GridSample/mode"), _grid_sample),
+            "AffineGrid": _affine_grid,
             "DeformConv": _deformable,
             "RoiAlign": _roi_align,
         }
