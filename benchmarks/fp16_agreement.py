@@ -26,7 +26,7 @@ from rewriter.graph.tensors import Array, numpy_type
 from rewriter.measure.cuda import Cuda
 from rewriter.measure.process import ENGINES
 from rewriter.verify.accuracy import overall_error
-from rewriter.verify.halving import TOLERANCE
+from rewriter.verify.halving import TOLERANCES
 
 _SECONDS = 520  # for one build
 
@@ -138,7 +138,8 @@ def main() -> int:
     args.results.write_text(json.dumps(results, indent=1) + "\n")
     print(json.dumps(results))
     errors = [e for each in results.values() for case in each.get("errors", {}).values() for e in case.values()]
-    return int(any("failure" in each for each in results.values()) or any(e is None or e > TOLERANCE for e in errors))
+    limit = TOLERANCES[onnx.TensorProto.FLOAT16]
+    return int(any("failure" in each for each in results.values()) or any(e is None or e > limit for e in errors))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ class ArgmaxToMax(NodePass):
     example = Example(
         "float[1,4,64,64] x",
         before="y = ArgMax<axis=1>(x)",
-        after="",
+        after="a = Sub(int32{3}, int32[4]{0,1,2,3}); b = Unsqueeze(a, [1,2]); c = ReduceMax<axes=[1]>(x); "
+        "d = Equal(x, c); e = Where(d, b, int32{0}); f = ReduceMax<axes=[1]>(e); g = Sub(int32{3}, f); "
+        "y = Cast<to=7>(g)",
     )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:

@@ -53,7 +53,7 @@ class ExpandFunctions(Repair):
     example = Example(
         "float[1,8] x",
         before="y = Swish(x)",
-        after="",
+        after="a = Mul(1.0, x); b = Sigmoid(a); y = Mul(x, b)",
         opset=24,
         tensorrt_version="10.3",
     )

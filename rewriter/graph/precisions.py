@@ -76,11 +76,20 @@ def _operands(view: View, node: Node) -> list[str]:
 def _reads(view: View, nodes: Iterable[Node], results: Iterable[str]) -> Counter[bool]:
     """How many of the nodes' operands and of the results are INT8, and how many are not."""
     names = [*results, *(name for node in nodes for name in _operands(view, node))]
-    return Counter(_is_int8(view, name) for name in names)
+    return Counter(_is_int8(view, name) for name in names if view.info(name).size != 1)
+
+
+def _is_integer_layer(view: View, node: Node) -> bool:
+    """Whether it computes with weights of 8 bits or fewer itself, as some of ONNX Runtime's own operators do too."""
+    weights = (view.info(name) for name in node.inputs if name and view.is_constant(name))
+    is_special = node.op in _FACTORS.keys() - WEIGHTED or node.op.startswith("com.microsoft::")
+    return is_special and any(info.dtype in _BYTES and (info.rank or 0) > 1 for info in weights)
 
 
 def drops_int8(change: Change) -> bool:
     """Whether it trades INT8 values for others. To merge, split or move quantized layers does not."""
+    if any(_is_integer_layer(change.scope, node) for node in change.removed if node not in change.copies.values()):
+        return True
     before = _reads(change.scope, change.removed, change.replaced)
     if not before[True]:
         return False

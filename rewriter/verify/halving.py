@@ -9,7 +9,19 @@ from onnx import TensorProto
 
 from rewriter.config.tolerances import Tolerances
 from rewriter.convert.exact_integers import ROUNDINGS, places
-from rewriter.convert.flow import JOIN, MOVES, SHAPE_READERS, Flow, Step, Tensor, data_of, upstream
+from rewriter.convert.few_casts import narrow_steps
+from rewriter.convert.flow import (
+    JOIN,
+    MOVES,
+    SHAPE_READERS,
+    Flow,
+    Step,
+    Tensor,
+    data_of,
+    downstream,
+    outputs_of,
+    upstream,
+)
 from rewriter.convert.fp16 import converted, flow_of
 from rewriter.convert.front_ends import images, unactivated
 from rewriter.convert.full_precision import Kept, Reason, also, by_structure, completed, quantized_layers
@@ -126,16 +138,31 @@ def _with_culprits(
         for steps, reason in groups:
             suspects = [step for step in also(kept, steps, reason) if step not in kept]
             if suspects and suffices(suspects):
-                more = also(kept, fewest(suspects, suffices), reason)
-                return more if reason is not Reason.ERROR or _are_few(flow, more.keys() - kept.keys()) else kept
+                more = also(kept, _fewest(flow, kept, suspects, suffices), reason)
+                return more if reason is not Reason.ERROR or _are_few(flow, more, more.keys() - kept.keys()) else kept
     return kept
 
 
-def _are_few(flow: Flow, culprits: Collection[Step]) -> bool:
+def _fewest(flow: Flow, kept: Kept, suspects: list[Step], suffices: Callable[[Sequence[Step]], bool]) -> list[Step]:
+    """A kept step takes its neighbours along to spare casts, so the cause may be among those."""
+
+    def taken_along(found: Sequence[Step]) -> list[Step]:
+        narrow = narrow_steps(flow, completed(flow, also(kept, found, Reason.ERROR)))
+        return [step for step in suspects if step not in narrow and step not in found and not step.is_layer]
+
+    found = fewest(suspects, suffices)
+    if any(step.is_layer for step in found) and (along := taken_along(found)):
+        found = fewest([*along, *sorted(found, key=lambda step: step.is_layer)], suffices)
+    is_wide = {*found, *taken_along(found)}.__contains__
+    between = downstream(outputs_of(found), is_wide).keys() & upstream(data_of(found), is_wide).keys()
+    return [step for step in suspects if step in found or step in between]
+
+
+def _are_few(flow: Flow, kept: Kept, culprits: Collection[Step]) -> bool:
     """An error that most layers share has no cause to name."""
     layers = [step for step in flow.steps if step.is_layer] or flow.steps
     count = sum(step in culprits for step in layers)
-    return count < len(layers) and count <= max(_FEW, len(layers) / 2)
+    return count <= max(_FEW, len(layers) / 2) and bool(narrow_steps(flow, completed(flow, kept)))
 
 
 def _float_source(tensor: Tensor) -> Tensor | None:

@@ -24,6 +24,7 @@ class Original:
 
     def runner(self, cleanup: ExitStack, wide: bool) -> Inference:
         from rewriter.runtime.runner import Runner
+        from rewriter.runtime.variants import repeatable
 
-        run = Runner(reload(self.model), cleanup, wide=wide)
+        run = Runner(reload(self.model), cleanup, repeatable, wide)
         return lambda feed: self.borders.given(run(self.borders.fed(self.model, feed)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,11 @@ def prove(original: Model, rewritten: Model, outcome: Outcome, request: Request)
     given = shape_sets(original, request.shapes) if request.shapes else []
     steps = list(zip(outcome.steps, outcome.regions, strict=True))
     with progress_bar("verifying the model", "inputs", request.progress) as bar:
-        terms = Terms(request.tolerances, tick=bar.update, original=request.original)
+        terms = Terms(request.tolerances, tick=bar.update)
+        if request.original:
+            users = replace(terms, brief=True, original=request.original)
+            if (found := compare_models(original, original, given, request.feeds, users)).outcome == DIFFERENT:
+                raise NotEquivalentError(f"the new interface or opset changed the result: {found.message}")
         whole = compare_models(original, rewritten, given, request.feeds, terms)
     regions = Regions(original, [each[0] for each in outcome.regions], given, whole, request.tolerances)
     evidence, gaps = [], []

@@ -72,7 +72,7 @@ class Hearing:
             return Verdict(error, precision.tolerance)
         if self._is_saturated(name, referee):
             return Verdict(error, precision.tolerance, is_stable=False)
-        if pair.is_quantized and (smooth := self._without_steps(name, expected, actual)):
+        if pair.is_quantized and not pair.terms.original and (smooth := self._without_steps(name, expected, actual)):
             found = self._decide(Referee(*smooth, precision, history), name, variants.unrounded)
             if found.agrees:
                 return found
@@ -108,6 +108,15 @@ class Hearing:
                 self._results[key] = {}
         return self._results[key]
 
+    def _moved(self, expected: Array, noisy: Array, name: str, base: Replacement) -> Array:
+        """The original's result, moved as noise moves the first model's. What else sets the two apart is no noise."""
+        calm = self._run(self._pair.a, base, base, self._feed).get(name, noisy)
+        if calm.shape != noisy.shape:
+            return expected
+        if accuracy.is_float(expected):
+            return np.asarray(expected + (noisy - calm), expected.dtype)
+        return np.where(noisy == calm, expected, noisy)
+
     def _decide(self, referee: Referee, name: str, base: Replacement) -> Verdict:
         def noisy(kind: _Noise, size: float, seed: int) -> Array | None:
             feed = noise.shaken_feed(self._feed, size, seed) if kind is noise.shaken else self._feed
@@ -115,6 +124,8 @@ class Hearing:
             if not outputs:  # a copy that does not run excuses nothing
                 return referee.expected
             found = outputs.get(name)
-            return found if found is not None and found.shape == referee.expected.shape else None
+            if found is None or found.shape != referee.expected.shape:
+                return None
+            return self._moved(referee.expected, found, name, base) if self._pair.terms.original else found
 
         return referee.decide(functools.partial(noisy, noise.shaken), functools.partial(noisy, noise.jittered))

@@ -1,5 +1,6 @@
 """A spectrogram that will run in FP32 keeps its layers, and the rest of the model is rewritten as ever."""
 
+import onnx
 import pytest
 from onnx_text import noise, parsed
 from oracle import weight_shapes
@@ -35,8 +36,8 @@ def test_the_filter_bank_is_folded_only_where_it_does_not_stay_in_fp32(options, 
     assert any(remark.code == "stays-in-fp32" for remark in result.report.remarks) == is_spared
 
 
-@pytest.mark.parametrize(("target", "is_told"), [("tensorrt", True), ("tensorrt-rtx", False)])
-def test_the_output_says_how_to_keep_the_nodes_in_fp32(target, is_told):
-    model = spectrogram()
-    report = rewriter.optimize(model, passes=[], target=target, to_fp16=True, verify=False).report
-    assert ("build it strongly typed" in str(report)) == is_told
+@pytest.mark.parametrize(("release", "flag"), [("10.3", "--stronglyTyped"), ("8.6", "--layerPrecisions=")])
+def test_the_output_says_how_to_keep_the_nodes_in_fp32(release, flag, tmp_path):
+    asked = {"tensorrt_version": release, "to_fp16": True, "output": tmp_path / "o.onnx"}
+    onnx.save(spectrogram(), tmp_path / "m.onnx")
+    assert flag in str(rewriter.optimize(tmp_path / "m.onnx", passes=[], verify=False, **asked).report)

@@ -12,7 +12,7 @@ import rewriter
 from rewriter.api import parsing
 from rewriter.engine import soundness
 from rewriter.errors import MeasureError, PassError
-from rewriter.measure import network, progress
+from rewriter.measure import network, process, progress
 from rewriter.pass_api import Candidate, Pass
 
 pytestmark = needs_parser
@@ -126,8 +126,8 @@ def test_check_asks_the_real_parser(monkeypatch):
     text = "(float[1,1,400,400] x) => (float[1,1] y) {{ p = MaxPool<kernel_shape=[400,400]>(x)  y = {} }}"
     assert said(_chain()) == []
     assert said(parsed(text.format("Flatten(p)"))) == [("p", True)]
-    assert said(parsed(text.format("Det(p)"))) == [("y", False)]
-    monkeypatch.setattr(network, "installed_engines", list)
+    assert said(parsed(text.format("Bernoulli(p)"))) == [("y", False)]
+    monkeypatch.setattr(process, "installed_engines", list)
     with pytest.raises(MeasureError, match="--parse needs a TensorRT"):
         said(_chain())
 

@@ -21,8 +21,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("flags", [[], ["--no-verify"], ["--target", "tensorrt-rtx"], ["--target", "orin-dla"]])
 def test_a_result_that_cannot_be_built_is_written_with_status_1(capsys, flags):
-    text = "(float[1,4,9] x) => (float[1,1,4,4] y) { y = Col2Im(x, image, block) }"
-    path = write(parsed(text, 18, image=[4, 4], block=[2, 2]), "m.onnx")
+    path = write(parsed("(float[1,36] x) => (int32[1,1] y) { y = Multinomial(x) }"), "m.onnx")
     assert command(capsys, "optimize", path, "-o", "o.onnx", *flags)[0] == 1 and Path("o.onnx").exists()
     assert ("build-operator", "error") in [(f.code, f.severity) for f in rewriter.optimize(path).report.findings]
 

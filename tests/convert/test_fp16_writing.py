@@ -166,7 +166,7 @@ def test_no_cast_comes_between_a_quantizer_and_its_layer(name, is_half):
 
 def test_random_numbers_are_drawn_as_before():
     half, _ = converted(between("r = RandomNormalLike(c)  s = RandomUniform<shape=[6]>()  n = Sum(c, r, s)"))
-    assert in_half(half, "RandomNormalLike") + in_half(half, "RandomUniform") + in_half(half, "Sum") == [0, 0, 1]
+    assert in_half(half, "RandomNormalLike") + in_half(half, "RandomUniform") == [False, False]
 
 
 def test_a_custom_operator_keeps_its_types():

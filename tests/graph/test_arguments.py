@@ -225,7 +225,7 @@ RESTATED = [
 @pytest.mark.parametrize(("call", "opset", "constants", "values"), RESTATED)
 def test_an_argument_is_written_where_and_as_its_opset_wants_it(call, opset, constants, values):
     before = model_of(call, opset, **constants)
-    after = oracle.forced(before, Restate(values))
+    after = oracle.forced(before, Restate(values), tensorrt_version="10.16")
     onnx.checker.check_model(after, full_check=True)
     graph = load(after).graph
     assert {name: arguments.listed(graph, graph.nodes[-1], name) for name in values} == {

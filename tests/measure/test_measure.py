@@ -15,7 +15,7 @@ import pytest
 import rewriter.measure.bench as benchmarking
 from rewriter.commands import main
 from rewriter.errors import InputError, MeasureError
-from rewriter.measure import local, network
+from rewriter.measure import local, network, process
 from rewriter.measure.backends import open_backend
 from rewriter.measure.feeds import generated, matching, mismatch
 from rewriter.measure.jobs import LayerTime, Timing
@@ -150,7 +150,7 @@ def test_the_real_builder_takes_our_profile_and_refuses_plugins(path, monkeypatc
 
 
 def test_without_tensorrt(monkeypatch, path):
-    for module in (local, network):
+    for module in (local, process):
         monkeypatch.setattr(module, "installed_engines", list)
     assert network.parse_summary([path]) is None
     with pytest.raises(MeasureError, match="not installed; install"):

@@ -148,10 +148,10 @@ def test_weights_listed_as_inputs_lead_to_the_flag(capsys):
 
 def test_what_blocks_the_build_comes_first(capsys):
     net = Net()
-    path = write(net.model(net.op("Det", net.input(4, 3, 3))), "m.onnx")
+    path = write(net.model(net.op("Bernoulli", net.input(4, 3, 3))), "m.onnx")
     status, printed, _ = command(capsys, "optimize", path, "-o", "o.onnx")
     lines = printed.splitlines()
-    assert status == 1 and "cannot build" in lines[1] and "Det" in lines[lines.index("What is left:") + 1]
+    assert status == 1 and "cannot build" in lines[1] and "Bernoulli" in lines[lines.index("What is left:") + 1]
     assert not suggested(printed) and not rewriter.check(path)
 
 
@@ -179,4 +179,4 @@ def test_the_placement_is_that_of_the_converted_model(capsys):
     [again] = suggested(command(capsys, *run)[1])
     status, printed, _ = command(capsys, *shlex.split(again)[1:], "--min-dla-share", "0.99")
     assert "--to-fp16" in again and status == 0
-    assert "  trtexec --onnx=o.onnx --useDLACore=0 --allowGPUFallback --verbose > build.log 2>&1" in printed
+    assert "  trtexec --onnx=o.onnx --useDLACore=0 --allowGPUFallback --saveEngine=o.engine --verbose" in printed

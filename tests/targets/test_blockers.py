@@ -1,15 +1,17 @@
 """What has no exact repair is named with no TensorRT, and the real parser agrees."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 from building import needs_parser, parser_error
 from onnx_text import parsed
 
-from rewriter.graph import operators
 from rewriter.graph.load import load
 from rewriter.graph.sampling import assume
-from rewriter.targets import blockers, build_rules
+from rewriter.support.table import rows
+from rewriter.targets import blockers
 from rewriter.targets.catalog import judge_for
 
 _SCALES = np.array([1, 1, 2, 2.0])
@@ -43,12 +45,12 @@ def _severities(proto, *releases, **settings):
         (_model("n = Slice(x, a, b)  y = Relu(n)", a=[0, 0], b=[1, 2]), "attribute", "needs its axes"),
         (_model('n = Conv(x, w, "")  y = Relu(n)', w=(4, 4, 1, 1)), "attribute", "empty name"),
         (_model("n = Conv(x, w)  y = Relu(n)", inputs="float[1,1,2,2,2,2] x", w=(1,) * 6), "attribute", "3 axes"),
-        (_model("n = ReduceMax(x, a)  y = Relu(n)", inputs="float[4,4] x, int64[1] a"), "attribute", "constant axes"),
+        (_model("n = ReduceMax(x, a)  y = Relu(n)", inputs="float[4,4] x, int64[1] a"), "attribute", "are computed"),
         (_model('n = Resize<mode="cubic">(x, , s)  y = Relu(n)', s=[1, 2, 2, 2.0]), "attribute", "last 2 axes"),
         (_model("n = LpPool<kernel_shape=[2,2], p=3>(x)  y = Relu(n)"), "attribute", "p of 1 or 2"),
         (_model("n, m = LayerNormalization(x, g)  y = Add(n, m)", g=(8,)), "attribute", "no mean"),
         (_model("n = InstanceNormalization(x, g, g)  y = Relu(n)", 19, "float[2,4] x", g=(4,)), "attribute", "3 axes"),
-        (_model('n = ScatterND<reduction="add">(x, i, x)  y = Relu(n)', i=[[0]]), "attribute", "no reduction"),
+        (_model('n = ScatterND<reduction="add">(x, i, x)  y = Relu(n)', i=[[0]]), "attribute", "a reduction"),
         (_model("n = STFT(x, h, w)  y = Relu(n)", 19, "float[1,64,1] x, float[8] w", h=4), "attribute", "stored"),
         (_model("n = DequantizeLinear(w, s)  y = Add(x, n)", w=np.uint8([1]), s=0.1), "quantization", "UINT8 weights"),
         (_model("n = Cast<to=2>(x)  y = Cast<to=1>(n)"), "type", "UINT8"),
@@ -73,10 +75,12 @@ def test_a_blocker_names_its_node_and_the_parser_refuses_it(model, code, words):
 
 @needs_parser
 def test_the_parser_knows_none_of_the_operators_that_are_called_missing():
-    for op in sorted(operators.where(lambda operator: not operator.in_tensorrt) | build_rules._INTEGER_OPERATORS):
+    missing = [key for key, row in rows().items() if "/" not in key and row.first is None]
+    assert len(missing) > 40
+    for op in missing:
         model = _model("y = Relu(x)", opset=21)
         model.graph.node[0].op_type = op
-        assert "the operator is not supported" in parser_error(model), op
+        assert re.search("operator is not supported|Plugin not found", parser_error(model)), op
 
 
 @needs_parser

@@ -117,8 +117,8 @@ def test_a_model_for_bright_images_is_not_refused_for_dim_noise():
 
 
 def test_made_up_data_does_not_overrule_given_inputs():
-    text = "(float[1,8,40] x) => (float[1,8,40] y) { c = Conv(x, w)  a = Add(c, offset)  y = Sub(a, offset) }"
-    model = parsed(text, w=(8, 8, 1), offset=1000.0)
+    text = "(float[1,8,40] x) => (float[1,8,40] y) { c = Conv(x, w, bias)  y = Sub(c, offset) }"
+    model = parsed(text, w=(8, 8, 1), bias=np.full(8, 1000.0), offset=1000.0)
     assert "on made-up data" in converted(model, inputs={"x": noise(1, 8, 40) * 1000})[1]
     with pytest.raises(rewriter.NotEquivalentError, match="--rtol"):
         converted(model, inputs={"x": noise(1, 8, 40)})

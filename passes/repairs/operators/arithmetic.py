@@ -16,21 +16,18 @@ from ..terms import FLOAT, INT32, INT64, Term, require_bearable
 _SMALL = 0.5  # below it, the plain formulas of Expm1 and Log1p cancel
 
 
-def _rounded_down(rest: Term, divisor: Term) -> Term:
-    """The remainder with the divisor's sign, from that with the dividend's."""
-    return (rest + divisor).where(((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0)), rest)
-
-
 def _modulo(at: Place) -> Results:
+    """What a division toward zero leaves has the dividend's sign. Without `fmod`, it must have the divisor's."""
     dividend, divisor = at[0], at[1]
     if not dividend.is_float:
         rest = dividend - dividend / divisor * divisor
-    elif at.attribute("fmod"):
+        shifted = rest + divisor
+        return rest if at.attribute("fmod") else shifted - shifted / divisor * divisor
+    if at.attribute("fmod"):
         ratio = dividend / divisor
-        rest = dividend - ratio.op("Ceil").where(ratio < 0, ratio.op("Floor")) * divisor
-    else:
-        rest = dividend.op("Mod", divisor, fmod=1)
-    return rest if at.attribute("fmod") else _rounded_down(rest, divisor)
+        return dividend - ratio.op("Ceil").where(ratio < 0, ratio.op("Floor")) * divisor
+    rest = dividend.op("Mod", divisor, fmod=1)
+    return (rest + divisor).where(rest.op("Sign") * divisor < 0, rest)
 
 
 def _is_infinite(at: Place) -> Results:

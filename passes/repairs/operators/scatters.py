@@ -151,5 +151,6 @@ class RepairScatters(Repair):
     example = Example(
         "float[8,16] x, float[3,16] u",
         before='y = ScatterND<reduction="add">(x, int64[3,1]{1,5,1}, u)',
-        after="",
+        after="a = Pad(u, [0,0,1,0]); b = Gather(a, int64[2,2]{0,2,1,3}); c = ReduceSum<keepdims=0>(b, [1]); "
+        "d = Unsqueeze([1,5], [1]); e = Gather(x, [1,5]); f = Add(e, c); y = ScatterND(x, d, f)",
     )

@@ -1,7 +1,9 @@
 """Layer, RMS and group norms each get one spelling."""
 
 import re
+from contextlib import ExitStack
 
+import numpy as np
 import onnx
 import oracle
 import pytest
@@ -10,6 +12,9 @@ from idioms import form, in_half, is_left, model, tidied
 
 import rewriter
 from rewriter.engine import accuracy
+from rewriter.graph.load import load
+from rewriter.runtime.rounding import all_in_half
+from rewriter.runtime.runner import Runner
 
 _GAIN, _BIAS = "[1.5,-2.0,0.5,3.0,1.0,2.5]", "[0.1,0.2,-0.3,0.4,0.5,0.6]"
 _VARIANCE = "m = MEAN(x); d = Sub(x, m); p = Pow(d, 2.0); v = MEAN(p); e = Add(v, 0.01); s = Sqrt(e)"
@@ -73,15 +78,27 @@ def test_an_rms_norm_becomes_its_operator(name, options):
 
 
 @pytest.mark.parametrize(
-    ("operator", "spelled", "release"),
+    ("operator", "spelled", "release", "opset"),
     [
-        (f"LayerNormalization<epsilon=0.01>(x, {_GAIN}, {_BIAS})", LAYER["PyTorch and Paddle"], "8.5"),
-        (f"RMSNormalization<epsilon=0.01>(x, {_GAIN})", RMS["dynamo and Paddle"], "10.3"),
+        (f"LayerNormalization<epsilon=0.01>(x, {_GAIN}, {_BIAS})", LAYER["PyTorch and Paddle"], "8.5", 17),
+        (f"RMSNormalization<epsilon=0.01>(x, {_GAIN})", RMS["dynamo and Paddle"], "10.3", 23),
     ],
 )
-def test_the_repair_for_an_old_release_writes_the_same_spelling(operator, spelled, release):
-    after = oracle.forced(model(f"y = {operator}", opset=23), "cleanup", "repairs", tensorrt_version=release)
-    assert form(after) == form(_model(spelled, 23))
+def test_the_repair_for_an_old_release_writes_the_same_spelling(operator, spelled, release, opset):
+    settings = {"tensorrt_version": release, "precision": "tf32"}
+    after = oracle.forced(model(f"y = {operator}", opset=opset), "cleanup", "repairs", **settings)
+    assert form(after) == form(_model(spelled, opset))
+
+
+@pytest.mark.skipif(oracle.OLD_RUNTIME, reason="needs opset 23")
+@pytest.mark.parametrize("scale", [0, 1e-4, 1, 2e4])
+def test_an_rms_norm_that_the_builder_may_run_in_fp16_does_not_overflow(scale):
+    before = model(f"y = RMSNormalization<epsilon=1e-6>(x, {_GAIN})", opset=23)
+    after = rewriter.optimize(before, tensorrt_version="10.3").model
+    feed = {"x": np.random.default_rng(0).uniform(-scale, scale, (2, 4, 5, 6)).astype(np.float32)}
+    with ExitStack() as cleanup:
+        actual = Runner(load(after), cleanup, rounding=all_in_half)(feed)["y"]
+    np.testing.assert_allclose(actual, oracle.run(before, [feed])[0][0], atol=0.02)
 
 
 @pytest.mark.parametrize("nodes", [LAYER["rsqrt"], RMS["TorchScript"]])

@@ -168,7 +168,6 @@ def test_it_is_applied_for_the_overflow_and_not_as_a_repair(options):
         (17, {"tensorrt_version": "8.5"}, "TensorRT 8.6"),
         (17, {"precision": "tf32"}, None),
         (16, {"target": "tensorrt-rtx"}, None),
-        (16, {"tensorrt_version": "11.0"}, None),
     ],
 )
 def test_without_the_operator_there_is_a_note_where_the_fp16_flag_applies(opset, options, cure):
@@ -178,6 +177,12 @@ def test_without_the_operator_there_is_a_note_where_the_fp16_flag_applies(opset,
     reported = [each["fix"] for each in result.report.to_dict()["findings"] if each["code"] == "fp16-overflow"]
     assert reported == [note.fix for note in _notes(before, **options)]
     assert [cure in fix for fix in reported] == [True] * bool(cure)
+
+
+@pytest.mark.parametrize("release", ["8.6", "11.0"])
+def test_the_opset_is_raised_for_a_release_that_is_known_to_have_the_operator(release):
+    after = rewriter.optimize(_model(SPELLINGS["PyTorch"], opset=13), tensorrt_version=release).model
+    assert after.opset_import[0].version == 17 and oracle.nodes(after, "LayerNormalization")
 
 
 def test_the_squares_that_overflowed_in_true_fp16_are_gone():

@@ -234,7 +234,7 @@ def test_a_uint8_pair_on_float_weights_parses_and_is_left():
     ("call", "opset", "newer"),
     [
         ("LayerNormalization<axis=-2, epsilon=0.1>(x, g, g)", 17, "8.6"),
-        ("LayerNormalization(x, row)", 18, "8.6"),
+        ("LayerNormalization(x, row)", 17, "8.6"),
         ("Gelu(x)", 20, "10.3"),
         ('Gelu<approximate="tanh">(x)', 20, "10.3"),
         ("Mish(x)", 18, "10.3"),

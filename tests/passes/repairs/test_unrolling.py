@@ -82,6 +82,6 @@ def test_a_sequence_is_unpacked(maker, reader, result):
     assert not any("Sequence" in op for op in oracle.counts(after))
 
 
-def test_a_sequence_that_is_read_at_a_varying_position_stays():
-    text = "(float[5,4] x, int64 i) => (float[1,4] y) { s = SplitToSequence(x)  y = SequenceAt(s, i) }"
-    assert oracle.refusals(parsed(text), "unpack-sequences") == {"dynamic-sequence"}
+def test_a_ragged_sequence_that_is_read_at_a_varying_position_stays():
+    text = "(float[5,4] x, int64 i) => (float[?,4] y) { s = SplitToSequence(x, lengths)  y = SequenceAt(s, i) }"
+    assert oracle.refusals(parsed(text, lengths=[2, 3]), "unpack-sequences") == {"dynamic-sequence"}
