@@ -19,14 +19,15 @@ _KEYS = """Attention Attention/extras Attention/unfused BlackmanWindow CausalCon
     GeGLU Gemm/axes GroupedMatMul HammingWindow HannWindow LinearAttention LogCumSumExp
     MeanVarianceNormalization NegativeLogLikelihoodLoss Pack RotaryEmbedding Shrink SoftmaxCrossEntropyLoss
     SpaceToDepth/mode SwiGLU Swish Unpack"""
+_WORDS = (TensorProto.UINT32, TensorProto.UINT64)
 
 
 def _sign_words(body: FunctionProto) -> None:
-    """The definition gathers a few bytes in UINT64, which TensorRT lacks. They fit INT64 as well."""
+    """The definition gathers a few bytes in unsigned words, which TensorRT lacks. They fit INT64 as well."""
     for attribute in (attribute for outer in body.node for node in nodes_in(outer) for attribute in node.attribute):
-        if attribute.name == "to" and attribute.i == TensorProto.UINT64:
+        if attribute.name == "to" and attribute.i in _WORDS:
             attribute.i = TensorProto.INT64
-        elif attribute.t.data_type == TensorProto.UINT64:
+        elif attribute.t.data_type in _WORDS:
             attribute.t.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(attribute.t).astype(np.int64)))
 
 

@@ -268,7 +268,7 @@ _TESTS: dict[str, Callable[[Side, Node], object]] = {
     "CumSum/computed": lambda side, node: _is_computed(side, node, "axis"),
     "EyeLike/dynamic": _is_dynamic,
     "Gemm/axes": lambda side, node: {_rank(side, node), _rank(side, node, 1)} - {None, 2},
-    "GlobalLpPool/order": lambda _, node: node.attribute("p", 2) not in (1, 2),
+    "GlobalLpPool/order": lambda _, node: node.attribute("p", 2) != 2,
     "GroupNormalization/channels": lambda side, _: side.opset >= 21,
     "LayerNormalization/outputs": lambda _, node: any(node.outputs[1:]),
     "LRN/size": lambda _, node: node.attribute("size", 1) % 2 == 0 or node.attribute("size", 1) > _LONGEST_LRN,

@@ -41,7 +41,10 @@ def _gathered(reduction: str, updates: Term, mask: Term, axis: int) -> Term:
 
 def _combined(reduction: str, data: Term, updates: Term, count: Term) -> Term:
     result = data.op(_OPERATORS[reduction][1], updates)
-    return result / (count.cast(data.dtype) + 1) if reduction == "mean" else result
+    if reduction != "mean":
+        return result
+    terms = count.cast(data.dtype) + 1
+    return (result if data.is_float else result - result.op("Mod", terms)) / terms  # integers round down
 
 
 def _groups(rows: Array) -> tuple[Array, Array] | None:
