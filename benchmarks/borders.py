@@ -4,7 +4,7 @@
     python benchmarks/borders.py build WORK MODEL           # one process for each model
     python benchmarks/borders.py time WORK MODEL ... --results FILE
 
-All variants have the default rewrites and share a timing cache. Each engine is compared with ONNX Runtime on the export.
+All variants have the default rewrites and share a timing cache. Each is compared with ONNX Runtime on the export.
 """
 
 from __future__ import annotations

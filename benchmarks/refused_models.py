@@ -210,7 +210,8 @@ _add("old_operators", "8.4", f"""{_ROWS}t = Trilu<upper=0>(x, k)  r = Reciprocal
      s = Shrink(w)  y = Hardmax(s) }}""", k=1)
 _add("pads", "8.6", f"""{_ROWS}a = Pad<mode="wrap">(x, p, , k)  b = Pad<mode="reflect">(a, c)  y = Pad(b, c, v) }}""",
      19, p=[2, 1], k=[1], c=[0, -1, 1, 0, 1, -2], v=1.5)
-_add("resize_axes", "8.6", _IMAGE + 'y = Resize<mode="linear", axes=[3,2]>(x, , , s) }', 18, s=[20, 12])
+for _name, _release in (("resize_axes", "8.6"), ("resize_beside_a_batch", "rtx")):
+    _add(_name, _release, _IMAGE + 'y = Resize<mode="linear", axes=[3,2]>(x, , , s) }', 18, s=[20, 12])
 _add("compress", "8.6", f"""{_X}r = ReduceSum<keepdims=0>(x, a)  g = Greater(r, z)  y = Compress<axis=1>(x, g) }}""",
      a=[0, 2], z=0.0)
 
@@ -266,4 +267,6 @@ _add("varying_split", "rtx", f"""{_ROWS}s = SplitToSequence<axis=1, keepdims=0>(
      l = SequenceLength(s)  f = Cast<to=1>(l)  y = Mul(a, f) }}""", k=-1)
 _add("optional", "rtx", f"""{_X}o = Optional(x)  h = OptionalHasElement(o)  g = OptionalGetElement(o)
      y = Where(h, g, z) }}""", 18, z=0.0)
+_add("integer_exponent", "8.6", _X + "y = Pow(x, k) }", k=3)
+_add("computed_bias", "8.6", "float[n,4,9,10] x, float[4] b { y = Conv(x, w, b) }", w=(4, 4, 3, 3))
 # fmt: on

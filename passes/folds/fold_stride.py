@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
 from rewriter.pass_api import Candidate, Context, Convolution, Edit, Example, Graph, Node, Refused, Traits
-from rewriter.pass_api.internal import ConvolutionPass, Offers, Size, round_up
+from rewriter.pass_api.internal import BORDER, ConvolutionPass, Offers, Size, round_up
 
 from ..common.marks import FOLDED, UNSHUFFLED, require_unmarked
 from ..common.pointwise import unfold_after_activation
@@ -27,7 +28,7 @@ class FoldStride(ConvolutionPass):
 
     summary = "Move a stride into the channels: STFTs and filter banks, waveform front ends, stems, patch embeddings"
     traits = Traits(repairs=("dla-stride",), marks=(FOLDED,))
-    traits_by_kind = MappingProxyType({"stem": only_on_rtx(traits)})
+    traits_by_kind = MappingProxyType({"stem": only_on_rtx(traits), "frame": only_on_rtx(traits)})
     example = Example(
         "float[1,1,4096] x",
         before="y = Conv<strides=[128]>(x, float[512,1,512])",
@@ -41,7 +42,11 @@ class FoldStride(ConvolutionPass):
         require_unmarked(node, UNSHUFFLED)
         if any(axis.begin >= axis.span for axis in conv.axes):
             raise Refused("pad-exceeds-kernel", f"{conv}: some outputs see only padding")
-        return _candidates(node, conv, (context.multiple,) if context.multiple else context.target.multiples[:3])
+        found = _candidates(node, conv, (context.multiple,) if context.multiple else context.target.multiples[:3])
+        source = graph.producer(node.inputs[0])
+        if source and source.op == "Transpose" and BORDER in source.made_by:  # classic TensorRT would shuffle it twice
+            return (replace(each, kind="frame") for each in found)
+        return found
 
 
 def _candidates(node: Node, conv: Convolution, multiples: Sequence[int]) -> Iterator[Candidate]:

@@ -13,7 +13,7 @@ from rewriter.pass_api import Example, Refused, arguments
 from rewriter.pass_api.internal import Size
 
 from .base import Place, Repair, Results, unsupported
-from .terms import FLOAT, INT32, Term, constant, counting, joined, number
+from .terms import FLOAT, Term, constant, counting, joined, number
 
 
 def _clip(at: Place) -> Results:
@@ -102,13 +102,13 @@ def _resize_by_rank(at: Place) -> Results:
 
 def _through_numbers(at: Place) -> Results:
     """A move of booleans."""
-    widened = [each.cast(INT32) if each and each.dtype == TensorProto.BOOL else each for each in at.inputs()]
+    widened = [each.cast(FLOAT) if each and each.dtype == TensorProto.BOOL else each for each in at.inputs()]
     return at.copy(*widened)[0] > 0
 
 
 def _in_fp32(at: Place) -> Results:
-    inputs = [at[index].cast(FLOAT) for index in range(len(at.node.inputs))]
-    return at.copy(*inputs, stash_type=None)[0].cast(at[0].dtype)
+    inputs = [each.cast(FLOAT) if each and each.is_float else each for each in at.inputs()]
+    return [each.cast(at[0].dtype) if each.name else None for each in at.copy(*inputs, stash_type=None)]
 
 
 def _softmax(at: Place) -> Results:
@@ -123,9 +123,10 @@ class RestateArguments(Repair):
 
     summary = "Restate attributes and arguments that the parser refuses or misreads"
     how = "in a form that the parser reads"
-    ops = frozenset({"Celu", "ConvTranspose", "Range", "Trilu"})
+    ops = frozenset({"Celu", "ConvTranspose", "GRU", "HardSwish", "Mish", "Range", "Trilu"})
     writers = MappingProxyType(
         {
+            "bf16/operator": _in_fp32,
             "bool/moves": _through_numbers,
             "Cast/uint8": lambda at: at[0].cast(FLOAT).cast(at.attribute("to")),
             "Clip/infinite": _clip,
@@ -136,6 +137,7 @@ class RestateArguments(Repair):
             "Pad/negative": _pad_in_steps,
             "Pad/wrap": _pad_in_steps,
             "Resize/axes": _resize_by_rank,
+            "Resize/dynamic-rest": _resize_by_rank,
             "ScatterND/none": lambda at: at.restated(reduction=None),
             "Shape/part": _shape,
             "Softmax/vector": _softmax,

@@ -14,6 +14,7 @@ from rewriter.convert.front_ends import front_ends
 from rewriter.graph import operators
 from rewriter.graph.node import Node, proto_of
 from rewriter.graph.operators import RECURRENT
+from rewriter.support.types import lacks
 
 KEPT_KEY = "trt_rewriter.kept_in_fp32"  # in a node's metadata, so that a second conversion leaves the node alone
 _ALIGNMENT = 8  # channels
@@ -57,10 +58,10 @@ def also(kept: Mapping[Step, Reason], steps: Iterable[Step], reason: Reason) -> 
     return {**kept, **{step: reason for step in steps if step.can_narrow and step not in kept}}
 
 
-def _is_unsuited(step: Step) -> bool:
+def _is_unsuited(step: Step, narrow: int) -> bool:
     """TensorRT builds no TensorScatter behind a cast, and no recurrent layer with lengths in FP16."""
     has_lengths = step.op in RECURRENT and step.input(4) is not None
-    return operators.describe(step.op).needs_fp32 or step.op == "TensorScatter" or has_lengths
+    return operators.describe(step.op).needs_fp32 or lacks(step.op, narrow) or step.op == "TensorScatter" or has_lengths
 
 
 def _unaligned_convolutions_ahead_of_branches(flow: Flow) -> list[Step]:
@@ -91,7 +92,7 @@ def by_structure(flow: Flow, is_asked: Callable[[Node], bool] = lambda node: Fal
     kept = also(kept, magnitudes.masked_softmaxes(flow), Reason.MASK)
     kept = also(kept, integer_arithmetic(flow), Reason.INTEGERS)
     kept = also(kept, magnitudes.ratios(flow), Reason.RATIO)
-    kept = also(kept, filter(_is_unsuited, flow.steps), Reason.OPERATOR)
+    kept = also(kept, (step for step in flow.steps if _is_unsuited(step, flow.narrow)), Reason.OPERATOR)
     kept = also(kept, _unaligned_convolutions_ahead_of_branches(flow), Reason.BRANCH)
     return completed(flow, kept)
 

@@ -15,7 +15,7 @@ from rewriter.pass_api.target import Target
 from rewriter.support.blockers import Blocker, of_node
 
 _NO_REFUSALS = ("plugin", "disputed")  # a pass may bring in a plugin, and `require_agreement` sees to disputes
-_BEYOND_REPAIR = ("tensor/axes", "tensor/elements")
+_BEYOND_REPAIR = ("int64/range", "tensor/axes", "tensor/elements")
 _WINDOWS = operators.CONVOLUTIONS | operators.POOLS | {"STFT"}
 _REACH = 16  # nodes between a Slice and a new window
 

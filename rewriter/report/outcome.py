@@ -134,6 +134,8 @@ def speed_line(report: Record) -> str:
     if not span or not rewrites(report):
         return ""
     what = estimated_part(report) + once_converted(report)
+    if report.get("interface"):
+        what += ", against the new borders as plain nodes"
     return f"estimated speedup of {what}: {span} (from the cost model, not measured)"
 
 

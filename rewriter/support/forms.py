@@ -74,7 +74,8 @@ def _convolution(side: Side, node: Node) -> Hits:
     if rank == 3 and node.attribute("output_shape") and node.attribute("auto_pad", "NOTSET") == "NOTSET":
         yield "ConvTranspose/output-shape"
     is_quantized = source is not None and source.op == "DequantizeLinear"
-    if not node.attribute("kernel_shape") and not is_quantized and not is_stored(side, node.input(1)):
+    are_stored = all(is_stored(side, name) for name in node.inputs[1:] if name)
+    if not node.attribute("kernel_shape") and not is_quantized and not are_stored:
         yield "Conv/kernel-shape"
 
 
@@ -139,6 +140,10 @@ def _resize(side: Side, node: Node) -> Hits:
             yield "Resize/leading"
     if node.attribute("axes"):
         yield "Resize/axes"
+        shape = side.info(node.input(0)).shape or ()
+        named = {axis % len(shape) for axis in node.attribute("axes")} if shape else set()
+        if resize.by == "sizes" and not all(isinstance(size, int) or axis in named for axis, size in enumerate(shape)):
+            yield "Resize/dynamic-rest"
 
 
 def _top_k(side: Side, node: Node) -> Hits:

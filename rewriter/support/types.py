@@ -14,6 +14,8 @@ _MISSING = ("INT16", "UINT16", "UINT32", "UINT64", "STRING", "COMPLEX64", "COMPL
 _MISSING_NAMES = {TensorProto.DataType.Value(name): name for name in _MISSING}
 _MOST_ELEMENTS, _MOST_AXES = 2**31 - 1, 8
 _CARRY = operators.MOVES | {"Concat", "Constant", "MaxPool", "Pad", "Shape", "Size"}  # integers from a Q to its DQ
+_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+_ARITHMETIC = frozenset({"Add", "Div", "Mod", "Mul", "Sub"})
 _OF_INTEGERS = {
     **dict.fromkeys(("Pow", "Sign"), "integers/arithmetic"),
     **dict.fromkeys(("ArgMax", "ArgMin", "TopK"), "integers/order"),
@@ -24,11 +26,31 @@ _OF_HALVES = dict.fromkeys(("Celu", "Range"), "half/operator")
 _BY_TYPE: dict[int, dict[str, str]] = {
     TensorProto.BOOL: {"Pad": "bool/moves", "Trilu": "bool/moves"}
     | dict.fromkeys(("ReduceMax", "ReduceMin"), "bool/reduction"),
-    TensorProto.INT32: _OF_INTEGERS,
-    TensorProto.INT64: _OF_INTEGERS,
+    **dict.fromkeys(_INTEGERS, _OF_INTEGERS),
     TensorProto.FLOAT16: _OF_HALVES,
-    TensorProto.BFLOAT16: _OF_HALVES,
+    TensorProto.BFLOAT16: _OF_HALVES | dict.fromkeys(("ConvTranspose", "GRU", "HardSwish", "Mish"), "bf16/operator"),
 }
+
+
+def lacks(op: str, dtype: int) -> bool:
+    """Whether some release refuses an operator in a type."""
+    return op in _BY_TYPE.get(dtype, ())
+
+
+def _is_a_border(side: Side, name: str) -> bool:
+    scope = scope_behind(side)
+    return scope.parent is None and (side.is_output(name) or (name in scope.input_set and not side.is_constant(name)))
+
+
+def _has_quantizers(side: Side) -> bool:
+    return any(node.op in operators.QUANTIZERS for scope in scope_behind(side).model.scopes() for node in scope.nodes)
+
+
+def _exceeds_32_bits(side: Side, node: Node) -> bool:
+    """The ends of INT64 stand for no bound, as those of INT32 do once the parser has clamped them."""
+    values = (side.constant(name) for name in node.inputs if is_stored(side, name))
+    sizes = (abs(value.astype(float)) for value in values if value is not None)
+    return any(((size > 2**31) & (size < 2**62)).any() for size in sizes)
 
 
 def of_values(side: Side, name: str) -> Hits:
@@ -37,8 +59,10 @@ def of_values(side: Side, name: str) -> Hits:
         yield Hit("tensor/type", f"TensorRT has no tensors of type {_MISSING_NAMES[info.dtype]}")
     if info.dtype == TensorProto.BFLOAT16:
         yield "tensor/bf16"
-    if info.dtype == TensorProto.UINT8 and (side.is_output(name) or name in scope_behind(side).input_set):
+    if info.dtype == TensorProto.UINT8 and _is_a_border(side, name):
         yield "tensor/uint8"
+    if info.dtype == TensorProto.INT8 and _is_a_border(side, name) and not _has_quantizers(side):
+        yield "int8/border"
     if (info.rank or 0) > _MOST_AXES:
         yield Hit("tensor/axes", f"a tensor has {info.rank} axes; TensorRT takes {_MOST_AXES}")
     if (sample.size or 0) > _MOST_ELEMENTS:
@@ -108,5 +132,9 @@ def of_types(side: Side, node: Node) -> Hits:
         yield from _cast(side, node) if node.op == "Cast" else _bytes(side, node)
     if key := _BY_TYPE.get(dtype, {}).get(node.op):
         yield key
+    if node.op == "Pow" and dtype in FLOATS and side.info(node.input(1)).dtype in _INTEGERS:
+        yield "integers/arithmetic"
+    if node.op in _ARITHMETIC and dtype == TensorProto.INT64 and _exceeds_32_bits(side, node):
+        yield "int64/range"
     if node.op == "Mod" and dtype in FLOATS and not node.attribute("fmod"):
         yield "Mod/floats"

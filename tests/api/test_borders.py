@@ -97,6 +97,13 @@ def test_half_borders_of_a_half_model_need_no_cast(half):
     assert build_error(after, {"x": np.zeros((2, 3, 12, 10), ml_dtypes.bfloat16)}) == ""
 
 
+def test_a_patch_embedding_behind_a_frame_stays_a_convolution():
+    text = """(float[32,3,224,224] x) => (float[32,56,56,96] y) { c = Conv<strides=[4,4]>(x, w)
+        t = Transpose<perm=[0,2,3,1]>(c)  y = LayerNormalization(t, g) }"""
+    after = rewriter.optimize(parsed(text, w=(96, 3, 4, 4), g=(96,)), verify=False, **CAMERA).model
+    assert [node.op_type for node in after.graph.node][:3] == ["Cast", "Transpose", "Conv"]
+
+
 def test_a_model_with_its_channels_last_is_normalized_along_them():
     model = parsed("(float[n,12,10,3] x) => (float[n,12,10,3] y) { y = Tanh(x) }")
     after = rewriter.optimize(model, **CAMERA | {"input_layout": {}}).model

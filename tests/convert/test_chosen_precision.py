@@ -41,6 +41,22 @@ def test_bf16_raises_the_opset_as_far_as_convolutions_need(opset):
     assert build_error(result.model, *noise(model, n=2)) == ""
 
 
+@needs_parser
+@pytest.mark.parametrize("call", ["HardSwish(a)", "Mish(a)", "ConvTranspose(a, w)"])
+def test_an_operator_that_tensorrt_lacks_in_bf16_runs_in_fp32(call):
+    text = "(float[1,8,6,6] x) => (float[1,8,6,6] y) {{ a = Conv(x, w)  b = {}  y = Conv(b, w) }}"
+    model = parsed(text.format(call), 22, w=(8, 8, 1, 1))
+    converted = rewriter.optimize(model, to_bf16=True, passes=[]).model
+    assert build_error(converted, *noise(model)) == ""
+    op = call.partition("(")[0]
+    exported = rewriter.optimize(parsed(text.format("Relu(a)"), 22, w=(8, 8, 1, 1)), to_bf16=True, passes=[]).model
+    [layer, _], [node] = oracle.nodes(exported, "Conv"), oracle.nodes(exported, "Relu")
+    node.op_type = op
+    node.input.extend(layer.input[1:] if op == "ConvTranspose" else [])
+    assert not rewriter.check(exported, target="tensorrt-rtx")
+    assert build_error(rewriter.optimize(exported, target="tensorrt-rtx").model, *noise(model)) == ""
+
+
 def test_bf16_leaves_an_opset_that_has_all_it_needs_and_holds_large_values():
     model = parsed(
         "(float[4,16] x) => (float[4,16] y) { a = MatMul(x, w)  m = Mul(a, k)  y = MatMul(m, w) }", w=(16, 16), k=1e9

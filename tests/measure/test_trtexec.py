@@ -177,6 +177,15 @@ def test_a_report_does_not_overwrite_external_data(tmp_path, capsys):
     assert "external data" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("version", "is_turned_off"), [("100300", False), ("110100", True)])
+def test_a_dla_is_timed_without_a_cuda_graph(trtexec, tmp_path, version, is_turned_off):
+    onnx.save(model("Abs"), tmp_path / "a.onnx")
+    with open_backend([*trtexec(version), "--useDLACore=0"]) as backend:
+        backend.run(Job((tmp_path / "a.onnx",), ({"x": (1, 8)},), rounds=1))
+    flags = {argument for call in calls(tmp_path) for argument in call}
+    assert "--useCudaGraph" not in flags and ("--noCudaGraph" in flags) == is_turned_off
+
+
 def test_version_11_gets_no_precision_flag_and_one_failure_spares_the_rest(trtexec, tmp_path):
     paths = (tmp_path / "a.onnx", tmp_path / "b.onnx")
     for path, op in zip(paths, ("Tanh", "Abs"), strict=True):

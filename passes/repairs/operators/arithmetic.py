@@ -71,7 +71,7 @@ def _integer_power(base: Term, exponent: Term) -> Term:
 def _of_integers(at: Place) -> Results:
     data = at[0]
     if at.node.op == "Pow":
-        return _integer_power(data, at[1])
+        return data.op("Pow", at[1].cast(data.dtype)) if data.is_float else _integer_power(data, at[1])
     return (data > 0).cast(data.dtype) - (data < 0).cast(data.dtype)
 
 
