@@ -269,4 +269,7 @@ _add("optional", "rtx", f"""{_X}o = Optional(x)  h = OptionalHasElement(o)  g = 
      y = Where(h, g, z) }}""", 18, z=0.0)
 _add("integer_exponent", "8.6", _X + "y = Pow(x, k) }", k=3)
 _add("computed_bias", "8.6", "float[n,4,9,10] x, float[4] b { y = Conv(x, w, b) }", w=(4, 4, 3, 3))
+_add("upper_triangle", "rtx", _X + "y = Trilu(x)  y2 = Trilu(x, k) }", k=2)
+_add("absolute_pool", "rtx", _IMAGE + "y = GlobalLpPool<p=1>(x) }")
+_add("cropped_wrap", "rtx", _X + 'y = Pad<mode="wrap">(x, p) }', 19, p=[0, 0, -1, 0, 0, 2])
 # fmt: on

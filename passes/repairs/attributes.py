@@ -134,6 +134,7 @@ class RestateArguments(Repair):
             "Dropout/mask": _dropout,
             "half/operator": _in_fp32,
             "Pad/axes": _pad_by_rank,
+            "Pad/cropped-wrap": _pad_in_steps,
             "Pad/negative": _pad_in_steps,
             "Pad/wrap": _pad_in_steps,
             "Resize/axes": _resize_by_rank,
@@ -143,6 +144,7 @@ class RestateArguments(Repair):
             "Softmax/vector": _softmax,
             "Split/uneven": _split,
             "TopK/unsorted": lambda at: at.restated(sorted=None),
+            "Trilu/upper": lambda at: at.restated(upper=1),
         }
     )
     example = Example(

@@ -16,8 +16,8 @@ from .splicing import Splicer, nodes_in, schema_body
 from .terms import Term
 
 _KEYS = """Attention Attention/extras Attention/unfused BlackmanWindow CausalConvWithState CenterCropPad
-    GeGLU Gemm/axes GroupedMatMul HammingWindow HannWindow LinearAttention LogCumSumExp
-    MeanVarianceNormalization NegativeLogLikelihoodLoss Pack RotaryEmbedding Shrink SoftmaxCrossEntropyLoss
+    GeGLU Gemm/axes GroupedMatMul HammingWindow HammingWindow/coefficients HannWindow LinearAttention
+    LogCumSumExp MeanVarianceNormalization NegativeLogLikelihoodLoss Pack RotaryEmbedding Shrink SoftmaxCrossEntropyLoss
     SpaceToDepth/mode SwiGLU Swish Unpack"""
 _WORDS = (TensorProto.UINT32, TensorProto.UINT64)
 

@@ -162,7 +162,7 @@ def _pad(side: Side, node: Node) -> Hits:
     if arguments.padding(side, node).crops:
         yield "Pad/negative"
     if node.attribute("mode") == "wrap":
-        yield "Pad/wrap"
+        yield "Pad/cropped-wrap" if arguments.padding(side, node).crops else "Pad/wrap"
 
 
 def _grid_sample(side: Side, node: Node) -> Hits:
@@ -275,6 +275,7 @@ _TESTS: dict[str, Callable[[Side, Node], object]] = {
     "Gemm/axes": lambda side, node: {_rank(side, node), _rank(side, node, 1)} - {None, 2},
     "GlobalLpPool/order": lambda _, node: node.attribute("p", 2) != 2,
     "GroupNormalization/channels": lambda side, _: side.opset >= 21,
+    "HammingWindow/coefficients": lambda side, _: side.opset >= 29,
     "LayerNormalization/outputs": lambda _, node: any(node.outputs[1:]),
     "LRN/size": lambda _, node: node.attribute("size", 1) % 2 == 0 or node.attribute("size", 1) > _LONGEST_LRN,
     "MatMul/vector": lambda side, node: _rank(side, node) == 1 and (_rank(side, node, 1) or 0) > 2,
@@ -284,6 +285,7 @@ _TESTS: dict[str, Callable[[Side, Node], object]] = {
     "SpaceToDepth/mode": lambda _, node: node.attribute("mode") == "CRD",
     "Split/uneven": _is_uneven,
     "TensorScatter/general": _is_general_scatter,
+    "Trilu/upper": lambda _, node: "upper" not in attributes_of(node),
 }
 _TESTED = {key.partition("/")[0]: key for key in _TESTS}
 _BY_OPERATOR: dict[str, Callable[[Side, Node], Hits]] = {

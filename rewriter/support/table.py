@@ -77,8 +77,7 @@ class Row:
             said = f"TensorRT for RTX has no {self.what}"
         else:
             said = f"{self.what} needs TensorRT {shown(self.first)} or later"
-        is_silent = self.wrong and (target.tensorrt_version or _ASSUMED_RELEASE) < (9, 0)
-        return f"{said}; TensorRT 8 may build it, and then computes something else" if is_silent else said
+        return f"{said}; it may build, and then compute something else" if self.wrong else said
 
     def remedy(self, target: Builder) -> str:
         if self.fix or self.first is None:

@@ -39,6 +39,13 @@ def test_arithmetic_beyond_32_bits_is_named_for_tensorrt_8(factor, is_named):
     assert not errors(model, tensorrt_version="10.3")
 
 
+@pytest.mark.parametrize("stated", ["", "<upper=1>"])
+def test_a_trilu_leaves_with_its_triangle_stated(stated):
+    model = parsed(f"(float[4,4] x) => (float[4,4] y) {{ a = Identity(x)  y = Trilu{stated}(a) }}")
+    [node] = oracle.nodes(rewriter.optimize(model).model, "Trilu")
+    assert [(each.name, each.i) for each in node.attribute] == [("upper", 1)]
+
+
 def test_an_int8_input_needs_quantizers_in_tensorrt_8():
     plain = parsed("(int8[8] x) => (float[8] y) { y = Cast<to=1>(x) }")
     quantized = parsed("(int8[8] x) => (float[8] y) { y = DequantizeLinear(x, s, z) }", s=0.1, z=np.int8(0))
