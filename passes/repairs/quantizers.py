@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from types import MappingProxyType
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -19,7 +18,6 @@ from rewriter.pass_api import (
     Pass,
     Refusal,
     Target,
-    Traits,
     arguments,
     operators,
     value_of,
@@ -33,7 +31,6 @@ Quantizer = arguments.Quantizer
 _INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16, TensorProto.INT32)
 _UINT8_MIDDLE = 128
 _OPTIONAL_ZERO_POINT = (9, 0)
-_ACCEPTED = "accepted"  # the kind for a UINT8 pair on float weights, in a model that parses
 _ADVICE = "for INT8 speed, quantize symmetrically (in ONNX Runtime, with ActivationSymmetric and QInt8)"
 
 
@@ -48,11 +45,6 @@ def _is_plain_int8(quantizer: Quantizer) -> bool:
 
 def _is_centered_uint8(quantizer: Quantizer) -> bool:
     return quantizer.dtype == TensorProto.UINT8 and bool(np.all(quantizer.zero == _UINT8_MIDDLE))
-
-
-def _is_refused(quantizer: Quantizer) -> bool:
-    """The parser takes UINT8 with a zero point of 0, but reads it as INT8."""
-    return quantizer.dtype not in (TensorProto.INT8, TensorProto.UINT8) or bool(quantizer.zero.any())
 
 
 def _bounds(quantizer: Quantizer) -> tuple[int, int]:
@@ -76,7 +68,6 @@ class DequantizeConstants(Pass):
 
     summary = "Store an INT32 bias, or other weights whose quantization TensorRT refuses, as floats"
     traits = REQUIRED
-    traits_by_kind = MappingProxyType({_ACCEPTED: Traits(proven_on=(), doubt="the parser takes the original")})
     example = Example(
         "float[1,16,8,8] x",
         before="a = DequantizeLinear(int32[32], 0.01); y = Conv(x, float[32,16,1,1], a)",
@@ -84,9 +75,7 @@ class DequantizeConstants(Pass):
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
-        found = _dequantizers(graph)
-        is_refused = any(map(_is_refused, found))
-        for after in found:
+        for after in _dequantizers(graph):
             node = after.node
             before = _read(graph, graph.producer(node.input(0)), "QuantizeLinear")
             if _is_plain_int8(after) or not graph.is_constant((before or after).node.input(0)):
@@ -100,8 +89,7 @@ class DequantizeConstants(Pass):
                 yield Candidate([node], partial(_build_floats, before, after), "store the INT32 bias as floats")
             else:
                 summary = f"store the {name} weights as floats, so their layer does not run in INT8; {_ADVICE}"
-                kind = "" if is_refused or before is None else _ACCEPTED
-                yield Candidate([node], partial(_build_floats, before, after), summary, kind=kind)
+                yield Candidate([node], partial(_build_floats, before, after), summary)
 
 
 def _build_floats(before: Quantizer | None, after: Quantizer, edit: Edit) -> None:
@@ -128,9 +116,10 @@ def _build_signed_weights(after: Quantizer, edit: Edit) -> None:
 
 
 class RepairQuantizers(Pass):
-    """A UINT8 pair with a zero point of 128 becomes an INT8 pair. Any other asymmetric or 16-bit pair becomes Div,
-    Round, Clip and Mul in FP32, so its layers no longer run in INT8; for speed, quantize symmetrically. Asymmetric
-    8-bit pairs stay for a DLA from TensorRT 10.11 on. For TensorRT 8, a missing zero point is stated.
+    """A UINT8 pair with a zero point of 128 becomes an INT8 pair. Any other unsigned, asymmetric or 16-bit pair
+    becomes Div, Round, Clip and Mul in FP32, so its layers no longer run in INT8; for speed, quantize symmetrically.
+    That includes UINT8 with a zero point of 0, which TensorRT builds and clips as INT8. Asymmetric 8-bit pairs stay
+    for a DLA from TensorRT 10.11 on. For TensorRT 8, a missing zero point is stated.
     """
 
     summary = "Rewrite asymmetric, unsigned and 16-bit Q/DQ pairs, which TensorRT refuses, with the same values"
@@ -151,8 +140,7 @@ class RepairQuantizers(Pass):
                     yield Candidate(
                         [each.node], replacing(each.node, _signed, each.node.inputs[0]), "state the zero point"
                     )
-        # A model that parses keeps its UINT8 pairs, so that its engine computes what it did.
-        if _takes_asymmetric(context.target) or not any(map(_is_refused, found)):
+        if _takes_asymmetric(context.target):
             return
         for after in found:
             before = _read(graph, graph.producer(after.node.input(0)), "QuantizeLinear")

@@ -1,6 +1,7 @@
 """--save-engine with the real TensorRT for RTX, and with a script that imitates trtexec; and the command in "Next"."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import onnx
 import pytest
 from building import needs_parser
 from onnx_text import parsed
+from samples import ROOT
 
 import rewriter
 from rewriter.commands import main
@@ -34,7 +36,7 @@ if "saveEngine" in flags:
 if "exportOutput" in flags:
     import onnxruntime
     session = onnxruntime.InferenceSession(model)
-    shape = [int(size) for size in flags["shapes"].removeprefix("x:").split("x")]
+    shape = [int(size) for size in flags.get("shapes", "2x8x8x8").removeprefix("x:").split("x")]
     [y] = session.run(None, {"x": np.fromfile(flags["loadInputs"].removeprefix("x:"), "f").reshape(shape)})
     values = ", ".join(map(str, (y * {"off": 1.2, "nan": np.nan}.get(fault, 1)).flat))
     sizes = "x".join(map(str, y.shape))
@@ -121,6 +123,20 @@ def test_trtexec_gets_the_flags_of_its_release_and_next_gives_the_same(version, 
     assert optimize("--tensorrt-version", engine["version"], *PROFILE, *flags) == 0
     [command] = [each["command"] for each in report()["next"] if each["command"].startswith("trtexec")]
     assert set(shlex.split(command)) == {"trtexec", "--onnx=out.onnx", "--saveEngine=out.engine"} | expected | profile
+
+
+RECIPES = re.findall(r"(?m)^trt-rewriter (optimize .*)\n(trtexec .*)$", (ROOT / "docs" / "engines.md").read_text())
+
+
+@pytest.mark.parametrize(("recipe", "version"), list(zip(RECIPES, ("8601", "100300", "110000"), strict=True)))
+def test_a_recipe_of_the_manual_builds_and_its_command_by_hand_is_the_suggested_one(recipe, version, capsys):
+    model = parsed("(float[2,8,8,8] x) => (float[2,8,8,8] y) { a = Conv(x, w)  y = Mish(a) }", 18, w=(8, 8, 1, 1))
+    onnx.save(model, "model.onnx")
+    command, by_hand = shlex.split(recipe[0]), recipe[1]
+    assert main([*command, "--trtexec", shlex.join([sys.executable, "trtexec.py", version, "none"])]) == 0
+    assert "the engine agrees with ONNX Runtime" in capsys.readouterr().out and Path("fast.engine").exists()
+    assert main(command[:-2]) == 0
+    assert f"  {by_hand}\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

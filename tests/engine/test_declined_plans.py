@@ -32,7 +32,7 @@ MODELS = {
 )
 def test_the_plan_makes_what_the_judge_declines(name, gone):
     before = MODELS[name]()
-    assert not rewriter.optimize(before, verify=False).changed
+    assert not rewriter.optimize(before, skip=["dequantize-constants"], verify=False).changed
     after = rewriter.optimize(before, plan=PLANS / f"{name}.plan.json", verify=False).model
     assert oracle.counts(after)[gone] == oracle.counts(before)[gone] - 1
     feeds = noise(before)

@@ -38,6 +38,10 @@ def _top_in_turns(at: Place) -> Results:
     values, indices, origins = list[Term](), list[Term](), None
     while left:
         best, places = _top(at, data, min(left, LARGEST_K), axis)
+        if values:  # TensorRT 8 gives no place for an infinite value, so the rest can hold what was taken
+            best = best.op(
+                "Min" if at.attribute("largest", 1) else "Max", values[-1].slice(axis, LARGEST_K - 1, LARGEST_K)
+            )
         values.append(best)
         indices.append(places if origins is None else origins.pick(places, axis))
         if left := left - min(left, LARGEST_K):

@@ -94,10 +94,11 @@ def test_a_refused_pair_keeps_every_bit(zero, other, stays_quantized):
     np.testing.assert_array_equal(oracle.run(before, ties), oracle.run(after, ties))
 
 
-def test_a_uint8_pair_is_left_unless_the_model_is_refused_anyway():
+def test_a_uint8_pair_that_the_parser_takes_for_int8_is_repaired():
     text = f"""{_IMAGE} {{ q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
         p = QuantizeLinear(d, s, o)  y = DequantizeLinear(p, s, o) }}"""
-    assert not rewriter.optimize(parsed(text, s=0.01, z=np.uint8(0), o=np.int8(0)), verify=False).changed
+    mixed = parsed(text, s=0.01, z=np.uint8(0), o=np.int8(0))
+    assert oracle.counts(repaired(mixed, "repair-quantizers", was_refused=False))["QuantizeLinear"] == 1
     after = repaired(parsed(text, s=0.01, z=np.uint8(0), o=np.uint8(9)), "repair-quantizers")
     assert not oracle.nodes(after, "QuantizeLinear")
 
@@ -223,11 +224,10 @@ def test_a_repair_is_required_only_by_a_release_that_needs_it(text, name):
         assert _codes(model, name, **settings) == ["neutral"]
 
 
-def test_a_uint8_pair_on_float_weights_parses_and_is_left():
+def test_a_uint8_pair_on_float_weights_parses_but_would_be_clipped():
     text = f"{_IMAGE} {{ q = QuantizeLinear(w, s, z)  d = DequantizeLinear(q, s, z)  y = Conv(x, d) }}"
     model = parsed(text, w=(4, 4, 1, 1), s=0.01, z=np.uint8(0))
-    assert parser_error(model) is None
-    assert not rewriter.optimize(model, verify=False).changed
+    assert oracle.counts(repaired(model, "dequantize-constants", was_refused=False)) == {"Conv": 1}
 
 
 @pytest.mark.parametrize(
