@@ -6,6 +6,7 @@ import oracle
 import pytest
 from nets import FP16, FP32, NEWEST_OPSET, Net
 from onnx import TensorProto
+from onnx_text import parsed
 
 import rewriter
 from rewriter.measure.network import parse_summary
@@ -165,8 +166,7 @@ def test_to_fp16_halves_the_weights_keeps_the_signature_and_says_it_is_lossy():
 
 
 def test_to_fp16_fails_where_fp16_is_not_enough():
-    net = Net()
-    offset = net.constant(1000)  # FP16 has steps of 0.5 there
-    cancelled = net.op("Sub", net.op("Add", net.conv(net.input(2, 3, 11), 5), offset), offset)
+    text = "(float[2,3,11] x) => (float[2,5,11] y) { c = Conv(x, w, bias)  y = Sub(c, offset) }"
+    model = parsed(text, w=(5, 3, 1), bias=np.full(5, 1000.0), offset=1000.0)  # FP16 has steps of 0.5 there
     with pytest.raises(rewriter.NotEquivalentError, match="--to-fp16 failed its check"):
-        rewriter.optimize(net.model(cancelled), passes=[], to_fp16=True)
+        rewriter.optimize(model, passes=[], to_fp16=True)

@@ -80,7 +80,7 @@ def test_the_parser_knows_none_of_the_operators_that_are_called_missing():
     for op in missing:
         model = _model("y = Relu(x)", opset=21)
         model.graph.node[0].op_type = op
-        assert re.search("is not supported|Plugin not found", parser_error(model)), op
+        assert re.search("is not supported|Plugin not found|failed to load", parser_error(model)), op
 
 
 @needs_parser

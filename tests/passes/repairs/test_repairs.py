@@ -34,7 +34,7 @@ def repaired(before, name, was_refused=True, feeds=None, **settings):
         'y = Slice(x, starts, ends, steps, "")',
         'y = Conv(x, w, "")',
         'y, z = Split<axis=1>(x, "")',
-        'y = Trilu(x, "")',
+        'y = Trilu<upper=0>(x, "")',
     ],
 )
 def test_an_omitted_input_is_spelled_as_the_parser_wants_it(body):
@@ -115,7 +115,7 @@ def test_old_releases_get_a_stated_zero_point():
     ("shape", "pool", "expected"),
     [
         ("317,317", "MaxPool<kernel_shape=[317,317]>", {"GlobalMaxPool": 1}),
-        ("100000", "LpPool<kernel_shape=[100000], p=1>", {"GlobalLpPool": 1}),
+        ("100000", "LpPool<kernel_shape=[100000], p=2>", {"GlobalLpPool": 1}),
         ("h,330", "MaxPool<kernel_shape=[320,320], strides=[7,5], pads=[1,2,3,0]>", {"MaxPool": 2}),
         ("330,330", "AveragePool<kernel_shape=[320,320], strides=[9,9], pads=[4,2,3,0]>", {"AveragePool": 2}),
         ("330,330", "AveragePool<kernel_shape=[320,320], strides=[200,200], ceil_mode=1>", {"AveragePool": 2}),
