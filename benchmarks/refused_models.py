@@ -137,7 +137,7 @@ _add("fused_products", "rtx", f"""{_X}a = com.microsoft.FusedMatMul<alpha=0.5, t
      (f, w, b) }}""", w=(6, 256), b=(6,))
 _add("gelus", "rtx", f"""{_X}a = com.microsoft.Gelu(x)  c = com.microsoft.BiasGelu(a, b)
      d = com.microsoft.FastGelu(c, b)  y = com.microsoft.QuickGelu<alpha=1.5>(d) }}""", b=(16,))
-_add("skip_norms", "rtx", f"""{_ROWS}a, , , y2 = com.microsoft.SkipLayerNormalization(x, x, g, g, g)
+_add("skip_norms", "11", f"""{_ROWS}a, , , y2 = com.microsoft.SkipLayerNormalization(x, x, g, g, g)
      c = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-5>(a, x, g)
      y = SimplifiedLayerNormalization<epsilon=1e-5>(c, g) }}""", g=(16,))
 _add("bert", "rtx", """int32[n,t] i, int32[n,t] k { e,

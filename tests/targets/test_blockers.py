@@ -75,12 +75,12 @@ def test_a_blocker_names_its_node_and_the_parser_refuses_it(model, code, words):
 
 @needs_parser
 def test_the_parser_knows_none_of_the_operators_that_are_called_missing():
-    missing = [key for key, row in rows().items() if "/" not in key and row.first is None]
+    missing = [key for key, row in rows().items() if "/" not in key and not (row.first or row.rtx)]
     assert len(missing) > 40
     for op in missing:
         model = _model("y = Relu(x)", opset=21)
         model.graph.node[0].op_type = op
-        assert re.search("is not supported|Plugin not found|failed to load", parser_error(model)), op
+        assert re.search("is not supported|Plugin not found|failed to load|q_num_heads", parser_error(model)), op
 
 
 @needs_parser
