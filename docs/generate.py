@@ -206,8 +206,8 @@ def _releases_page() -> Iterator[str]:
     yield _NOTICE.format("the rows of rewriter/support/releases.toml")
     yield "# Reference of releases"
     yield _wrapped(
-        "`check` and the [repairs](building.md) read this table. What is not in it is taken by every release from 8.4 "
-        "on. **Silent** means that it may build without a word, and compute something else. Releases 9 to 11 were "
+        "`check` and the [repairs](building.md) read this table. What is not in it is assumed to build. "
+        "**Silent** means that it may build without a word, and compute something else. Releases 9 to 11 were "
         "not run: where a row was only tried, its first release lies somewhere after 8.6, and the one shown is assumed."
     )
     for kind in table.KINDS:

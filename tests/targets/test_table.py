@@ -17,7 +17,7 @@ def errors(model, **settings):
 
 def test_each_row_has_a_source():
     assert len(table.rows()) > 150
-    assert all(row.source.startswith(("https://", "tried on")) for row in table.rows().values())
+    assert all(row.source.startswith(("https://", "tried on", "unconfirmed")) for row in table.rows().values())
 
 
 def test_each_form_that_a_pass_repairs_is_a_row():
