@@ -14,6 +14,8 @@ from ..common.releases import REQUIRED
 from ..common.tensors import is_read
 from .terms import Term
 
+CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+
 
 @dataclass(frozen=True)
 class Place:

@@ -12,11 +12,10 @@ from onnx import TensorProto
 from rewriter.pass_api import Example, Graph, Node, Traits, arguments, operators
 from rewriter.pass_api.internal import numpy_type, sample_of
 
-from .base import Place, Repair, Results, Writer, unsupported
+from .base import CONV_ATTRIBUTES, Place, Repair, Results, Writer, unsupported
 from .terms import FLOAT, INT32, Term, constant, joined, total
 
 WHOLE = "whole"  # the mark of a Cast whose floats are whole numbers that fit its type
-_CONV = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 _POOL = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 _LARGEST_SUM = 2**15  # half of what FP16 holds
 _SPAN = 255  # of a byte, less its zero point
@@ -117,7 +116,9 @@ def _product(data: Term, weights: Term) -> _Sums:
 
 
 def _convolution(at: Place, data: Term, weights: Term) -> _Sums:
-    window = at.attributes(*_CONV) | {"kernel_shape": [weights.length(axis) for axis in range(2, weights.rank)]}
+    window = at.attributes(*CONV_ATTRIBUTES) | {
+        "kernel_shape": [weights.length(axis) for axis in range(2, weights.rank)]
+    }
     return _Sums(lambda kernel: data.op("Conv", kernel, **window), weights, sample_of(total(weights.sizes[1:])) or 1)
 
 

@@ -10,11 +10,10 @@ from onnx import TensorProto
 
 from rewriter.api.run import Run
 from rewriter.config.choices import is_dla
-from rewriter.convert.full_precision import KEPT_KEY
+from rewriter.convert.full_precision import is_marked_as_kept
 from rewriter.graph import operators
 from rewriter.graph.inputs import shape_sets, usual_precision
 from rewriter.graph.model import Model
-from rewriter.graph.node import proto_of
 from rewriter.graph.precisions import HALVES, computes_in
 from rewriter.graph.tensors import Shape
 from rewriter.measure.orders import Recipe
@@ -27,8 +26,7 @@ _UNSIGNED_OR_ASYMMETRIC = frozenset({"quantizer/asymmetric", "quantizer/uint8", 
 
 
 def _kept_nodes(model: Model) -> tuple[str, ...]:
-    nodes = (node for scope in model.scopes() for node in scope.nodes)
-    return tuple(node.name for node in nodes if any(each.key == KEPT_KEY for each in proto_of(node).metadata_props))
+    return tuple(node.name for scope in model.scopes() for node in scope.nodes if is_marked_as_kept(node))
 
 
 def _is_asymmetric(model: Model, target: Target) -> bool:

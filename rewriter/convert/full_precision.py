@@ -58,6 +58,11 @@ def also(kept: Mapping[Step, Reason], steps: Iterable[Step], reason: Reason) -> 
     return {**kept, **{step: reason for step in steps if step.can_narrow and step not in kept}}
 
 
+def is_marked_as_kept(node: Node) -> bool:
+    """Whether a conversion has left it in FP32."""
+    return any(each.key == KEPT_KEY for each in proto_of(node).metadata_props)
+
+
 def _is_unsuited(step: Step, narrow: int) -> bool:
     """TensorRT builds no TensorScatter behind a cast, and no recurrent layer with lengths in FP16."""
     has_lengths = step.op in RECURRENT and step.input(4) is not None
@@ -78,12 +83,12 @@ def _unaligned_convolutions_ahead_of_branches(flow: Flow) -> list[Step]:
 
 def by_structure(flow: Flow, is_asked: Callable[[Node], bool] = lambda node: False) -> Kept:
     """What must stay in FP32 as far as the user, the graph and its constants tell. BF16 has the range of FP32."""
-    norms = magnitudes.norms(flow)
-    marked = [step for step in flow.steps if any(each.key == KEPT_KEY for each in proto_of(step.node).metadata_props)]
+    norms, ratios = magnitudes.norms(flow), list(magnitudes.ratios(flow))
+    marked = [step for step in flow.steps if is_marked_as_kept(step.node)]
     kept = also({}, marked, Reason.EARLIER)
     kept = also(kept, (step for step in flow.steps if is_asked(step.node)), Reason.ASKED)
     if flow.narrow == TensorProto.BFLOAT16:
-        kept = also(kept, [*front_ends(flow, norms), *norms, *magnitudes.ratios(flow)], Reason.DIGITS)
+        kept = also(kept, [*front_ends(flow, norms), *norms, *ratios], Reason.DIGITS)
     else:
         kept = also(kept, front_ends(flow, norms), Reason.FRONT_END)
         kept = also(kept, norms, Reason.NORM)
@@ -91,7 +96,7 @@ def by_structure(flow: Flow, is_asked: Callable[[Node], bool] = lambda node: Fal
         kept = also(kept, magnitudes.around_tiny_constants(flow), Reason.CONSTANT)
     kept = also(kept, magnitudes.masked_softmaxes(flow), Reason.MASK)
     kept = also(kept, integer_arithmetic(flow), Reason.INTEGERS)
-    kept = also(kept, magnitudes.ratios(flow), Reason.RATIO)
+    kept = also(kept, ratios, Reason.RATIO)
     kept = also(kept, (step for step in flow.steps if _is_unsuited(step, flow.narrow)), Reason.OPERATOR)
     kept = also(kept, _unaligned_convolutions_ahead_of_branches(flow), Reason.BRANCH)
     return completed(flow, kept)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, GraphProto, NodeProto, helper, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from rewriter.errors import InputError
 from rewriter.graph import arguments, operators
@@ -38,6 +38,14 @@ _INPUTS: dict[str, tuple[str, type | None]] = {
 }
 
 
+def set_opset(proto: ModelProto, choose: Callable[[int], int]) -> None:
+    """Change the standard opset that a model and its functions declare, and none of their nodes."""
+    for owner in (proto, *proto.functions):
+        for entry in owner.opset_import:
+            if entry.domain in ("", "ai.onnx"):
+                entry.version = choose(entry.version)
+
+
 def raised(old: Model, opset: int = OLDEST_WRITTEN) -> Model:
     """A model that computes the same in a later opset, with the unedited `old` as its `unconverted`."""
     if old.graph.opset < OLDEST_READ:
@@ -45,9 +53,7 @@ def raised(old: Model, opset: int = OLDEST_WRITTEN) -> Model:
     proto, taken = copy_of(old.proto), set(old.names)
     for scope, body in zip((old.graph, *old.functions), (proto.graph, *proto.functions), strict=True):
         _convert(scope, body, opset, taken)
-    for entry in (entry for owner in (proto, *proto.functions) for entry in owner.opset_import):
-        if entry.domain in ("", "ai.onnx"):
-            entry.version = opset
+    set_opset(proto, lambda _: opset)
     if opset > OLDEST_WRITTEN:
         if proto.ir_version < _OLDEST_IR:  # there, an input with an initializer is a constant
             keep_only(proto.graph.input, lambda value: value.name not in old.graph.initializers)

@@ -15,14 +15,14 @@ _BUILD_SECONDS = 4 * 3600.0  # a large model on a small board
 
 
 class LocalMaker:
-    def __init__(self, engine: str, module: str = "rewriter.measure.workshop", seconds: float = _BUILD_SECONDS) -> None:
+    def __init__(self, engine: str, seconds: float = _BUILD_SECONDS) -> None:
         self.engine, self.version, self.gpu = engine, "", ""
-        self._module, self._seconds = module, seconds
+        self._seconds = seconds
         self._worker: Worker | None = self._start()
 
     def _start(self) -> Worker:
         with restated(OSError, "cannot start a process for TensorRT", MeasureError):
-            worker = Worker(self._module, self.engine)
+            worker = Worker("rewriter.measure.workshop", self.engine)
         try:
             self.version, self.gpu = worker.receive(START_SECONDS)[1]
         except BaseException as error:

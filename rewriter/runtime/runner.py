@@ -17,7 +17,7 @@ from rewriter.errors import brief, restated
 from rewriter.graph.feeds import Feed
 from rewriter.graph.limits import MAX_PROTOBUF_BYTES
 from rewriter.graph.model import Model
-from rewriter.graph.opsets import FIRST_IR_WITH_FUNCTIONS
+from rewriter.graph.opsets import FIRST_IR_WITH_FUNCTIONS, set_opset
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.serialize import weight_bytes
 from rewriter.graph.tensors import Array, numpy_type
@@ -74,13 +74,6 @@ def _runnable_opset(wanted: int) -> int:
     return min(wanted, _SAFE_OPSET)
 
 
-def _set_opset(proto: onnx.ModelProto, choose: Callable[[int], int]) -> None:
-    for owner in (proto, *proto.functions):
-        for entry in owner.opset_import:
-            if entry.domain in ("", "ai.onnx"):
-                entry.version = choose(entry.version)
-
-
 class Runner:
     """`extra` is nodes to append; the results that none of them reads are returned too.
 
@@ -112,7 +105,7 @@ class Runner:
         variants.substitute(proto, model, replace, self.wide, rounding)
         if model.references:
             proto.ir_version = max(proto.ir_version, FIRST_IR_WITH_FUNCTIONS)
-        _set_opset(proto, _runnable_opset)
+        set_opset(proto, _runnable_opset)
         proto.ir_version = min(proto.ir_version, _NEWEST_IR)
         proto.graph.node.extend(extra)
         read = {name for node in extra for name in node.input}
@@ -134,7 +127,7 @@ class Runner:
             opset = model.graph.opset
             if path or not self.wide or not standard.can_stand_in(model, str(error), _runnable_opset(opset) < opset):
                 raise RunError(brief(error)) from error
-            _set_opset(proto, lambda _: opset)
+            set_opset(proto, lambda _: opset)
             with restated(Exception, brief(error), RunError):
                 self._infer = standard.inference(proto)
         else:

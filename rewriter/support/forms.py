@@ -12,11 +12,11 @@ from rewriter.graph import arguments, operators
 from rewriter.graph.change import Change, Side, scope_behind
 from rewriter.graph.node import Node, attributes_of, bodies_of
 from rewriter.graph.operators import LARGEST_WINDOW
+from rewriter.graph.precisions import HALVES
 
 LARGEST_K = 3840
 _RESIZE_GRIDS = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
 _INTERPOLATED_AXES = {"linear": 3, "cubic": 2}  # the last ones
-_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _FUSED_HEADS = range(16, 257, 16)
 _LONGEST_LRN = 15
 _TAKE_SHAPES = frozenset({"ConstantOfShape", "Expand", "Pad", "Range", "Reshape", "Resize", "Slice", "Tile"})
@@ -159,10 +159,10 @@ def _top_k(side: Side, node: Node) -> Hits:
 def _pad(side: Side, node: Node) -> Hits:
     if node.input(3):
         yield "Pad/axes"
-    if arguments.padding(side, node).crops:
+    if crops := arguments.padding(side, node).crops:
         yield "Pad/negative"
     if node.attribute("mode") == "wrap":
-        yield "Pad/cropped-wrap" if arguments.padding(side, node).crops else "Pad/wrap"
+        yield "Pad/cropped-wrap" if crops else "Pad/wrap"
 
 
 def _grid_sample(side: Side, node: Node) -> Hits:
@@ -202,7 +202,7 @@ def _attention(side: Side, node: Node) -> Hits:
         return
     head = (query.shape or (0,))[-1]
     is_plain = not node.input(3) and query.shape == key.shape == value.shape
-    if query.dtype not in _HALVES or not isinstance(head, int) or head not in _FUSED_HEADS or not is_plain:
+    if query.dtype not in HALVES or not isinstance(head, int) or head not in _FUSED_HEADS or not is_plain:
         yield "Attention/unfused"
 
 

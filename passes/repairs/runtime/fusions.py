@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...common import spellings
-from ..base import Place, Results, Writer
+from ..base import CONV_ATTRIBUTES, Place, Results, Writer
 from ..newer_operators import rms_norm
 from ..terms import INT32, Term, counting
 
-_CONV = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 _PARAMETERS = {"Selu": ("alpha", "gamma")}  # of an activation; those of any other are alpha and beta
 _EPSILON = 1e-12
 
@@ -23,7 +22,7 @@ def _activated(at: Place, data: Term, parameters: Sequence[float | None]) -> Ter
 
 
 def _conv(at: Place) -> Results:
-    result = at[0].op("Conv", *filter(None, (at[1], at.optional(2))), **at.attributes(*_CONV))
+    result = at[0].op("Conv", *filter(None, (at[1], at.optional(2))), **at.attributes(*CONV_ATTRIBUTES))
     parameters = () if at.attribute("activation") == "HardSwish" else at.attribute("activation_params", ())
     return _activated(at, result + at[3] if at.optional(3) else result, parameters)
 
