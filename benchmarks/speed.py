@@ -120,7 +120,7 @@ def verify(args: argparse.Namespace) -> None:
             print(f"{cell.model} {cell.column}: {', '.join(outcomes)}")
 
 
-def _layer(layer: LayerTime) -> dict[str, Any]:
+def layer_facts(layer: LayerTime) -> dict[str, Any]:
     def tensors(key: str) -> list[Any]:
         return [[tensor.get("Dimensions"), tensor.get("Format/Datatype")] for tensor in layer.info.get(key, [])]
 
@@ -144,7 +144,7 @@ def _figures(timing: Timing, baseline: Timing | None) -> dict[str, Any]:
         speedup = ratio(baseline.samples_us[0], timing.samples_us[0])
         figures["speedup"] = {key: round(value, 3) for key, value in asdict(speedup).items()}
     if timing.layers:
-        figures["layers"] = [_layer(layer) for layer in timing.layers if layer.microseconds]
+        figures["layers"] = [layer_facts(layer) for layer in timing.layers if layer.microseconds]
     return figures
 
 

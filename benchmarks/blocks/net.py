@@ -75,6 +75,13 @@ class Net:
     def slice(self, x: str, axis: int, start: int, end: int, step: int = 1) -> str:
         return self.op("Slice", x, [start], [end], [axis], [step])
 
+    def split(self, x: str, sizes: list[int]) -> list[str]:
+        """Along the channels."""
+        name = self.op("Split", x, sizes, axis=1)
+        parts = self._graph.node[-1].output
+        parts.extend(f"{name}_{index}" for index in range(1, len(sizes)))
+        return list(parts)
+
     def concat(self, parts: Sequence[str], axis: int = 1) -> str:
         return self.op("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
 
