@@ -133,7 +133,11 @@ def _seeded(name: str) -> nn.Module:
 
 def export(name: str, shape: tuple[int, ...], path: Path, dynamo: bool, static: bool = False) -> None:
     """Export at `shape` if `static`; else with a dynamic batch, and with the sizes in `_DYNAMIC_SIZES` dynamic too."""
-    pretrained = {"wav2vec2-front": Wav2Vec2Front, "whisper-encoder": WhisperEncoder, "resnet18-trained": _trained_resnet18}
+    pretrained = {
+        "wav2vec2-front": Wav2Vec2Front,
+        "whisper-encoder": WhisperEncoder,
+        "resnet18-trained": _trained_resnet18,
+    }
     model: nn.Module = pretrained[name]() if name in pretrained else _seeded(name)
     model.eval()
     axes = {0: "batch", **_DYNAMIC_SIZES.get(name, {})}

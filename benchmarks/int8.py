@@ -113,11 +113,20 @@ def _timed(folder: Path, builder: Any, cuda: Cuda) -> dict[str, Any]:
         engine.bind()
         [actual], expected = engine.results().values(), np.load(path.with_suffix(".npy"))
         engine.capture()
-        errors = {"engine to file": (expected, actual), "engine to float": (reference, actual), "file to float": (reference, expected)}
-        found[path.stem] = {"sha256": _digest(path), "errors": {key: round(overall_error(*pair), 5) for key, pair in errors.items()}}
+        errors = {
+            "engine to file": (expected, actual),
+            "engine to float": (reference, actual),
+            "file to float": (reference, expected),
+        }
+        found[path.stem] = {
+            "sha256": _digest(path),
+            "errors": {key: round(overall_error(*pair), 5) for key, pair in errors.items()},
+        }
     samples = interleaved([engine.replay for engine in engines.values()], cuda.time, ROUNDS, ROUND_US)
     for (variant, engine), times in zip(engines.items(), samples, strict=True):
-        layers = [layer_facts(layer) | {"nodes": named_nodes(layer)} for layer in engine.profile() if layer.microseconds]
+        layers = [
+            layer_facts(layer) | {"nodes": named_nodes(layer)} for layer in engine.profile() if layer.microseconds
+        ]
         found[variant] |= {"us": round(statistics.median(times), 1), "layers": layers}
         engine.close()
     return found

@@ -61,7 +61,11 @@ class _Writer:
         self.model = onnx.ModelProto.FromString(model.SerializeToString())
         self.nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in model.graph.node]
         self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
-        read = [node.input[: 1 if node.op_type in _LAYERS else 2] for node in self.nodes if node.op_type in ("Add", *_LAYERS)]
+        read = [
+            node.input[: 1 if node.op_type in _LAYERS else 2]
+            for node in self.nodes
+            if node.op_type in ("Add", *_LAYERS)
+        ]
         self.peaks = _peaks(model, list(dict.fromkeys(name for names in read for name in names)), data)
         self._pairs: set[str] = set()
         del self.model.graph.node[:]
@@ -75,7 +79,9 @@ class _Writer:
             axis: dict[str, Any] = {"axis": 0} if scale.ndim else {}
             steps = f"{result}/steps"
             graph.node.append(helper.make_node("QuantizeLinear", [name, *parameters], [steps], f"{result}/Q", **axis))
-            graph.node.append(helper.make_node("DequantizeLinear", [steps, *parameters], [result], f"{result}/DQ", **axis))
+            graph.node.append(
+                helper.make_node("DequantizeLinear", [steps, *parameters], [result], f"{result}/DQ", **axis)
+            )
         return result
 
     def activation(self, name: str, reader: str = "") -> str:

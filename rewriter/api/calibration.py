@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewriter.api.settings import Settings
+from rewriter.api.without_quantizers import large_error, missing_scales, plain_for, worst
 from rewriter.config.choices import release
 from rewriter.convert.calibration_cache import cache_text, version_number
-from rewriter.convert.qdq import without_quantizers
 from rewriter.convert.scales import Scales
 from rewriter.engine.plan import Recording
 from rewriter.engine.site import Chooser, Decision, Site
@@ -24,13 +24,12 @@ from rewriter.graph.model import Model
 from rewriter.pass_api.target import Target, has_strong_types
 from rewriter.report.records import Finding
 from rewriter.report.report import Facts
-from rewriter.text import counted, first_few
+from rewriter.text import counted
 
 FLAG = "--calibration-cache"
-CONVERTED, MISSING, LOSSY = CODES = ("calibration-cache", "missing-scales", "int8-error")
+CODE = "calibration-cache"
 
 _USUAL_RELEASE = (10, 3)  # for a GPU, where none is given
-_LARGE_ERROR = 0.1  # relative L2
 
 
 @dataclass(frozen=True)
@@ -77,13 +76,6 @@ def _version(settings: Settings, target: Target) -> int:
     return version_number(*(target.tensorrt_version or _USUAL_RELEASE), patch)
 
 
-def _worst(errors: dict[str, float]) -> str:
-    if not errors:
-        return "not known, as no floating-point output keeps its shape"
-    name = max(errors, key=errors.__getitem__)
-    return f"{errors[name]:.2g} at '{name}'"
-
-
 class Calibration:
     """One conversion. `model` is the plain model, which a run then cuts and rewrites."""
 
@@ -91,7 +83,7 @@ class Calibration:
         target = settings.judge("int8").target
         _require_usable(settings, target)
         self._quantized, self._path, self._version = quantized, path, _version(settings, target)
-        self._plain = without_quantizers(quantized)
+        self._plain = plain_for(FLAG, quantized)
         self.model = self._plain.model
         self._scales = Scales(self.model.graph, self._plain.scales)
 
@@ -116,17 +108,8 @@ class Calibration:
         """For `check`, after the rewriting. With data, `optimize` would measure the missing scales."""
         self._scales.complete()
         fix = "turn them into a plain model and a calibration cache, which is lossy"
-        found = [Finding(CONVERTED, "error", "", "the model has Q/DQ nodes", fix, True)]
-        return found if has_data else found + self._missing(has_data)
-
-    def _missing(self, has_data: bool) -> list[Finding]:
-        names = self._scales.missing()
-        if not names:
-            return []
-        listed = first_few([f"'{name}'" for name in names])
-        message = f"no INT8 scale for {counted(len(names), 'tensor')}, whose layers may run in FP16: {listed}"
-        fix = "give --inputs on which they are finite and not all zero" if has_data else "give real data with --inputs"
-        return [Finding(MISSING, "note", "", message, fix)]
+        found = [Finding(CODE, "error", "", "the model has Q/DQ nodes", fix, True)]
+        return found if has_data else found + missing_scales(self._scales.missing(), has_data)
 
     def finish(
         self, rewritten: Model, facts: Facts, feeds: Sequence[Feed] | None, shapes: Shapes | None, verify: bool
@@ -161,7 +144,9 @@ class Calibration:
         facts.sections["calibration"] = section
         facts.conversions[FLAG] = "move the Q/DQ nodes' scales into a calibration cache, which is lossy; see the notes"
         facts.notes += _notes(section)
-        facts.findings += [*self._missing(bool(feeds)), *_large_error(section["errors"])]
+        facts.findings += missing_scales(section["missing"], bool(feeds))
+        if errors := section["errors"]:
+            facts.findings += large_error([*errors["plain"].values(), *errors["int8"].values()], bool(feeds))
         return Cache(self._path, cache_text(scales, self._version))
 
 
@@ -172,9 +157,9 @@ def _notes(section: dict[str, Any]) -> list[str]:
     else:
         notes = [
             f"removed the Q/DQ nodes, which is lossy: on {errors['data']} inputs, the plain model's relative L2 error "
-            f"against the Q/DQ model is {_worst(errors['plain'])}; the rewrites were verified against the plain model",
+            f"against the Q/DQ model is {worst(errors['plain'])}; the rewrites were verified against the plain model",
             f"with its tensors rounded to the cache's scales on the CPU, the result's relative L2 error against "
-            f"the plain model is {_worst(errors['int8'])}",
+            f"the plain model is {worst(errors['int8'])}",
         ]
     notes.append(
         f"{section['cache']} has {counted(sum(counts.values()), 'scale')}: {counts['given']} from the model, "
@@ -188,13 +173,3 @@ def _notes(section: dict[str, Any]) -> list[str]:
             "quantize symmetrically to avoid that"
         )
     return notes
-
-
-def _large_error(errors: dict[str, Any] | None) -> list[Finding]:
-    if errors is None or max([0, *errors["plain"].values(), *errors["int8"].values()]) <= _LARGE_ERROR:
-        return []
-    if errors["data"] == "random":
-        fix = "measure it on real data with --inputs"
-    else:
-        fix = "quantize symmetrically, which keeps every Clip as a node, and calibrate on data like the inputs"
-    return [Finding(LOSSY, "note", "", f"the conversion's relative L2 error is above {_LARGE_ERROR}", fix)]

@@ -70,6 +70,7 @@ def check(
     outputs: Sequence[str] | None = None,
     constant_weights: bool = False,
     calibration_cache: PathLike | None = None,
+    fit_int8: bool = False,
     parse: bool = False,
     min_dla_share: float | str | None = None,
     max_dla_subgraphs: int | None = None,

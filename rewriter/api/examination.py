@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from rewriter.api import calibration, demands, parsing, precisions, tracking, unlocking
+from rewriter.api import calibration, demands, fitting, parsing, precisions, tracking, unlocking, without_quantizers
 from rewriter.api.run import Run, failed_repairs
 from rewriter.api.settings import Settings
 from rewriter.config.choices import is_dla
@@ -36,7 +36,9 @@ CODES = (
     fixed_sizes.CODE,
     *_DLA_CODES,
     *blockers.CODES,
-    *calibration.CODES,
+    *without_quantizers.CODES,
+    calibration.CODE,
+    fitting.CODE,
     parsing.CODE,
     tracking.CODE,
     unlocking.CODE,
@@ -130,6 +132,8 @@ def of_the_result(run: Run) -> list[Finding]:
         found.append(Finding("newer-release", "note", "", note))
     if run.calibration:
         found += run.calibration.findings(run.settings.inputs is not None)
+    if run.fitting:
+        found += run.fitting.findings()
     found += precisions.fp32_note(run)
     found += unlocking.constant_weights_hint(run)
     if run.model.unconverted is not None and run.model.changed and not run.outcome.is_only_tidied:

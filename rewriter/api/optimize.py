@@ -70,6 +70,7 @@ def optimize(
     outputs: Sequence[str] | None = None,
     constant_weights: bool = False,
     calibration_cache: PathLike | None = None,
+    fit_int8: bool = False,
     min_dla_share: float | str | None = None,
     max_dla_subgraphs: int | None = None,
     output: PathLike | None = None,
@@ -150,6 +151,8 @@ def _optimized(source: Any, asked: Settings, notes: list[str]) -> tuple[Run, Res
     cache = None
     if run.calibration:
         cache = run.calibration.finish(run.model, run.facts, run.feeds, run.test_shapes, settings.verify)
+    if run.fitting:
+        run.fitting.finish(run.facts, run.test_shapes)
     if settings.narrowing:
         conversion.convert(run, settings.narrowing)
     parsing.require_parsing(run)

@@ -23,6 +23,7 @@ _DECIDED = (
     "static",
     "outputs",
     "constant_weights",
+    "fit_int8",
     "opset",
     *borders.KEYS,
 )
@@ -39,7 +40,7 @@ def recorded(settings: Settings, model: Model) -> dict[str, Any]:
         values["shapes"] = {name: list(shape) for name, shape in shape_sets(model, settings.shapes)[0].items() if shape}
     if settings.outputs:
         values["outputs"] = list(settings.outputs)
-    for key in ("static", "constant_weights", "to_fp16", "to_bf16", "calibration_cache"):
+    for key in ("static", "constant_weights", "to_fp16", "to_bf16", "calibration_cache", "fit_int8"):
         if getattr(settings, key):
             values[key] = True
     return values

@@ -9,6 +9,7 @@ from typing import Any
 
 from rewriter.api import destinations, interface, planning
 from rewriter.api.calibration import Calibration
+from rewriter.api.fitting import Fitting
 from rewriter.api.front_ends import keeps_the_files_types, sparing_front_ends
 from rewriter.api.keeping import Keeping
 from rewriter.api.settings import Settings
@@ -64,6 +65,7 @@ class Run:
     nodes_before: int = 0  # when the passes began
     builds: bool = True  # as far as is known
     calibration: Calibration | None = None
+    fitting: Fitting | None = None
     feeds: list[Feed] | None = None
     outcome: driver.Outcome = field(default_factory=driver.Outcome)
     int8_losses: list[str] = field(default_factory=list)  # the rewrites that drop INT8, each with its place
@@ -79,12 +81,14 @@ def start(source: Any, asked: Settings) -> Run:
     loaded = load(source)
     destinations.require_data_kept(loaded, settings)
     raised = interface.at_opset(loaded, settings.opset)
+    fitting = Fitting.asked_for(raised, settings)
     calibration = Calibration.asked_for(raised, settings)
-    whole = calibration.model if calibration else raised
+    conversion = fitting or calibration
+    whole = conversion.model if conversion else raised
     part = cut_at(whole, settings.outputs) if settings.outputs else whole
     part.unconverted = raised.unconverted if settings.opset else part.unconverted
     model, borders = interface.bordered(part, settings)
-    if raised is not loaded and not calibration:
+    if raised is not loaded and not conversion:
         part = cut_at(loaded, settings.outputs) if settings.outputs else loaded
     asked, settings = (replace(s, shapes=borders.shapes_for(model, s.shapes, TO_NHWC)) for s in (asked, settings))
     made_constant = make_weights_constant(model) if settings.constant_weights else []
@@ -116,6 +120,7 @@ def start(source: Any, asked: Settings) -> Run:
         keeping=Keeping(settings.keep_fp32, model),
         made_constant=made_constant,
         calibration=calibration,
+        fitting=fitting,
         given_precision=settings.precision,
     )
 

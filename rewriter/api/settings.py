@@ -43,6 +43,7 @@ class Settings:
     static: bool = False
     outputs: Sequence[str] | None = None
     constant_weights: bool = False
+    fit_int8: bool = False
     min_dla_share: float | str | None = None
     max_dla_subgraphs: int | None = None
 

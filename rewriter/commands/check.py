@@ -20,7 +20,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", metavar="MODEL", nargs="+", help="an ONNX model")
     add_options(parser, "target", "precision", "tensorrt-version", "dla-limit", "passes", "skip", "multiple")
     add_options(parser, "shape", "static", "outputs", "min-dla-share", "max-dla-subgraphs")
-    add_options(parser, "constant-weights", "calibration-cache", "parse", "ignore", "errors", "inputs", "rtol", "atol")
+    add_options(
+        parser,
+        "constant-weights",
+        "calibration-cache",
+        "fit-int8",
+        "parse",
+        "ignore",
+        "errors",
+        "inputs",
+        "rtol",
+        "atol",
+    )
     parser.add_argument(
         "--trtexec-log", metavar="FILE", help="explain the GPU fallbacks in the log of a real DLA build"
     )

@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_options(
         parser, "target", "precision", "passes", "skip", "force", "multiple", "shape", "static", "inputs", "report"
     )
-    add_options(parser, "outputs", "constant-weights", "calibration-cache", "rtol", "atol")
+    add_options(parser, "outputs", "constant-weights", "calibration-cache", "fit-int8", "rtol", "atol")
     add_options(parser, "tensorrt-version", "dla-limit", "min-dla-share", "max-dla-subgraphs")
     parser.add_argument("--no-verify", action="store_true", help="do not check that the result is equivalent")
     add_options(parser, "to-fp16", "to-bf16", "keep-fp32")

@@ -76,6 +76,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "remove the Q/DQ nodes, and write their scales to this INT8 calibration cache (lossy)",
     },
+    "fit-int8": {
+        **_NEGATABLE,
+        "help": "quantize a Q/DQ model anew, with its own ranges, in the form that TensorRT runs in INT8 (lossy)",
+    },
     "parse": {**_NEGATABLE, "help": "also report what the installed TensorRT's ONNX parser refuses"},
     "min-dla-share": {
         "metavar": "SHARE",
@@ -152,7 +156,7 @@ _LISTS = ("passes", "skip", "ignore", "errors", "outputs")
 _PROFILE_KEYS = ("min_shapes", "opt_shapes", "max_shapes")
 _SHAPE_KEYS = ("shapes", *_PROFILE_KEYS)
 _CONVERSIONS = ("to_fp16", "to_bf16")
-_ONLY_FOR_OPTIMIZE = (*_CONVERSIONS, "keep_fp32", *borders.KEYS, "save_engine")
+_ONLY_FOR_OPTIMIZE = (*_CONVERSIONS, "keep_fp32", "fit_int8", *borders.KEYS, "save_engine")
 _DLA_KEYS = ("min_dla_share", "max_dla_subgraphs")
 
 

@@ -110,6 +110,7 @@ KEYS: dict[str, Reader] = {
     "constant-weights": _switch,
     "dla-limits": _limits,
     "errors": _names,
+    "fit-int8": _switch,
     "ignore": _names,
     "input-layout": _border,
     "input-type": _border,

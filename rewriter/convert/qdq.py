@@ -11,7 +11,8 @@ from onnx import NodeProto, helper, numpy_helper
 
 from rewriter.convert import bounds
 from rewriter.convert.bounds import Bounds
-from rewriter.convert.quantizers import DEQUANTIZE, QUANTIZE, Grid, Quantizer, refusal, require_qdq_format
+from rewriter.convert.quantizers import DEQUANTIZE, QUANTIZE, Grid, Quantizer, require_qdq_format
+from rewriter.errors import InputError
 from rewriter.graph import arguments
 from rewriter.graph.inference import derived
 from rewriter.graph.model import Model, Scope
@@ -19,6 +20,7 @@ from rewriter.graph.node import Node, bodies_of, proto_of, reads_of
 from rewriter.graph.operators import MOVES
 from rewriter.graph.outputs import needed_for
 from rewriter.graph.ranges import ORDINARY, Range, of_constant
+from rewriter.graph.selections import picked_from, saturates_alike
 from rewriter.graph.serialize import copy_of, keep_only, refill
 from rewriter.graph.tensors import Array
 from rewriter.text import fresh
@@ -35,6 +37,7 @@ class Plain:
         input_ranges: the range of each input that was quantized.
         asymmetric: how many of the activations had a zero point, and so lose resolution.
         restored: how many Relu and Clip nodes came back.
+        rounded: for each node, by its first output, the places of the inputs that had passed a quantizer.
     """
 
     model: Model
@@ -42,6 +45,7 @@ class Plain:
     input_ranges: Mapping[str, Bounds]
     asymmetric: int
     restored: int
+    rounded: Mapping[str, frozenset[int]]
 
 
 class _Stripper:
@@ -57,6 +61,8 @@ class _Stripper:
         self._taken = set(graph.model.names)
         self._integers: dict[str, Array] = {}  # the outputs of Q nodes on constants
         self.held: dict[str, Grid] = {}  # the integer activations
+        self.rounded: list[tuple[NodeProto, frozenset[int]]] = []
+        self._dequantized: set[str] = set()  # the results of DQ nodes, and what was only picked from them
         self._aliases: dict[str, str] = {}
         self._makers: dict[str, NodeProto] = {}
         self._bounds: dict[str, Range] = {}
@@ -65,7 +71,7 @@ class _Stripper:
             self._visit(node)
         for name in graph.outputs:
             if name in self.held or name in self._integers:
-                raise refusal(f"its output '{name}' is an integer tensor; end it with a DequantizeLinear")
+                raise InputError(f"its output '{name}' is an integer tensor; end it with a DequantizeLinear")
 
     def _visit(self, node: Node) -> None:
         if node.op in QUANTIZE:
@@ -98,6 +104,9 @@ class _Stripper:
         proto = copy_of(proto_of(node))
         proto.input[:] = map(self._plain, node.inputs)
         self._add(proto)
+        self.rounded.append((proto, frozenset(i for i, name in enumerate(node.inputs) if name in self._dequantized)))
+        if saturates_alike(self.graph, node) and self._dequantized.issuperset(picked_from(node)):
+            self._dequantized.update(node.outputs)
         if node.op != "Constant":
             outputs = node.outputs if node.op == "Split" else node.outputs[:1]
             self._bounds.update(dict.fromkeys(outputs, bounds.of_output(node, self._proven)))
@@ -114,7 +123,7 @@ class _Stripper:
             self._keep(node)
             self.held.update(dict.fromkeys(node.outputs if node.op == "Split" else [result], self.held[source]))
         else:
-            raise refusal(f"{node!r} computes on quantized integers; put a DequantizeLinear ahead of it")
+            raise InputError(f"{node!r} computes on quantized integers; put a DequantizeLinear ahead of it")
 
     def _quantize(self, node: Node) -> None:
         quantizer, value = Quantizer.of(self.graph, node), self._value(node.input(0))
@@ -171,14 +180,15 @@ class _Stripper:
 
     def _dequantize(self, node: Node) -> None:
         source, result = node.input(0), node.outputs[0]
+        self._dequantized.add(result)
         integers = self._integers[source] if source in self._integers else self.graph.weights(source)
         quantizer = Quantizer.of(self.graph, node, integers)
         if integers is not None:
             self.weights[result] = quantizer.dequantized(integers)
         elif source not in self.held:
-            raise refusal(f"{node!r} reads the integers '{source}', which no QuantizeLinear makes; feed it floats")
+            raise InputError(f"{node!r} reads the integers '{source}', which no QuantizeLinear makes; feed it floats")
         elif quantizer.grid() != self.held[source]:
-            raise refusal(f"{node!r} has another scale or zero point than its QuantizeLinear")
+            raise InputError(f"{node!r} has another scale or zero point than its QuantizeLinear")
         elif self.graph.is_output(result) or any(map(bodies_of, self.graph.consumers(result))):
             self._add(helper.make_node("Identity", [self._plain(source)], [result], proto_of(node).name))
             self._bounds[result] = self._proven(source)
@@ -228,7 +238,7 @@ def without_quantizers(model: Model) -> Plain:
     _name_outputs(stripped)
     grids = stripped.grids
     if not grids:
-        raise refusal("only its weights are quantized, and a cache holds the scales of activations")
+        raise InputError("only its weights are quantized, so its activations have no scales")
     return Plain(
         model=_assembled(model, stripped),
         scales={name: max(grid.symmetric_scale for grid in each) for name, each in grids.items()},
@@ -237,4 +247,5 @@ def without_quantizers(model: Model) -> Plain:
         },
         asymmetric=sum(any(grid.symmetric_scale > grid.step for grid in each) for each in grids.values()),
         restored=stripped.restored,
+        rounded={proto.output[0]: places for proto, places in stripped.rounded if places},
     )

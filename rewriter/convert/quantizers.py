@@ -1,4 +1,4 @@
-"""Reads Q/DQ nodes, and refuses the kinds of quantization that a calibration cache cannot hold."""
+"""Reads Q/DQ nodes, and refuses all but static 8-bit quantization."""
 
 from __future__ import annotations
 
@@ -12,20 +12,16 @@ from rewriter.graph import arguments
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import Array, numpy_type
+from rewriter.graph.weight_grids import INT8_MAX
 
 # ONNX Runtime writes its own pair on request. It computes the same.
 QUANTIZE = frozenset({"QuantizeLinear", "com.microsoft::QuantizeLinear"})
 DEQUANTIZE = frozenset({"DequantizeLinear", "com.microsoft::DequantizeLinear"})
-INT8_MAX = 127
 
 _ACTIVATION_TYPES = (TensorProto.INT8, TensorProto.UINT8)
 _WEIGHT_TYPES = (*_ACTIVATION_TYPES, TensorProto.INT32)
 _ON_INTEGERS = frozenset({"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits", "QAttention", "QGemm"})
 _TENSORRT_QUANTIZERS = ("TRT_FP8", "TRT_FP4", "TRT_INT4", "TRT_MXFP8")
-
-
-def refusal(why: str) -> InputError:
-    return InputError(f"--calibration-cache cannot convert this model: {why}")
 
 
 def require_qdq_format(model: Model) -> None:
@@ -34,15 +30,15 @@ def require_qdq_format(model: Model) -> None:
         for node in scope.members:
             op = node.op.rpartition("::")[2]
             if op.startswith("DynamicQuantize"):
-                raise refusal(f"{node!r} finds its scale at run time; quantize it statically, in the QDQ format")
+                raise InputError(f"{node!r} finds its scale at run time; quantize it statically, in the QDQ format")
             if op.startswith("QLinear") or op in _ON_INTEGERS:
-                raise refusal(f"{node!r} is of the QOperator format; quantize it in the QDQ format")
+                raise InputError(f"{node!r} is of the QOperator format; quantize it in the QDQ format")
             if op.startswith(_TENSORRT_QUANTIZERS):
-                raise refusal(f"{node!r} does not quantize to INT8, and a cache holds only INT8 scales")
+                raise InputError(f"{node!r} does not quantize to INT8")
             if op in QUANTIZE | DEQUANTIZE and scope is not model.graph:
-                raise refusal(f"{node!r} is inside a subgraph or a function; inline it first")
+                raise InputError(f"{node!r} is inside a subgraph or a function; inline it first")
     if not any(node.op in DEQUANTIZE | QUANTIZE for node in model.graph.members):
-        raise refusal("it has no Q/DQ nodes to take scales from; quantize it first, or drop the flag")
+        raise InputError("it has no Q/DQ nodes to take scales from; quantize it first, or drop the flag")
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,7 @@ class Grid:
 
 
 class Quantizer(arguments.Quantizer):
-    """A Q or a DQ node that a cache can stand for. `zero` has the integer type."""
+    """A Q or a DQ node of 8 bits, or of a bias. `zero` has the integer type."""
 
     @staticmethod
     def of(graph: Scope, node: Node, integers: Array | None = None) -> Quantizer:
@@ -78,20 +74,20 @@ class Quantizer(arguments.Quantizer):
         scale = graph.weights(node.input(1))
         zero_point = graph.weights(node.input(2)) if node.input(2) else _default_zero_point(graph, node, integers)
         if scale is None or zero_point is None:
-            raise refusal(f"the scale or the zero point of {node!r} is computed at run time")
+            raise InputError(f"the scale or the zero point of {node!r} is computed at run time")
         dtype = helper.np_dtype_to_tensor_dtype(zero_point.dtype)
         if dtype not in (_ACTIVATION_TYPES if integers is None else _WEIGHT_TYPES):
-            raise refusal(f"{node!r} works in {TensorProto.DataType.Name(dtype)}, and a cache holds only INT8 scales")
+            raise InputError(f"{node!r} works in {TensorProto.DataType.Name(dtype)}, and not in 8-bit integers")
         found = Quantizer(node, dtype, scale, zero_point)
         if found.has_blocks or (scale.ndim > 1 and scale.size > 1):
-            raise refusal(f"{node!r} quantizes in blocks; quantize per tensor, and weights per channel")
+            raise InputError(f"{node!r} quantizes in blocks; quantize per tensor, and weights per channel")
         if not scale.size or not np.all(np.isfinite(scale) & (scale >= 0 if integers is not None else scale > 0)):
-            raise refusal(f"the scale of {node!r} is not a positive number")
+            raise InputError(f"the scale of {node!r} is not a positive number")
         return found
 
     def grid(self) -> Grid:
         if self.scale.size > 1 or self.zero.size > 1:
-            raise refusal(f"{self.node!r} quantizes an activation per channel; a cache has one scale for a tensor")
+            raise InputError(f"{self.node!r} quantizes an activation per channel; quantize activations per tensor")
         limits = np.iinfo(self.zero.dtype)
         return Grid(float(self.scale.item()), int(self.zero.item()), int(limits.min), int(limits.max))
 
@@ -111,7 +107,7 @@ class Quantizer(arguments.Quantizer):
             return parameter.reshape(())
         axis = self.node.attribute("axis", 1)
         if not -values.ndim <= axis < values.ndim or values.shape[axis] != parameter.size:
-            raise refusal(f"{self.node!r} has {parameter.size} scales, which do not fit axis {axis} of its input")
+            raise InputError(f"{self.node!r} has {parameter.size} scales, which do not fit axis {axis} of its input")
         return parameter.reshape([-1 if each == axis % values.ndim else 1 for each in range(values.ndim)])
 
 

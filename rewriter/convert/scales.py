@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rewriter.convert.quantizers import INT8_MAX
-from rewriter.graph.arguments import padding, resizing
 from rewriter.graph.change import Change, Side, scope_behind
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
-from rewriter.graph.operators import CONVOLUTIONS, MEANS, RESIZES, WEIGHTED, describe, where
+from rewriter.graph.operators import CONVOLUTIONS, RESIZES, WEIGHTED, describe, where
+from rewriter.graph.selections import is_mixing, is_zero, saturates_alike, selects
 from rewriter.graph.tensors import FLOATS
+from rewriter.graph.weight_grids import INT8_MAX
 
 # Rounding and saturating ahead of these gives the same as doing so after them.
 _COMMUTING = where(lambda operator: operator.keeps_scale)
@@ -24,55 +24,25 @@ _ROUNDING = 1e-5
 def _operands(graph: Side, node: Node) -> list[str]:
     """The activations that a node reads."""
     names = node.inputs[:1] if node.op in _ONE_OPERAND else node.inputs
-    return [name for name in names if name and _is_activation(graph, name)]
+    return [name for name in names if name and is_activation(graph, name)]
 
 
-def _is_activation(graph: Side, name: str) -> bool:
+def is_activation(graph: Side, name: str) -> bool:
     is_fixed = graph.is_constant(name) or name in scope_behind(graph).initializers
     return graph.info(name).dtype in FLOATS and not is_fixed
-
-
-def _is_zero(graph: Side, name: str) -> bool:
-    """Whether an input is absent, or a constant of zeros."""
-    if not name:
-        return True
-    value = graph.constant(name)
-    return value is not None and not value.any()
-
-
-def _is_mixing(node: Node) -> bool:
-    """Whether each element of the output is a mean of some of the first input's, and perhaps of zeros."""
-    if node.op in RESIZES:
-        return node.attribute("mode") != "cubic" and not node.attribute("extrapolation_value")
-    return node.op in MEANS
-
-
-def _selects(graph: Side, node: Node) -> bool:
-    """Whether each element of the output is zero or one of the first input's."""
-    if node.op == "Pad":
-        return (fill := padding(graph, node).fill) is not None and not fill.any()
-    if node.op in RESIZES:
-        return _is_mixing(node) and resizing(graph, node).mode == "nearest"
-    if node.op == "Concat":
-        return len({name for name in node.inputs if not _is_zero(graph, name)}) == 1
-    return node.op in _COMMUTING
 
 
 def _cannot_grow(graph: Side, node: Node) -> bool:
     """Whether no element of the output is larger than the largest of its operands'."""
     if node.op in ("Concat", "Max", "Min"):
-        return all(_is_activation(graph, name) or _is_zero(graph, name) for name in node.inputs)
-    if node.op in CONVOLUTIONS and node.made_by and _is_zero(graph, node.input(2)):  # it may copy or average
+        return all(is_activation(graph, name) or is_zero(graph, name) for name in node.inputs)
+    if node.op in CONVOLUTIONS and node.made_by and is_zero(graph, node.input(2)):  # it may copy or average
         weights = graph.constant(node.input(1))
         if weights is None or weights.min() < 0:
             return False
         rows = weights if node.op == "Conv" else np.swapaxes(weights, 0, 1)
         return bool(rows.reshape(len(rows), -1).sum(axis=1).max() <= 1 + _ROUNDING)
-    return _is_mixing(node)
-
-
-def _saturates_alike(graph: Side, node: Node) -> bool:
-    return node.op in ("Clip", "Concat") or _selects(graph, node)
+    return is_mixing(node)
 
 
 def _stand_ins(change: Change) -> Iterator[tuple[str, str]]:
@@ -104,7 +74,7 @@ def _computed_with(change: Change) -> set[str]:
     """The new tensors whose values reach, perhaps after moves, a new node that is no copy and does arithmetic."""
     found: set[str] = set()
     for node in reversed(change.added):
-        if node not in change.copies and (found.intersection(node.outputs) or not _saturates_alike(change, node)):
+        if node not in change.copies and (found.intersection(node.outputs) or not saturates_alike(change, node)):
             found.update(name for name in node.inputs if name not in change.replaced)
     return found
 
@@ -119,7 +89,7 @@ def _gain(graph: Side, node: Node) -> float:
     if node.op == "Mul":
         factors = [value for value in map(graph.constant, node.inputs) if value is not None and value.size]
         return float(np.abs(factors[0]).max()) if factors else 0
-    return 1 if _selects(graph, node) or _cannot_grow(graph, node) else 0
+    return 1 if selects(graph, node) or _cannot_grow(graph, node) else 0
 
 
 class Scales:
@@ -149,7 +119,7 @@ class Scales:
 
     def _spread(self, graph: Side, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            if _selects(graph, node):
+            if selects(graph, node):
                 self._from_operands(graph, node)
         for node in reversed(nodes):
             for name in _operands(graph, node):
@@ -159,7 +129,7 @@ class Scales:
         operands = _operands(graph, node)
         if operands and all(name in self._known for name in operands):
             for name in node.outputs:
-                if name and _is_activation(graph, name):
+                if name and is_activation(graph, name):
                     self._known.setdefault(name, gain * max(self._known[operand] for operand in operands))
 
     def _from_readers(self, graph: Side, name: str) -> None:
@@ -167,9 +137,9 @@ class Scales:
         if name in self._known or graph.is_output(name):
             return
         readers = [node for node in graph.consumers(name) if node.op not in ("Shape", "Size")]
-        results = [out for node in readers for out in node.outputs if out and _is_activation(graph, out)]
+        results = [out for node in readers for out in node.outputs if out and is_activation(graph, out)]
         is_covered = results and all(result in self._known for result in results)
-        if is_covered and all(_saturates_alike(graph, node) for node in readers):
+        if is_covered and all(saturates_alike(graph, node) for node in readers):
             self._known[name] = max(self._known[result] for result in results)
 
     def missing(self) -> list[str]:

@@ -48,6 +48,7 @@ _SETTINGS = {
     "outputs": list,
     "constant_weights": bool,
     "calibration_cache": bool,
+    "fit_int8": bool,
 }
 
 

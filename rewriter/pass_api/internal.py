@@ -1,9 +1,11 @@
 """What the built-in passes use beyond the public names. Any release may change it."""
 
+from rewriter.graph import weight_grids
 from rewriter.graph.border_nodes import BORDER
 from rewriter.graph.dims import Dim, product, quotient
 from rewriter.graph.model import literal
 from rewriter.graph.node import subgraphs_in
+from rewriter.graph.selections import picked_from, saturates_alike, selects
 from rewriter.graph.sequences import split_lengths
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import FLOATS, Array, numpy_type, type_of_info
@@ -50,15 +52,19 @@ __all__ = [
     "matches_at",
     "message_of",
     "numpy_type",
+    "picked_from",
     "product",
     "quotient",
     "refused_forms",
     "require_weights",
     "round_up",
     "sample_of",
+    "saturates_alike",
+    "selects",
     "sizes_in",
     "split_lengths",
     "subgraphs_in",
     "takes",
     "type_of_info",
+    "weight_grids",
 ]

@@ -24,7 +24,7 @@ _WARNINGS = {
     RUNS_IN_FP32: "The file is FP32, and this TensorRT will run it in FP32; --to-fp16 converts it",
 }
 _MUCH_LARGER, _MANY_BYTES = 1.2, 100_000  # a growth is named if it reaches both
-_LOSSY = ("--to-fp16", "--to-bf16", "--calibration-cache")
+_LOSSY = ("--to-fp16", "--to-bf16", "--calibration-cache", "--fit-int8")
 _LEAST_SHARE = 0.05  # of the time, for a kind of work to be named
 _KINDS = 3  # of operators, that are named for one reason
 _REASONS = 3  # for falling back, that are named

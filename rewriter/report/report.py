@@ -16,7 +16,7 @@ from rewriter.report.records import Advice, Finding, Remark, Step
 FORMAT, VERSION = "trt-rewriter-report", 1
 _SECTIONS = (
     *("verification", "parser", "benchmark", "tuning", "dla", "estimate", "calibration", "cleanup"),
-    *("conversion", "interface", "engine"),
+    *("conversion", "interface", "engine", "fit", "int8"),
 )
 
 

@@ -45,7 +45,7 @@ def _outputs(model: Model, feeds: Sequence[Feed], watched: Sequence[str] = ()) -
             return [{name: value.copy() for name, value in run(feed).items()} for feed in feeds]
     except RunError as error:
         raise UnverifiedError(
-            f"--calibration-cache could not run the model: {error}; "
+            f"the model could not be run to measure the conversion: {error}; "
             "give data that it takes with --inputs, or use --no-verify without --inputs"
         ) from error
 

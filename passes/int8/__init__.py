@@ -1,0 +1,1 @@
+"""Passes that make a quantized model run in INT8."""
