@@ -16,6 +16,8 @@ from onnx import TensorProto, helper, numpy_helper
 from rewriter.graph.tensors import Array
 
 _LAYERS = ("Conv", "Gemm")
+_POOLS = ("Flatten", "GlobalAveragePool", "MaxPool")
+_READERS = ("Add", *_LAYERS, *_POOLS)
 _STEPS = 127
 
 
@@ -61,12 +63,8 @@ class _Writer:
         self.model = onnx.ModelProto.FromString(model.SerializeToString())
         self.nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in model.graph.node]
         self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
-        read = [
-            node.input[: 1 if node.op_type in _LAYERS else 2]
-            for node in self.nodes
-            if node.op_type in ("Add", *_LAYERS)
-        ]
-        self.peaks = _peaks(model, list(dict.fromkeys(name for names in read for name in names)), data)
+        read = [name for node in self.nodes if node.op_type in _READERS for name in node.input]
+        self.peaks = _peaks(model, [name for name in dict.fromkeys(read) if name not in self.weights], data)
         self._pairs: set[str] = set()
         del self.model.graph.node[:]
 
@@ -88,6 +86,9 @@ class _Writer:
         """All readers share one pair, unless they are named."""
         return self._pair(name, f"{name}/{reader}int8", np.array(self.peaks[name] / _STEPS))
 
+    def has_pair(self, name: str) -> bool:
+        return f"{name}/int8" in self._pairs
+
     def _scales(self, name: str) -> tuple[Array, Array]:
         values = numpy_helper.to_array(self.weights[name])
         peaks = np.abs(values).max(axis=tuple(range(1, values.ndim)), keepdims=True)
@@ -105,12 +106,23 @@ class _Writer:
 
 
 def like_model_optimizer(model: onnx.ModelProto, data: Array) -> onnx.ModelProto:
-    """A pair on the data and the weights of each layer but a depthwise one, and on each Add's inputs but a layer's."""
+    """As its ONNX quantizer 0.49.0 does on these networks.
+
+    Pairs go on the data and weights of all layers but depthwise ones, on pools, and on each input of an Add but the
+    layer's that it is fused into. The tensors of a Concat share one scale.
+    """
     writer = _Writer(model, data)
     fused = {node.output[0] for node in writer.nodes if writer.is_dense(node)}
+    for concat in (node for node in writer.nodes if node.op_type == "Concat"):
+        names = [name for name in (*concat.input, *concat.output) if name in writer.peaks]
+        writer.peaks |= dict.fromkeys(names, max(map(writer.peaks.__getitem__, names)))
     for node in writer.nodes:
         if writer.is_dense(node):
             node.input[:2] = writer.activation(node.input[0]), writer.weight(node.input[1])
+        elif node.op_type in _POOLS:
+            node.input[0] = writer.activation(node.input[0])
+        elif node.op_type == "Concat":
+            node.input[:] = [writer.activation(name) if writer.has_pair(name) else name for name in node.input]
         elif node.op_type == "Add":
             kept = next((name for name in node.input if name in fused), None)
             node.input[:] = [name if name == kept else writer.activation(name) for name in node.input]
