@@ -54,6 +54,10 @@ def float_model(name: str) -> tuple[onnx.ModelProto, Array, Array]:
         return model, calibration, test
     net = Net()
     model = net.model(_BLOCKS[name](net))
+    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Conv":  # as exporters state it; TensorRT 8 needs it beside quantized weights
+            node.attribute.append(onnx.helper.make_attribute("kernel_shape", weights[node.input[1]][2:]))
     shape = [size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim]
     calibration, test = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
     return model, calibration, test

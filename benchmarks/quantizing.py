@@ -30,8 +30,8 @@ def literally(model: onnx.ModelProto, data: Array) -> list[Array]:
 
 
 class _OneBatch:
-    def __init__(self, data: Array) -> None:
-        self._feeds: Iterator[dict[str, Array]] = iter([{"input": data}])
+    def __init__(self, feed: dict[str, Array]) -> None:
+        self._feeds: Iterator[dict[str, Array]] = iter([feed])
 
     def get_next(self) -> dict[str, Array] | None:
         return next(self._feeds, None)
@@ -42,7 +42,7 @@ def by_onnxruntime(model: onnx.ModelProto, data: Array, **options: Any) -> onnx.
 
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "model.onnx"))
-        quantize_static(path, path, _OneBatch(data), **options)
+        quantize_static(path, path, _OneBatch({model.graph.input[0].name: data}), **options)
         return onnx.load(path)
 
 

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from onnx import TensorProto
+from rewriter.pass_api import Edit, Graph, Node, is_weight
+from rewriter.pass_api.internal import FLOATS, int8, picked_from, saturates_alike, selects
 
-from rewriter.pass_api import Graph, Node, arguments, is_weight
-from rewriter.pass_api.internal import FLOATS, picked_from, saturates_alike, selects
+from ..common.builds import copy_on
 
 CLAMPS = ("Clip", "Relu")
 _DEEPEST = 12  # nodes that pick values, between a pair and its use
 
 
-def scale_of(graph: Graph, node: Node | None, op: str) -> float | None:
-    """Of a Q or a DQ node that has one scale, is symmetric, and works in INT8."""
-    found = arguments.quantizer(graph, node, op)
-    if found is None or found.dtype != TensorProto.INT8 or found.scale.size != 1 or found.zero.any():
-        return None
-    is_plain = found.scale.item() > 0 and not found.node.attribute("precision")
-    return float(found.scale.item()) if is_plain else None
-
-
 def pair_behind(graph: Graph, name: str) -> tuple[Node, Node] | None:
     """The Q and the DQ node that make an activation, if they have one scale and give back the type that they take."""
     after = graph.producer(name)
-    scale = scale_of(graph, after, "DequantizeLinear")
+    scale = int8.scale_of(graph, after, "DequantizeLinear")
     before = graph.producer(after.inputs[0]) if after and scale else None
-    if after is None or before is None or scale != scale_of(graph, before, "QuantizeLinear") or is_weight(graph, name):
+    if (
+        after is None
+        or before is None
+        or scale != int8.scale_of(graph, before, "QuantizeLinear")
+        or is_weight(graph, name)
+    ):
         return None
     return (before, after) if graph.info(before.inputs[0]).dtype == graph.info(name).dtype else None
 
@@ -42,12 +38,12 @@ def source_pair(graph: Graph, name: str, depth: int = _DEEPEST) -> tuple[Node, N
 
 
 def _scale(graph: Graph, pair: tuple[Node, Node]) -> float | None:
-    return scale_of(graph, pair[0], "QuantizeLinear")
+    return int8.scale_of(graph, pair[0], "QuantizeLinear")
 
 
-def scale_behind(graph: Graph, name: str) -> float | None:
-    pair = source_pair(graph, name)
-    return pair and _scale(graph, pair)
+def dequantized(edit: Edit, name: str, quantizer: Node) -> str:
+    """A tensor behind a new pair, which is like that of a Q node."""
+    return edit.op("DequantizeLinear", copy_on(edit, quantizer, name), *quantizer.inputs[1:])
 
 
 def readers_of(graph: Graph, name: str) -> list[Node]:
@@ -63,7 +59,7 @@ def quantizers_ahead(graph: Graph) -> dict[str, Node]:
     found: dict[str, Node] = {}
 
     def end_of(reader: Node, name: str) -> Node | None:
-        if scale_of(graph, reader, "QuantizeLinear"):
+        if int8.scale_of(graph, reader, "QuantizeLinear"):
             return reader if reader.inputs[0] == name else None
         others = reader.inputs[len(picked_from(reader)) :]
         if not saturates_alike(graph, reader) or name in others:
@@ -71,7 +67,7 @@ def quantizers_ahead(graph: Graph) -> dict[str, Node]:
         return one_of([found.get(result) for result in reader.outputs if result])
 
     def one_of(ends: list[Node | None]) -> Node | None:
-        scales = {scale_of(graph, end, "QuantizeLinear") for end in ends}
+        scales = {int8.scale_of(graph, end, "QuantizeLinear") for end in ends}
         return ends[0] if len(scales) == 1 else None
 
     for node in reversed(graph.nodes):

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from rewriter.pass_api import GPUS, Candidate, Context, Edit, Example, Graph, Node, Pass, Traits, is_weight, operators
+from rewriter.pass_api.internal import int8
 
 from ..common.builds import copy_on
 from ..common.traits import only_on_classic
-from .grids import CLAMPS, pair_behind, quantizers_ahead, readers_of, scale_of, source_pair
+from .grids import CLAMPS, dequantized, pair_behind, quantizers_ahead, readers_of, source_pair
 
 _PAIR = "{0} = QuantizeLinear({1}, 0.1, int8{{0}}); {2} = DequantizeLinear({0}, 0.1, int8{{0}})"
 
@@ -39,7 +40,7 @@ class MergeQuantizers(Pass):
             if pair is None or any(node.op not in (*CLAMPS, "QuantizeLinear") for node in readers):
                 continue
             before, after = pair
-            is_equal = scale_of(graph, before, before.op) == scale_of(graph, later, later.op)
+            is_equal = int8.scale_of(graph, before, before.op) == int8.scale_of(graph, later, later.op)
             if is_equal and not graph.can_be_nan(before.inputs[0]):
                 build = partial(_build_reads, graph.consumers(name), name, before.inputs[0])
                 yield Candidate([after, before, *readers, later], build, "drop a pair that a later one repeats")
@@ -74,12 +75,12 @@ class MoveQuantizers(Pass):
         for name, later in reversed(quantizers_ahead(graph).items()):
             yield from _to_the_source(graph, name, later)
         for node in graph.nodes:
-            if node.op in operators.WEIGHTED and is_weight(graph, node.inputs[1]):
+            if (
+                node.op in operators.WEIGHTED
+                and int8.int8_factor(graph, node.input(1))
+                and int8.has_int8_kernel(graph, node)
+            ):
                 yield from _to_the_layer(graph, node)
-
-
-def _paired(edit: Edit, name: str, quantizer: Node) -> str:
-    return edit.op("DequantizeLinear", copy_on(edit, quantizer, name), *quantizer.inputs[1:])
 
 
 def _to_the_source(graph: Graph, name: str, later: Node) -> Iterator[Candidate]:
@@ -91,7 +92,7 @@ def _to_the_source(graph: Graph, name: str, later: Node) -> Iterator[Candidate]:
     if not graph.can_be_nan(name) and source_pair(graph, name) is None:
 
         def build(edit: Edit) -> None:
-            edit.replace(name, _paired(edit, edit.clone(source, source.inputs)[0], later))
+            edit.replace(name, dequantized(edit, edit.clone(source, source.inputs)[0], later))
 
         yield Candidate([source, *readers], build, f"quantize the result ahead of its {readers[0].op}")
 
@@ -99,9 +100,9 @@ def _to_the_source(graph: Graph, name: str, later: Node) -> Iterator[Candidate]:
 def _to_the_layer(graph: Graph, layer: Node) -> Iterator[Candidate]:
     data = layer.inputs[0]
     source, pair = graph.producer(data), source_pair(graph, data)
-    if source and pair and source.op != "DequantizeLinear":
+    if source and pair and int8.scale_behind(graph, data) is None:
 
         def build(edit: Edit) -> None:
-            edit.replace(layer.outputs[0], copy_on(edit, layer, _paired(edit, data, pair[0])))
+            edit.replace(layer.outputs[0], copy_on(edit, layer, dequantized(edit, data, pair[0])))
 
         yield Candidate([layer, source, *pair], build, f"quantize the data again behind its {source.op}")

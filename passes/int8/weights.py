@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 
 from rewriter.pass_api import GPUS, Candidate, Context, Edit, Example, Graph, Node, Refused, Traits, operators
-from rewriter.pass_api.internal import Array, NodePass, Offers, weight_grids
+from rewriter.pass_api.internal import Array, NodePass, Offers, int8, weight_grids
 
 from ..common.traits import only_on_classic
-from .grids import scale_behind
+from .grids import dequantized, source_pair
 
 
 class RestoreWeightQuantizers(NodePass):
@@ -22,6 +20,7 @@ class RestoreWeightQuantizers(NodePass):
     the weights as INT8. Other weights would change by rounding, which `--fit-int8` does.
 
     Refusals:
+        no-int8-kernel: The channels of a group are no multiples of 4, which TensorRT needs in INT8.
         off-the-grid: The weights are no INT8 multiples of one scale for each output channel.
     """
 
@@ -38,21 +37,28 @@ class RestoreWeightQuantizers(NodePass):
     )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
-        if context.target.precision != "int8" or scale_behind(graph, node.inputs[0]) is None:
-            return
-        weights = graph.constant(node.inputs[1])
+        data = node.inputs[0]
+        pair = None if int8.scale_behind(graph, data) else source_pair(graph, data)
+        weights = graph.constant(node.inputs[1]) if pair or int8.scale_behind(graph, data) else None
         if weights is None or not weight_grids.can_be_quantized(weights.dtype, graph.opset):
             return
+        if not int8.has_int8_kernel(graph, node):
+            raise Refused("no-int8-kernel", "the channels of its groups are no multiples of 4")
         axis = weight_grids.scale_axis(graph, node)
         scales = weight_grids.grid_scales(weights, axis)
         if scales is None:
             raise Refused("off-the-grid", "its weights lie on no INT8 grid; --fit-int8 rounds them, which is lossy")
-        yield Candidate([node], partial(_build, node, weights, scales, axis), "store the weights as the INT8 they were")
+
+        def build(edit: Edit) -> None:
+            rounded = dequantized(edit, data, pair[0]) if pair else data
+            inputs = [rounded, _stored(edit, node.inputs[1], weights, scales, axis), *node.inputs[2:]]
+            window = {"kernel_shape": weights.shape[2:]} if node.op in operators.CONVOLUTIONS else {}
+            edit.replace(node.outputs[0], edit.clone(node, inputs, "", **window)[0])
+
+        yield Candidate([node, *(pair or ())], build, "store the weights as the INT8 that they were")
 
 
-def _build(node: Node, weights: Array, scales: Array, axis: int | None, edit: Edit) -> None:
-    name = node.inputs[1]
+def _stored(edit: Edit, name: str, weights: Array, scales: Array, axis: int | None) -> str:
     steps = edit.store(weight_grids.integers_of(weights, scales, axis), name)
     zeros = edit.store(np.zeros(scales.shape, np.int8))
-    restored = edit.op("DequantizeLinear", steps, edit.store(scales, name), zeros, axis=axis)
-    edit.replace(node.outputs[0], edit.clone(node, [node.inputs[0], restored, *node.inputs[2:]])[0])
+    return edit.op("DequantizeLinear", steps, edit.store(scales, name), zeros, axis=axis)

@@ -223,7 +223,7 @@ _OF_THE_RUNTIME: dict[str, Writer] = {
     "QLinearSoftmax": _between_scales(_softmax, 3),
     "QLinearWhere": lambda at: _rounded(_real(at, 1).where(at[0], _real(at, 4)) / at[7], at[8], at[8].dtype),
 }
-_QUANTIZERS = ("asymmetric", "int32", "scalar", "uint8", "uint8-weights", "unpaired")
+_QUANTIZERS = ("asymmetric", "axis", "int32", "scalar", "uint8", "uint8-weights", "unpaired")
 
 
 class SpellOutQuantization(Repair):

@@ -19,10 +19,11 @@ from rewriter.pass_api import (
     Refusal,
     Target,
     arguments,
+    is_weight,
     operators,
     value_of,
 )
-from rewriter.pass_api.internal import takes
+from rewriter.pass_api.internal import refused_forms, takes
 
 from ..common.builds import replacing
 from ..common.releases import REQUIRED, is_older
@@ -31,7 +32,7 @@ Quantizer = arguments.Quantizer
 _INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16, TensorProto.INT32)
 _UINT8_MIDDLE = 128
 _OPTIONAL_ZERO_POINT = (9, 0)
-_ADVICE = "for INT8 speed, quantize symmetrically (in ONNX Runtime, with ActivationSymmetric and QInt8)"
+_ADVICE = "for INT8 speed, give --fit-int8, or quantize symmetrically"
 
 
 def _read(graph: Graph, node: Node | None, op: str) -> Quantizer | None:
@@ -63,7 +64,8 @@ def _dequantizers(graph: Graph) -> list[Quantizer]:
 class DequantizeConstants(Pass):
     """TensorRT's Q/DQ layers take only signed, symmetric types of at most 8 bits. An INT32 bias, which ONNX Runtime's
     quantizer writes, becomes a float bias, and UINT8 weights with a zero point of 128 become INT8: the layer stays in
-    INT8. Other unsigned, asymmetric or 16-bit weights become floats, and their layer no longer runs in INT8.
+    INT8. Other unsigned, asymmetric or 16-bit weights become floats, and their layer no longer runs in INT8. So do
+    weights whose scales run along another axis than the output channels, and those of groups that have no INT8 kernel.
     """
 
     summary = "Store an INT32 bias, or other weights whose quantization TensorRT refuses, as floats"
@@ -90,6 +92,19 @@ class DequantizeConstants(Pass):
             else:
                 summary = f"store the {name} weights as floats, so their layer does not run in INT8; {_ADVICE}"
                 yield Candidate([node], partial(_build_floats, before, after), summary)
+        for node in graph.nodes:
+            if node.op in operators.WEIGHTED and (
+                after := _read(graph, graph.producer(node.input(1)), "DequantizeLinear")
+            ):
+                yield from _unusable_weights(graph, node, after, context.target)
+
+
+def _unusable_weights(graph: Graph, layer: Node, after: Quantizer, target: Target) -> Iterator[Candidate]:
+    reasons = [why for key, why in refused_forms(graph, layer, target).items() if key.startswith("weights/")]
+    if reasons and is_weight(graph, layer.inputs[1]):
+        before = _read(graph, graph.producer(after.node.input(0)), "QuantizeLinear")
+        summary = f"store the weights as floats, so their layer does not run in INT8: {reasons[0]}"
+        yield Candidate([after.node, layer], partial(_build_floats, before, after), summary)
 
 
 def _build_floats(before: Quantizer | None, after: Quantizer, edit: Edit) -> None:

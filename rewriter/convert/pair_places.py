@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from rewriter.convert.qdq import Plain
 from rewriter.convert.scales import is_activation
-from rewriter.graph import operators
+from rewriter.graph import int8, operators
 from rewriter.graph.node import Node, bodies_of
 from rewriter.graph.selections import picked_from, saturates_alike
 from rewriter.graph.tensors import numpy_type
@@ -56,7 +56,7 @@ class Places:
 
     def _quantized_operands(self, node: Node) -> list[str]:
         """Of a layer. Each of its two factors must have been quantized, unless the second is its weights."""
-        if node.op not in operators.WEIGHTED:
+        if node.op not in operators.WEIGHTED or not int8.has_int8_kernel(self._graph, node):
             return []
         factors = node.inputs[:1] if self._graph.weights(node.inputs[1]) is not None else node.inputs[:2]
         is_known = all(name in self._scales and self._can_take_a_pair(name) for name in factors)

@@ -1,6 +1,6 @@
 """What the built-in passes use beyond the public names. Any release may change it."""
 
-from rewriter.graph import weight_grids
+from rewriter.graph import int8, weight_grids
 from rewriter.graph.border_nodes import BORDER
 from rewriter.graph.dims import Dim, product, quotient
 from rewriter.graph.model import literal
@@ -47,6 +47,7 @@ __all__ = [
     "geometry_of",
     "has_fp16_flag",
     "has_weights",
+    "int8",
     "is_expanded",
     "literal",
     "matches_at",

@@ -68,14 +68,13 @@ def _pool(side: Side, node: Node) -> Hits:
 
 
 def _convolution(side: Side, node: Node) -> Hits:
-    rank, source = _rank(side, node, 1) or 0, side.definition(node.input(1))
+    rank = _rank(side, node, 1) or 0
     if rank > 5:
         yield "Conv/axes"
     if rank == 3 and node.attribute("output_shape") and node.attribute("auto_pad", "NOTSET") == "NOTSET":
         yield "ConvTranspose/output-shape"
-    is_quantized = source is not None and source.op == "DequantizeLinear"
     are_stored = all(is_stored(side, name) for name in node.inputs[1:] if name)
-    if not node.attribute("kernel_shape") and not is_quantized and not are_stored:
+    if not node.attribute("kernel_shape") and not are_stored:
         yield "Conv/kernel-shape"
 
 

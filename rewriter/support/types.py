@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from rewriter.graph import arguments, operators
+from rewriter.graph import arguments, int8, operators
 from rewriter.graph.change import Side, scope_behind
 from rewriter.graph.node import Node
+from rewriter.graph.quantized import is_weight
 from rewriter.graph.tensors import FLOATS
 from rewriter.support.forms import Hit, Hits, is_stored
 
@@ -93,6 +94,22 @@ def _quantizer(side: Side, node: Node) -> Hits:
         yield "quantizer/scalar"
     elif dtype == TensorProto.UINT8:
         yield "quantizer/uint8"
+    elif node.op == "DequantizeLinear" and _gives_data_by_channel(side, node):
+        yield "quantizer/axis"
+
+
+def _gives_data_by_channel(side: Side, node: Node) -> bool:
+    result = node.outputs[0]
+    is_data = any(each.op in operators.WEIGHTED and each.inputs[0] == result for each in side.consumers(result))
+    found = int8.int8_factor(side, result) if is_data else None
+    return found is not None and found.axis is not None and not is_weight(side, result)
+
+
+def _int8_layer(side: Side, node: Node) -> Hits:
+    if int8.has_misplaced_scales(side, node):
+        yield "weights/axis"
+    elif not int8.has_int8_kernel(side, node):
+        yield "weights/groups"
 
 
 def _cast(side: Side, node: Node) -> Hits:
@@ -130,6 +147,8 @@ def of_types(side: Side, node: Node) -> Hits:
         yield from _quantizer(side, node)
     else:
         yield from _cast(side, node) if node.op == "Cast" else _bytes(side, node)
+    if node.op in operators.WEIGHTED and int8.reads_int8(side, node):
+        yield from _int8_layer(side, node)
     if key := _BY_TYPE.get(dtype, {}).get(node.op):
         yield key
     if node.op == "Pow" and dtype in FLOATS and side.info(node.input(1)).dtype in _INTEGERS:

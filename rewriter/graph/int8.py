@@ -1,0 +1,74 @@
+"""What TensorRT makes of the Q/DQ nodes ahead of a layer, as engines of release 8.6.0 showed it."""
+
+from __future__ import annotations
+
+from onnx import TensorProto
+
+from rewriter.graph import arguments, operators
+from rewriter.graph.arguments import Quantizer
+from rewriter.graph.node import Node
+from rewriter.graph.selections import selects
+from rewriter.graph.view import View
+from rewriter.graph.weight_grids import output_axis
+
+_SHUFFLES = operators.RESHAPES | {"DepthToSpace", "Identity", "SpaceToDepth", "Transpose"}
+_PASSED = _SHUFFLES | operators.RESIZES | {"MaxPool", "Pad", "Relu", "Slice", "Split"}
+_FARTHEST = 12  # nodes between a quantizer and its layer
+_GROUP_MULTIPLE = 4  # channels
+
+
+def scale_of(view: View, node: Node | None, op: str) -> float | None:
+    """Of a Q or a DQ node that has one scale, is symmetric, and works in INT8."""
+    found = arguments.quantizer(view, node, op)
+    if found is None or found.dtype != TensorProto.INT8 or found.scale.size != 1 or found.zero.any():
+        return None
+    is_plain = found.scale.item() > 0 and not found.node.attribute("precision")
+    return float(found.scale.item()) if is_plain else None
+
+
+def lets_quantizers_pass(view: View, node: Node) -> bool:
+    """Whether TensorRT moves a Q node ahead of the node, and a DQ node behind it. A Concat lets only a Q pass."""
+    return node.op == "Clip" or (node.op in _PASSED and selects(view, node))
+
+
+def dequantizer_behind(view: View, name: str) -> Node | None:
+    """The DQ node that TensorRT moves to a tensor."""
+    node = view.definition(name)
+    for _ in range(_FARTHEST):
+        if node is None or not lets_quantizers_pass(view, node):
+            break
+        node = view.definition(node.inputs[0])
+    return node if node is not None and node.op == "DequantizeLinear" else None
+
+
+def scale_behind(view: View, name: str) -> float | None:
+    """The scale with which a tensor arrives in INT8, if it does."""
+    return scale_of(view, dequantizer_behind(view, name), "DequantizeLinear")
+
+
+def int8_factor(view: View, name: str) -> Quantizer | None:
+    """The symmetric DQ node, with one scale or with several along an axis, that gives a layer its data or weights."""
+    found = arguments.quantizer(view, dequantizer_behind(view, name))
+    is_int8 = found is not None and found.dtype == TensorProto.INT8 and not found.zero.any() and not found.has_blocks
+    return found if is_int8 else None
+
+
+def has_misplaced_scales(view: View, layer: Node) -> bool:
+    """Whether the scales of a layer's weights run along another axis than its output channels."""
+    weights, axis = int8_factor(view, layer.input(1)), output_axis(view, layer)
+    if weights is None or weights.axis is None or axis is None or weights.node.outputs[0] != layer.inputs[1]:
+        return False
+    return weights.axis % (view.info(layer.inputs[1]).rank or 1) != axis
+
+
+def has_int8_kernel(view: View, layer: Node) -> bool:
+    """The channels of a group must be multiples of 4, unless each channel is a group."""
+    conv = view.convolution(layer)
+    if conv is None or conv.groups == 1 or conv.groups == conv.inputs == conv.outputs:
+        return True
+    return not (conv.inputs // conv.groups % _GROUP_MULTIPLE or conv.outputs // conv.groups % _GROUP_MULTIPLE)
+
+
+def reads_int8(view: View, layer: Node) -> bool:
+    """Whether both of a layer's factors arrive in INT8."""
+    return scale_behind(view, layer.input(0)) is not None and int8_factor(view, layer.input(1)) is not None
