@@ -36,7 +36,7 @@ def row(name: str, verify: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=[*models.JETSON_SET, *_OTHERS])
+    parser.add_argument("names", nargs="*", default=[*models.JETSON_SET, *models.SEGMENTATION_SET, *_OTHERS])
     parser.add_argument("--no-verify", action="store_true")
     args = parser.parse_args()
     print("| Model | FLOPs on the DLA | DLA subgraphs | Nodes on the GPU | Verification |\n|---|---|---|---|---|")

@@ -76,6 +76,12 @@ def for_a_jetson(name: str, path: Path) -> None:
     jetson_models.export(name, path)
 
 
+def for_segmentation(name: str, path: Path, dynamo: bool) -> None:
+    import segmentation_models
+
+    segmentation_models.export(name, SOURCES[name].shapes[0], path, dynamo)
+
+
 def seed_weights(model: onnx.ModelProto) -> None:
     """Draw weights that keep activations in FP16's range and, unlike PyTorch's, are the same on every machine."""
     random = np.random.default_rng(0)
@@ -167,11 +173,17 @@ JETSON_SET = {
     name: Source(partial(for_a_jetson, name))
     for name in ("yolov8n", "yolov5s", "yolov5s-focus", "yolo11n", "shufflenetv2", "rrdb-net")
 }
+SEGMENTATION_SET = {
+    name + suffix: Source(partial(for_segmentation, name, dynamo=bool(suffix)), ((1, 3, 512, 512),))
+    for name in ("mobilenet_v3_large", "lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large", "fcn_resnet50")
+    for suffix in ("", "-dynamo")
+}
 SOURCES = {
     **BENCHMARK_SET,
     **CLASSIC_SET,
     **EVERYDAY_SET,
     **JETSON_SET,
+    **SEGMENTATION_SET,
     **{f"{name}-dynamic": _random(name, shape) for name, shape in (_STATIC_EXPORTS | _EVERYDAY_EXPORTS).items()},
     "wav2vec2-front-dynamo": _torch("wav2vec2-front", (4, 160000), dynamo=True),
     "resnet50-dynamo": _torch("resnet50", _IMAGES, dynamo=True),
