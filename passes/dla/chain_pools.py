@@ -90,8 +90,8 @@ def _is_unpadded(graph: Graph, node: Node) -> bool:
     return all(_has_whole_windows(node, axis, length) for axis, length in zip(axes, lengths, strict=True))
 
 
-def _factors(size: int, most: int) -> list[int] | None:
-    """Windows of at most `most` whose product is `size`."""
+def factors_of(size: int, most: int) -> list[int] | None:
+    """Numbers of at most `most` whose product is `size`, largest first."""
     factors = []
     while size > 1:
         factor = next(n for n in range(min(most, size), 0, -1) if size % n == 0)
@@ -105,7 +105,7 @@ def _factors(size: int, most: int) -> list[int] | None:
 def _whole(length: int, limits: Mapping[str, int]) -> Chain:
     """Pools that reduce an axis to 1. A length with a large prime factor is padded at its end."""
     most, chain = min(limits["pool_window"], max(limits["pool_stride"], 2)), []
-    while (factors := _factors(length, most)) is None:
+    while (factors := factors_of(length, most)) is None:
         chain.append(Axis(most, most, end=-length % most))
         length = -(-length // most)
     return chain + [Axis(factor, factor) for factor in factors]
@@ -154,7 +154,7 @@ def _pool(graph: Graph, node: Node, limits: Mapping[str, int]) -> list[Chain]:
             chains.append([axis])
         elif length == axis.kernel and not padded:
             chains.append(_whole(axis.kernel, limits))
-        elif axis.stride == axis.kernel and not padded and (factors := _factors(axis.kernel, most)):
+        elif axis.stride == axis.kernel and not padded and (factors := factors_of(axis.kernel, most)):
             chains.append([Axis(factor, factor) for factor in factors])
         elif average or not isinstance(length, int) or max(axis.begin, axis.end) >= axis.kernel:
             raise Refused("unsupported-pool", f"a window of {axis.kernel} with stride {axis.stride} has no such chain")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import numpy as np
@@ -24,11 +25,13 @@ from rewriter.pass_api.internal import Array, NodePass, Offers
 
 from ..common.builds import copy_on
 from ..common.tensors import has_constants, is_float, is_per_channel
+from .lower_activations import lowering_of, reciprocal
 
 
 class GemmToConv(NodePass):
     """A lone fully connected layer needs no rewrite. This keeps the nodes between and behind such layers in NCHW, so
-    that they do not fall back to the GPU. The first kernel covers the map that was flattened.
+    that they do not fall back to the GPU. The first kernel covers the map that was flattened. It can take along
+    activations that read a tensor twice, such as SiLU, and then also does the work of `lower-activations`.
 
     Refusals:
         not-fully-connected: It is no product of FP32 or FP16 vectors and a matrix, with one bias for all rows.
@@ -47,11 +50,33 @@ class GemmToConv(NodePass):
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         if refused := _refusal(graph, node):
             raise refused
-        chain = [node]
-        while (reader := graph.sole_consumer(chain[-1].outputs[0])) and _follows(graph, reader, chain[-1]):
-            chain.append(reader)
-        summary = f"{', '.join(each.op for each in chain)} on NCHW tensors, as convolution"
-        yield Candidate(chain, partial(_build, chain, context.target.dla_limits["kernel"]), summary)
+        chain, head, kernel = _chain(graph, node), _head(graph, node), context.target.dla_limits["kernel"]
+        yield Candidate(chain, partial(_build, chain, kernel, False), _summary(chain))
+        if head != chain:
+            yield Candidate(head, partial(_build, head, kernel, True), _summary(head), {"form": "head"})
+
+
+def _summary(nodes: list[Node]) -> str:
+    return f"{', '.join(each.op for each in nodes)} on NCHW tensors, as convolution"
+
+
+def _chain(graph: Graph, first: Node) -> list[Node]:
+    chain = [first]
+    while (reader := graph.sole_consumer(chain[-1].outputs[0])) and _follows(graph, reader, chain[-1].outputs):
+        chain.append(reader)
+    return chain
+
+
+def _head(graph: Graph, first: Node) -> list[Node]:
+    """All that is computed from a layer's result alone, with each node behind those that it reads."""
+    head, made = [first], set(first.outputs)
+    for node in head:
+        for reader in graph.consumers(node.outputs[0]):
+            converts = reader.op == "Cast" and is_float(graph, reader.outputs[0])  # as at the end of an FP16 model
+            if made.isdisjoint(reader.outputs) and (converts or _follows(graph, reader, made)):
+                head.append(reader)
+                made.update(reader.outputs)
+    return head
 
 
 def _refusal(graph: Graph, node: Node) -> Refused | None:
@@ -66,14 +91,13 @@ def _refusal(graph: Graph, node: Node) -> Refused | None:
     return None
 
 
-def _follows(graph: Graph, node: Node, previous: Node) -> bool:
-    """Whether a node computes the same on (N, C, 1, 1) as on (N, C)."""
-    data = previous.outputs[0]
-    others = [name for name in node.inputs if name and name != data]
+def _follows(graph: Graph, node: Node, made: Collection[str]) -> bool:
+    """Whether a node computes the same if the tensors `made` are (N, C, 1, 1), and not (N, C)."""
+    others = [name for name in node.inputs if name and name not in made]
     if len(node.outputs) != 1 or not all(map(graph.is_constant, others)):
         return False
     if node.op in operators.PRODUCTS:
-        return node.inputs[0] == data and _refusal(graph, node) is None
+        return node.inputs[0] in made and _refusal(graph, node) is None
     if node.op == "Softmax":
         return arguments.axes(graph, node) == [1]
     if node.op in ("Add", "Sub", "Mul", "Div", "PRelu"):
@@ -108,23 +132,27 @@ def _convolution(edit: Edit, node: Node, image: str) -> str:
     return edit.clone(node, inputs, "Conv", kernel_shape=kernel, alpha=None, beta=None, transA=None, transB=None)[0]
 
 
-def _build(chain: list[Node], kernel: int, edit: Edit) -> None:
-    graph, first = edit.graph, chain[0]
-    features = _constant(edit, first.inputs[1]).shape[1 if first.attribute("transB") else 0]
-    name = first.inputs[0]
-    image = _image(edit, name, features, kernel)
-    for node in chain:
-        if node.op in operators.PRODUCTS:
-            image = _convolution(edit, node, image)
-        elif node.op == "Softmax":
-            image = edit.clone(node, [image], axis=1)[0]
-        elif node.op in operators.BROADCASTING:
-            inputs = [image if n == name else edit.weight(n, lambda a: a.reshape(1, -1, 1, 1)) for n in node.inputs]
-            image = edit.clone(node, inputs)[0]
-        else:
-            image = copy_on(edit, node, image)
-        name = node.outputs[0]
-    last = name
+def _on_images(edit: Edit, node: Node, images: Mapping[str, str], lowers: bool) -> str:
+    """What a node computes, given the (N, C, 1, 1) form of the tensors that it reads."""
+    data = next(images[name] for name in node.inputs if name in images)
+    if node.op in operators.PRODUCTS:
+        return _convolution(edit, node, data)
+    if node.op == "Softmax":
+        return edit.clone(node, [data], axis=1)[0]
+    lowering = lowering_of(edit.graph, node) if lowers else None
+    if lowering and node.op == "Div":
+        return edit.op("Mul", data, edit.store(_per_channel(reciprocal(edit, node.inputs[1])), node.inputs[1]))
+    if node.op in operators.BROADCASTING:
+        return edit.clone(node, [images.get(name) or edit.weight(name, _per_channel) for name in node.inputs])[0]
+    return (lowering or copy_on)(edit, node, data)
+
+
+def _per_channel(array: Array) -> Array:
+    return array.reshape(1, -1, 1, 1)
+
+
+def _hand_over(edit: Edit, name: str, image: str) -> None:
+    graph, last = edit.graph, name
     while (reader := graph.sole_consumer(last)) and reader.op in operators.RESHAPES:  # as in squeeze-and-excite
         last = reader.outputs[0]
         shape = graph.info(last).shape
@@ -132,3 +160,15 @@ def _build(chain: list[Node], kernel: int, edit: Edit) -> None:
             edit.replace(last, image)
             return
     edit.replace(name, edit.op("Flatten", image, axis=1))
+
+
+def _build(nodes: list[Node], kernel: int, lowers: bool, edit: Edit) -> None:
+    graph, first, inside = edit.graph, nodes[0], set(nodes)
+    features = _constant(edit, first.inputs[1]).shape[1 if first.attribute("transB") else 0]
+    images = {first.inputs[0]: _image(edit, first.inputs[0], features, kernel)}
+    for node in nodes:
+        images[node.outputs[0]] = _on_images(edit, node, images, lowers)
+    for name in (node.outputs[0] for node in nodes):
+        readers = graph.consumers(name)
+        if graph.is_output(name) or not readers or not inside.issuperset(readers):
+            _hand_over(edit, name, images[name])

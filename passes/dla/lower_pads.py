@@ -8,15 +8,14 @@ import numpy as np
 
 from rewriter.pass_api import (
     DLAS,
-    Axis,
     Candidate,
     Context,
-    Convolution,
     Edit,
     Example,
     Graph,
     Node,
     Refused,
+    Target,
     Traits,
     arguments,
 )
@@ -24,6 +23,7 @@ from rewriter.pass_api.internal import WOULD_UNDO, NodePass, Offers
 
 from ..common.marks import FOLDED
 from ..common.tensors import has_quantizer, is_float
+from .padding import padded_by_copies
 
 _PADS = "only-pads"
 _LONGEST_SHUFFLE = 6  # nodes between a Pad and the convolution that it serves
@@ -31,13 +31,14 @@ _LONGEST_SHUFFLE = 6  # nodes between a Pad and the convolution that it serves
 
 class LowerPads(NodePass):
     """The DLA has no Pad before TensorRT 10.4. Padding of the channels becomes a Concat with zeros. Padding of the
-    height and the width becomes a depthwise convolution that only copies, and that counts towards the DLA's FLOPs.
+    height and the width becomes depthwise convolutions that only copy, and that count towards the DLA's FLOPs. Each
+    adds at most 31 rows or columns, to as many channels as fit the DLA's buffer.
 
     Refusals:
         not-zero-padding: The Pad does not fill with zeros.
         not-spatial-padding: The Pad crops, or pads the batch.
-        pad-exceeds-kernel: No kernel that the DLA takes can pad that much.
-        too-wide: A convolution that pads that much would exceed the DLA's buffer.
+        pad-exceeds-kernel: It would take over 8 convolutions in a row to pad that much.
+        too-wide: The DLA's buffer takes so little of the tensor that an axis would need over 64 convolutions.
     """
 
     summary = "Spell a Pad of zeros as a Concat of zeros or as a convolution that only pads, for the DLA"
@@ -51,7 +52,7 @@ class LowerPads(NodePass):
     )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
-        data, target = node.inputs[0], context.target
+        data = node.inputs[0]
         if graph.is_constant(data) or graph.info(data).rank != 4 or not is_float(graph, data):
             return
         if node.made_by and _serves_a_lowered_pad(graph, node):
@@ -63,14 +64,10 @@ class LowerPads(NodePass):
             raise Refused("dynamic-shape", "its input's shape or its amounts are not constant; use --static")
         if 0 in padding.axes or padding.crops or 0 in shape:
             raise Refused("not-spatial-padding", "it crops, or pads the batch")
-        for index, total in enumerate(map(sum, padding.amounts[2:])):
-            if total > min(target.dla_limits["pad"], target.dla_limits["kernel"] - 1):
-                raise Refused("pad-exceeds-kernel", "no kernel that the DLA takes can pad that much")
-            if total and not target.buffer_fits(_copying(shape[1], index, total), shape):
-                raise Refused("too-wide", "a convolution that pads that much would exceed the buffer")
         if has_quantizer([graph.producer(data), *graph.consumers(node.outputs[0])]):
             raise Refused("quantization-would-change", "it would put a layer with no scales among Q/DQ nodes")
-        yield Candidate([node], partial(_build, node, shape[1], padding.amounts), "spell Pad with simpler operators")
+        build = partial(_build, node, padding.amounts, context.target)
+        yield Candidate([node], build, "spell Pad with simpler operators")
 
 
 def _serves_a_lowered_pad(graph: Graph, node: Node) -> bool:
@@ -84,29 +81,13 @@ def _serves_a_lowered_pad(graph: Graph, node: Node) -> bool:
     return False
 
 
-def _copying(channels: int, index: int, total: int) -> Convolution:
-    """Pads one axis by `total` in all. The DLA pads by less than the kernel, so the kernel spans that amount."""
-    axes = [Axis(), Axis()]
-    axes[index] = Axis(total + 1, begin=total, end=total)
-    return Convolution(channels, channels, channels, tuple(axes))
-
-
-def _padding_convolution(edit: Edit, data: str, channels: int, index: int, before: int, after: int) -> str:
-    conv, taps = _copying(channels, index, before + after), np.zeros((channels, before + after + 1))
-    taps[:, after] = 1
-    return edit.op("Conv", data, edit.literal(taps.reshape(channels, 1, *conv.kernel), data), **conv.attributes())
-
-
 def _zeros(edit: Edit, like: str, channels: int) -> list[str]:
     batch, _, *grid = edit.info(like).static or ()
     return [edit.literal(np.zeros((batch, channels, *grid)), like)] if channels else []
 
 
-def _build(node: Node, channels: int, amounts: list[tuple[int, int]], edit: Edit) -> None:
-    data = node.inputs[0]
-    for index, (before, after) in enumerate(amounts[2:]):
-        if before or after:
-            data = _padding_convolution(edit, data, channels, index, before, after)
+def _build(node: Node, amounts: list[tuple[int, int]], target: Target, edit: Edit) -> None:
+    data = padded_by_copies(target, edit, node.inputs[0], {2: amounts[2], 3: amounts[3]})
     before, after = amounts[1]
     if before or after:
         data = edit.op("Concat", *_zeros(edit, data, before), data, *_zeros(edit, data, after), axis=1)

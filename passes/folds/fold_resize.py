@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 import numpy as np
 
@@ -13,18 +11,10 @@ from rewriter.pass_api.internal import NodePass, Offers, quotient
 
 from ..common.marks import FOLDED, UNSHUFFLED
 from ..common.refold import Layout
+from ..common.resizes import repeats
 from .stages import Block
 from .upsampling import into_next_layer, next_layer
 
-_HALF = Fraction(1, 2)
-# For each grid: what is added to an output's index before it is divided by the scale, and what is taken off after.
-_GRIDS: dict[str, tuple[Fraction | int, Fraction | int]] = {
-    "asymmetric": (0, 0),
-    "half_pixel": (_HALF, _HALF),
-    "half_pixel_symmetric": (_HALF, _HALF),
-    "pytorch_half_pixel": (_HALF, _HALF),
-    "tf_half_pixel_for_nn": (_HALF, 0),
-}
 _LARGEST_SCALE = 8
 
 
@@ -58,7 +48,7 @@ class FoldResize(NodePass):
         if scales is None:
             why = f"it does not enlarge the spatial axes by constant whole scales of at most {_LARGEST_SCALE}"
             raise Refused("not-whole-scales", why)
-        if not all(_repeats(resizing, scale) for scale in scales):
+        if not all(repeats(resizing, scale) for scale in scales):
             raise Refused("uneven-resize", "its grid and rounding do not repeat every pixel alike")
         layout = Layout(np.broadcast_to(np.arange(found.conv.inputs), (*scales, found.conv.inputs)))
         return into_next_layer(graph, [node], node.inputs[0], layout, found, f"the Resize '{node.name}'")
@@ -72,22 +62,3 @@ def _scales(graph: Graph, node: Node, resizing: arguments.Resizing) -> Block | N
         scales = [quotient(new, old) for old, new in zip(before, after, strict=True)]
     whole = [int(scale) for scale in scales if isinstance(scale, int | float) and scale in range(1, _LARGEST_SCALE + 1)]
     return tuple(whole[2:]) if len(whole) == len(scales) and whole[:2] == [1, 1] and max(whole) > 1 else None
-
-
-def _repeats(resizing: arguments.Resizing, scale: int) -> bool:
-    """Whether output `i` is input `i // scale`."""
-    grid = _GRIDS.get(resizing.grid)
-    if grid is None:
-        return False
-    added, taken = grid
-    for index in range(scale):
-        source = Fraction(index + added, scale) - taken
-        rounded = {
-            "floor": math.floor(source),
-            "ceil": math.ceil(source),
-            "round_prefer_floor": math.ceil(source - _HALF),
-            "round_prefer_ceil": math.floor(source + _HALF),
-        }
-        if rounded.get(resizing.rounding) != 0:
-            return False
-    return True

@@ -118,7 +118,7 @@ def test_the_tensor_between_fused_layers_takes_the_relus_scale(convert):
 
 def test_partial_sums_are_missing_or_measured(convert):
     model, scales, report = convert(two_layers(), **SPLITTING)
-    parts = [node.output[0] for node in model.graph.node if node.op_type == "Conv"][:-1]
+    parts = [n.output[0] for n in model.graph.node if n.op_type == "Conv" and "lower-pads" not in n.name][:-1]
     assert len(parts) == 4 and set(parts) <= set(report["calibration"]["missing"]) and not scales.keys() & parts
     assert "missing-scales" in [finding["code"] for finding in report["findings"]]
     data = feeds(1, 8, 8, 8)

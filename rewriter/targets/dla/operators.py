@@ -154,18 +154,37 @@ def _softmax(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
             yield Obstacle("softmax", f"axis of {shape[axis]} > {dla.limits['softmax_axis']}")
 
 
+def _has_grid(resize: arguments.Resizing) -> bool:
+    if resize.mode == "nearest":
+        return (resize.grid, resize.rounding) in _NEAREST
+    return (resize.mode, resize.grid) == ("linear", "half_pixel")
+
+
+def _resize_advice(layer: Layer, resize: arguments.Resizing, dla: Hardware) -> str:
+    """Empty if whole scales are all that it lacks."""
+    data, result = layer.data, layer.result
+    if data[2:] == (1, 1) and data[:2] == result[:2]:
+        return f"repeat the 1x1 map by nearest resizes, with scales of at most {dla.limits['resize_nearest']}"
+    if not _has_grid(resize):
+        return _RESIZES
+    most = dla.limits[f"resize_{resize.mode}"]
+    if any(new > most * old for old, new in zip(data[2:], result[2:], strict=False)):
+        return f"train with {resize.mode} resizes by whole scales of at most {most}"
+    return ""
+
+
 def _resize(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     resize = arguments.resizing(layer, layer.node)
     scales, mode, grid = resize.scales, resize.mode, resize.grid
     if not scales or len(scales) != 4 or 0 < len(layer.node.attribute("axes", ())) < 4:
-        yield Obstacle("resize", "the DLA resizes by 4 constant scales, not by sizes")
-    elif not ((grid, resize.rounding) in _NEAREST if mode == "nearest" else (mode, grid) == ("linear", "half_pixel")):
-        yield Obstacle(
-            "resize", f"the DLA has no {mode} resize with {grid} coordinates and this rounding", advice=_RESIZES
-        )
+        message = "the DLA resizes by 4 constant scales, not by sizes"
+    elif not _has_grid(resize):
+        message = f"the DLA has no {mode} resize with {grid} coordinates and this rounding"
     elif scales[:2] != [1, 1] or any(s % 1 or not 1 <= s <= dla.limits[f"resize_{mode}"] for s in scales):
-        most = dla.limits[f"resize_{mode}"]
-        yield Obstacle("resize", f"scales {scales}: the DLA takes whole ones from 1 to {most}, on H and W")
+        message = f"scales {scales}: the DLA takes whole ones from 1 to {dla.limits[f'resize_{mode}']}, on H and W"
+    else:
+        return
+    yield Obstacle("resize", message, advice=_resize_advice(layer, resize, dla))
 
 
 def _pad(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
@@ -201,7 +220,7 @@ _FAMILIES: dict[str, Check] = {
     "LRN": _lrn,
     "Pad": _pad,
     "Reshape Transpose": _shuffle,
-    "Resize": _resize,
+    "Resize Upsample": _resize,  # NVIDIA's operator table gives both the limits of the Resize layer
     "Slice Split": _slice,
     "Softmax": _softmax,
 }

@@ -252,8 +252,8 @@ def test_a_pad_of_zeros_stays_on_the_dla(pads, spelled):
 def test_pads_that_cannot_be_spelled_otherwise():
     assert declined(padded([0, 0, 1, 1] * 2, mode="edge"), "lower-pads") == ["not-zero-padding"]
     assert declined(padded([0, 0, -1, 1] * 2), "lower-pads") == ["not-spatial-padding"]
-    assert declined(padded([0, 0, 16, 0] * 2), "lower-pads") == ["pad-exceeds-kernel"]
-    small = {"cbuf_banks": 4, "cbuf_bank_bytes": 256}
+    assert declined(padded([0, 0, 125, 0] * 2), "lower-pads") == ["pad-exceeds-kernel"]
+    small = {"cbuf_banks": 2, "cbuf_bank_bytes": 256}
     assert declined(padded([0, 0, 3, 0] * 2), "lower-pads", dla_limits=small) == ["too-wide"]
 
 

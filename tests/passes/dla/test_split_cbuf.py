@@ -68,7 +68,7 @@ def test_a_group_that_is_too_large_is_split_again():
 @pytest.mark.parametrize(("channels", "pieces"), [(3, 2), (40, 4)])
 def test_kernel_rows_where_channels_cannot_help(channels, pieces):
     result = rewritten(one_conv((1, channels, 12, 2048), 2, 9, 1, pads=[4, 0, 4, 0]))
-    shapes = weight_shapes(result.model)
+    shapes = [shape for shape in weight_shapes(result.model) if shape[0] == 2]  # the others only pad
     assert pieces <= len(shapes) <= pieces + 1
     assert max(shape[2] for shape in shapes) < 9
     assert result.report.to_dict()["dla"]["flops_share"] == [0, 1]
