@@ -2,9 +2,9 @@
 
     python benchmarks/fit_classic.py
 
-It reads two files of benchmarks/results, which profile_rows.py writes. A row of classic-layers.csv has a convolution's
-input, output and kernel shapes, its groups, whether it is transposed, and its time. One of classic-kernels.csv has the
-kind of another kernel, its elements and its time.
+It reads three files of benchmarks/results, which profile_rows.py writes. A row of classic-layers.csv, or of
+classic-int8-layers.csv, has a convolution's input, output and kernel shapes, its groups, whether it is transposed, and
+its time. One of classic-kernels.csv has the kind of another kernel, its elements and its time.
 """
 
 from __future__ import annotations
@@ -20,11 +20,24 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rewriter.graph.geometry import Axis, Convolution
-from rewriter.targets.gpu.classic_kernels import KERNELS, LAYER_RATES, Line, Rates, combined_us, kernel_class, work_of
+from rewriter.targets.gpu.classic_kernels import (
+    INT8_RATES,
+    KERNELS,
+    LAYER_RATES,
+    Line,
+    Rates,
+    combined_us,
+    kernel_class,
+    work_of,
+)
 from rewriter.targets.gpu.costs import Layer
 
 PROFILER_US = 3.0  # what profiling adds to each layer
 _SHORTEST_US = 0.5
+_LAYERS = (
+    ("tensorrt.layers", "classic-layers.csv", "fp16", LAYER_RATES),
+    ("tensorrt.int8_layers", "classic-int8-layers.csv", "int8", INT8_RATES),
+)
 Sample = tuple[Any, float]  # a kernel's work, and its time
 R = TypeVar("R", Rates, Line)
 Predict = Callable[[Any, R], float]
@@ -80,14 +93,16 @@ def _fit(table: str, source: str, by_class: dict[str, list[Sample]], now: dict[s
 
 
 def main() -> None:
-    kernels, layers = defaultdict(list), defaultdict(list)
+    kernels = defaultdict(list)
     for row in rows_of("classic-kernels.csv"):
         kernels[row["kind"]].append((int(row["elements"]) / 1e6, time_in(row)))
     _fit("tensorrt.kernels", "classic-kernels.csv", kernels, KERNELS, lambda millions, line: line.us(millions))
-    for row in rows_of("classic-layers.csv"):
-        layer = layer_in(row)
-        layers[kernel_class(layer.conv)].append((work_of(layer, "fp16"), time_in(row)))
-    _fit("tensorrt.layers", "classic-layers.csv", layers, LAYER_RATES, combined_us)
+    for table, source, precision, now in _LAYERS:
+        layers = defaultdict(list)
+        for row in rows_of(source):
+            layer = layer_in(row)
+            layers[kernel_class(layer.conv)].append((work_of(layer, precision), time_in(row)))
+        _fit(table, source, layers, now, combined_us)
 
 
 if __name__ == "__main__":

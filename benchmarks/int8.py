@@ -1,11 +1,11 @@
 """Time Q/DQ models on classic TensorRT: as they were quantized, rewritten, and with --fit-int8.
 
     python benchmarks/int8.py prepare WORK [NETWORK ...]     # needs no GPU
-    python benchmarks/int8.py build WORK NETWORK             # one process for each network
+    python benchmarks/int8.py build WORK [NETWORK ...]       # or one process for each network
     python benchmarks/int8.py time WORK [NETWORK ...] --results FILE
 
-A network's variants share a timing cache, and are timed in interleaved rounds. Each engine's output is compared with
-ONNX Runtime's on the same file, and with the float model's.
+Each rewritten file is verified. A network's variants share a timing cache, and are timed in interleaved rounds. Each
+engine's output is compared with ONNX Runtime's on the same file, and with the float model's. int8_table.py sums it up.
 """
 
 from __future__ import annotations
@@ -18,68 +18,57 @@ import time
 from pathlib import Path
 from typing import Any
 
-import models
 import numpy as np
 import onnx
-import photographs
-from blocks import quantizable
-from blocks.net import Net
+from int8_networks import FLOAT, STYLES_OF, float_model, rewritings
 from quantizing import STYLES, literally
 from speed import ROUND_US, ROUNDS, layer_facts
 
 import rewriter
 from rewriter.errors import brief
+from rewriter.graph.load import load
 from rewriter.graph.tensors import Array
 from rewriter.measure.cuda import Cuda
 from rewriter.measure.engine import Engine
 from rewriter.measure.kernels import named_nodes
 from rewriter.measure.orders import Recipe
 from rewriter.measure.rounds import interleaved
+from rewriter.targets.gpu.int8_findings import predict
 from rewriter.verify.accuracy import overall_error
 
-FLOAT, REWRITTEN, FITTED = "float", "+default", "+fit"
-_RESNETS = {"resnet18": "resnet18-trained", "resnet50-pruned": "resnet50-pruned"}
-_BLOCKS = {"residual-1d": quantizable.residual_1d, "mobilenet": quantizable.inverted_residuals, "c2f": quantizable.c2f}
-NETWORKS = (*_RESNETS, *_BLOCKS)
 _LEVEL = 2
 
 
-def float_model(name: str) -> tuple[onnx.ModelProto, Array, Array]:
-    """With the data to calibrate on, and other data to test on."""
-    if name in _RESNETS:
-        model = onnx.load(models.fetch(_RESNETS[name]))
-        calibration, test = photographs.batch("calibration"), photographs.batch("test")
-        for value in (*model.graph.input, *model.graph.output):
-            value.type.tensor_type.shape.dim[0].dim_value = len(test)
-        return model, calibration, test
-    net = Net()
-    model = net.model(_BLOCKS[name](net))
-    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type == "Conv":  # as exporters state it; TensorRT 8 needs it beside quantized weights
-            node.attribute.append(onnx.helper.make_attribute("kernel_shape", weights[node.input[1]][2:]))
-    shape = [size.dim_value for size in model.graph.input[0].type.tensor_type.shape.dim]
-    calibration, test = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
-    return model, calibration, test
-
-
-def store(folder: Path, variant: str, model: onnx.ModelProto, data: Array) -> None:
+def store(folder: Path, variant: str, model: onnx.ModelProto, data: Array, **facts: Any) -> None:
+    """The model, its output on ONNX Runtime, and the convolutions' predicted precisions."""
     np.save(folder / f"{variant}.npy", literally(model, data)[0])
+    layers = predict(load(model)).layers
+    predicted = {node.name: is_int8 for node, is_int8, _ in layers if node.op.startswith("Conv")}
+    (folder / f"{variant}.json").write_text(json.dumps({"predicted": predicted, **facts}))
     onnx.save(model, folder / f"{variant}.onnx")
 
 
-def prepare(folder: Path, styles: list[str]) -> None:
+def prepare(folder: Path, styles: list[str], release: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     model, calibration, test = float_model(folder.name)
-    for style in styles:
+    for style in styles or [FLOAT, *STYLES_OF[folder.name]]:
         if style == FLOAT:
             np.save(folder / "input.npy", test)
             store(folder, FLOAT, model, test)
             continue
         store(folder, style, STYLES[style](model, calibration), test)
-        for suffix, asked in ((REWRITTEN, {}), (FITTED, {"fit_int8": True})):
-            result = rewriter.optimize(folder / f"{style}.onnx", tensorrt_version="8.6", **asked)
-            store(folder, style + suffix, result.model, test)
+        for suffix, asked in rewritings(folder.name, style, calibration).items():
+            result = rewriter.optimize(folder / f"{style}.onnx", tensorrt_version=release, **asked)
+            report = result.report.to_dict()
+            passes = sorted({step["pass"] for step in report["rewrites"]})
+            store(
+                folder,
+                style + suffix,
+                result.model,
+                test,
+                verification=report["verification"]["outcome"],
+                passes=passes,
+            )
 
 
 def _digest(path: Path) -> str:
@@ -108,29 +97,29 @@ def build(folder: Path, variants: list[str], level: int = _LEVEL) -> None:
 
 
 def _timed(folder: Path, builder: Any, cuda: Cuda) -> dict[str, Any]:
-    engines, found, reference = {}, {}, np.load(folder / f"{FLOAT}.npy")
-    for path in sorted(folder.glob("*.onnx")):
-        if not _engine_path(path).exists():
-            continue
-        engine = engines[path.stem] = Engine(builder, cuda, _engine_path(path).read_bytes())
-        engine.feed({}, {"input": np.load(folder / "input.npy")}, {})
-        engine.bind()
-        [actual], expected = engine.results().values(), np.load(path.with_suffix(".npy"))
-        engine.capture()
-        errors = {
-            "engine to file": (expected, actual),
-            "engine to float": (reference, actual),
-            "file to float": (reference, expected),
-        }
-        found[path.stem] = {
+    engines, found, outputs, reference = {}, {}, {}, np.load(folder / f"{FLOAT}.npy")
+    for path in sorted(folder.glob("*.onnx"), key=lambda path: path.stem):
+        expected, variant = np.load(path.with_suffix(".npy")), path.stem
+        compared = {"file to float": (reference, expected)}
+        if _engine_path(path).exists():
+            engine = engines[variant] = Engine(builder, cuda, _engine_path(path).read_bytes())
+            engine.feed({}, {"input": np.load(folder / "input.npy")}, {})
+            engine.bind()
+            [actual] = engine.results().values()
+            engine.capture()
+            outputs[variant] = actual
+            compared |= {"engine to file": (expected, actual), "engine to float": (reference, actual)}
+            if (unchanged := variant.partition("+")[0]) in outputs:
+                compared["engine to unchanged engine"] = outputs[unchanged], actual
+        errors = {key: round(overall_error(*pair), 4) for key, pair in compared.items()}
+        found[variant] = {
             "sha256": _digest(path),
-            "errors": {key: round(overall_error(*pair), 5) for key, pair in errors.items()},
+            "errors": errors,
+            **json.loads(path.with_suffix(".json").read_text()),
         }
     samples = interleaved([engine.replay for engine in engines.values()], cuda.time, ROUNDS, ROUND_US)
     for (variant, engine), times in zip(engines.items(), samples, strict=True):
-        layers = [
-            layer_facts(layer) | {"nodes": named_nodes(layer)} for layer in engine.profile() if layer.microseconds
-        ]
+        layers = [layer_facts(each) | {"nodes": named_nodes(each)} for each in engine.profile() if each.microseconds]
         found[variant] |= {"us": round(statistics.median(times), 1), "layers": layers}
         engine.close()
     return found
@@ -141,18 +130,19 @@ def measure(folders: list[Path], results: Path) -> None:
     from rewriter.measure.builder import Builder
 
     builder = Builder("tensorrt")
-    timed = {folder.name: _timed(folder, builder, cuda) for folder in folders}
-    results.write_text(json.dumps({"gpu": cuda.name(), "tensorrt": builder.version, "networks": timed}) + "\n")
-    for name, variants in timed.items():
-        print(name, {variant: facts["us"] for variant, facts in variants.items()})
+    rows = [{"model": folder.name, "variants": _timed(folder, builder, cuda)} for folder in folders]
+    results.write_text(json.dumps({"gpu": cuda.name(), "tensorrt": builder.version, "rows": rows}) + "\n")
+    for row in rows:
+        print(row["model"], {variant: facts.get("us") for variant, facts in row["variants"].items()})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("step", choices=["prepare", "build", "time"])
     parser.add_argument("work", type=Path)
-    parser.add_argument("networks", nargs="*", default=NETWORKS)
+    parser.add_argument("networks", nargs="*", default=STYLES_OF)
     parser.add_argument("--only", nargs="+", default=[], help="the styles to prepare, or the variants to build")
+    parser.add_argument("--tensorrt-version", default="8.6", help="the release to rewrite for")
     parser.add_argument("--results", type=Path, default=Path("profiles.json"))
     args = parser.parse_args()
     folders = [args.work / name for name in args.networks]
@@ -161,7 +151,7 @@ def main() -> None:
         return
     for folder in folders:
         if args.step == "prepare":
-            prepare(folder, args.only or [FLOAT, *STYLES])
+            prepare(folder, args.only, args.tensorrt_version)
         else:
             build(folder, args.only)
 

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from rewriter.graph.tensors import Array
 
-_LAYERS = ("Conv", "Gemm")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _POOLS = ("Flatten", "GlobalAveragePool", "MaxPool")
 _READERS = ("Add", *_LAYERS, *_POOLS)
 _STEPS = 127
@@ -89,16 +89,16 @@ class _Writer:
     def has_pair(self, name: str) -> bool:
         return f"{name}/int8" in self._pairs
 
-    def _scales(self, name: str) -> tuple[Array, Array]:
+    def _scales(self, name: str, axis: int = 0) -> tuple[Array, Array]:
         values = numpy_helper.to_array(self.weights[name])
-        peaks = np.abs(values).max(axis=tuple(range(1, values.ndim)), keepdims=True)
+        peaks = np.abs(values).max(axis=tuple(set(range(values.ndim)) - {axis}), keepdims=True)
         return values, np.maximum(peaks, 1e-8) / np.float32(_STEPS)
 
     def weight(self, name: str) -> str:
         return self._pair(name, f"{name}/int8", self._scales(name)[1].reshape(-1))
 
-    def round_weight(self, name: str) -> None:
-        values, scales = self._scales(name)
+    def round_weight(self, name: str, axis: int) -> None:
+        values, scales = self._scales(name, axis)
         self.weights[name].CopyFrom(numpy_helper.from_array(np.rint(values / scales) * scales, name))
 
     def is_dense(self, node: onnx.NodeProto) -> bool:
@@ -130,13 +130,15 @@ def like_model_optimizer(model: onnx.ModelProto, data: Array) -> onnx.ModelProto
     return writer.model
 
 
-def like_pytorch(model: onnx.ModelProto, data: Array) -> onnx.ModelProto:
+def like_pytorch(model: onnx.ModelProto, data: Array, scale: float | None = None) -> onnx.ModelProto:
     """Each layer has a pair of its own on its data. The exporter has folded the weights' pairs into their values."""
     writer = _Writer(model, data)
+    if scale:
+        writer.peaks = dict.fromkeys(writer.peaks, scale * _STEPS)
     for node in writer.nodes:
         if node.op_type in _LAYERS:
             node.input[0] = writer.activation(node.input[0], f"{node.name}/")
-            writer.round_weight(node.input[1])
+            writer.round_weight(node.input[1], axis=int(node.op_type == "ConvTranspose"))
         writer.model.graph.node.append(node)
     return writer.model
 
@@ -147,4 +149,5 @@ STYLES: dict[str, Callable[[onnx.ModelProto, Array], onnx.ModelProto]] = {
     "ort-symmetric": partial(by_onnxruntime, per_channel=True, extra_options=_SYMMETRIC),
     "modelopt": like_model_optimizer,
     "pytorch": like_pytorch,
+    "coarse": partial(like_pytorch, scale=0.02),
 }

@@ -7,7 +7,6 @@ from rewriter.pass_api.internal import FLOATS, int8, picked_from, saturates_alik
 
 from ..common.builds import copy_on
 
-CLAMPS = ("Clip", "Relu")
 _DEEPEST = 12  # nodes that pick values, between a pair and its use
 
 

@@ -20,7 +20,7 @@ class RestoreWeightQuantizers(NodePass):
     the weights as INT8. Other weights would change by rounding, which `--fit-int8` does.
 
     Refusals:
-        no-int8-kernel: The channels of a group are no multiples of 4, which TensorRT needs in INT8.
+        no-int8-kernel: A group's channels are no multiple of 4, or the layer is 3D and grouped or transposed.
         off-the-grid: The weights are no INT8 multiples of one scale for each output channel.
     """
 
@@ -43,7 +43,7 @@ class RestoreWeightQuantizers(NodePass):
         if weights is None or not weight_grids.can_be_quantized(weights.dtype, graph.opset):
             return
         if not int8.has_int8_kernel(graph, node):
-            raise Refused("no-int8-kernel", "the channels of its groups are no multiples of 4")
+            raise Refused("no-int8-kernel", "TensorRT has no INT8 kernel for such a convolution")
         axis = weight_grids.scale_axis(graph, node)
         scales = weight_grids.grid_scales(weights, axis)
         if scales is None:

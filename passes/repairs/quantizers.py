@@ -65,7 +65,7 @@ class DequantizeConstants(Pass):
     """TensorRT's Q/DQ layers take only signed, symmetric types of at most 8 bits. An INT32 bias, which ONNX Runtime's
     quantizer writes, becomes a float bias, and UINT8 weights with a zero point of 128 become INT8: the layer stays in
     INT8. Other unsigned, asymmetric or 16-bit weights become floats, and their layer no longer runs in INT8. So do
-    weights whose scales run along another axis than the output channels, and those of groups that have no INT8 kernel.
+    weights whose scales run along another axis than the output channels, and those of a layer that has no INT8 kernel.
     """
 
     summary = "Store an INT32 bias, or other weights whose quantization TensorRT refuses, as floats"

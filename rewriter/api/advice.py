@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -119,6 +119,14 @@ def _tuning(run: Run, source: str, output: str, settings: Settings) -> list[Advi
     return [Advice("let your GPU choose the rewrites", _optimize(source, output, replace(settings, tune=True)))]
 
 
+def _fitting(source: str, output: str, settings: Settings, findings: Iterable[Finding]) -> list[Advice]:
+    helps = any("--fit-int8" in finding.fix for finding in findings)
+    if not helps or settings.fit_int8 or is_dla(settings.target):
+        return []
+    command = _optimize(source, output, replace(settings, fit_int8=True, precision=None))
+    return [Advice("quantize it anew so that more runs in INT8, which is lossy", command)]
+
+
 def _halving(model: str, stem: str, settings: Settings, keys: Collection[str]) -> Advice:
     operands = [model, "-o", _operand(f"{stem}.fp16.onnx")]
     command = _command("optimize", operands, replace(settings, to_fp16=True), keys)
@@ -187,6 +195,7 @@ def after_optimize(run: Run) -> list[Advice]:
         ]
     if run.calibration:
         return advice + _gpu_build(run, output)
+    advice += _fitting(source, output, settings, run.facts.findings) if run.plan is None else []
     if RUNS_IN_FP32 in codes:
         stem = os.path.splitext(output)[0]
         advice.append(_halving(output, stem, replace(settings, passes=[]), _OF_A_CONVERSION))
@@ -213,6 +222,7 @@ def after_check(run: Run, findings: Collection[Finding]) -> list[Advice]:
         if run.int8_losses and settings.calibration_cache is None:
             why += ", into another file that loses INT8"
         advice.append(Advice(why, _optimize(source, output, settings)))
+    advice += _fitting(source, output, settings, findings)
     if RUNS_IN_FP32 in codes:
         advice.append(_halving(source, Path(source).stem, settings, _OF_A_REWRITING))
     if "worth-tuning" in codes:

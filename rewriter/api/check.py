@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rewriter.api import advice, examination, parsing, precisions
+from rewriter.api import advice, examination, int8, parsing, precisions
 from rewriter.api.faults import blaming_invalid_nodes
 from rewriter.api.optimize import optimized
 from rewriter.api.run import Run, estimate, rewrite, sample, start, with_a_later_opset
@@ -147,13 +147,14 @@ def _examined(source: Any, settings: Settings) -> Findings:
     run = start(source, without_ignored(settings))
     sample(run)
     found = examination.of_the_file(run)
-    before = examination.placed(run)
+    before, typed = examination.placed(run), int8.predicted(run)
     before_us = _rewrite_and_time(run)
     if later := with_a_later_opset(run, settings):
         return _examined(source, later)
     run.facts.precision, times = precisions.of_the_engine(run), estimate(run, before_us)
     of_rewrites, dla = examination.of_the_rewrites(run, before, log, outcome.whole_speedup(times))
-    found = _as_asked([*found, *of_rewrites, *examination.of_the_result(run)], ignored, raised)
+    of_int8, layers = int8.of_a_check(run, typed)
+    found = _as_asked([*found, *of_rewrites, *of_int8, *examination.of_the_result(run)], ignored, raised)
     commands = advice.after_check(run, found)
     if run.int8_losses:
         loss = precisions.int8_would_be_lost(run, "error" if _needs_fixing(found) else "note")
@@ -161,4 +162,4 @@ def _examined(source: Any, settings: Settings) -> Findings:
         if run.source is not None:
             found = [replace(finding, fixable=False) for finding in found]
     found.sort(key=lambda finding: (finding.severity, bool(finding.node)))
-    return Findings(run.source or "model", settings.target, run.facts.precision, found, dla, times, commands)
+    return Findings(run.source or "model", settings.target, run.facts.precision, found, dla, times, commands, layers)

@@ -7,7 +7,17 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from rewriter.api import calibration, demands, fitting, parsing, precisions, tracking, unlocking, without_quantizers
+from rewriter.api import (
+    calibration,
+    demands,
+    fitting,
+    int8,
+    parsing,
+    precisions,
+    tracking,
+    unlocking,
+    without_quantizers,
+)
 from rewriter.api.run import Run, failed_repairs
 from rewriter.api.settings import Settings
 from rewriter.config.choices import is_dla
@@ -33,6 +43,7 @@ _DLA_CODES = (*demands.CODES, *explain.LOG_CODES, *(f"dla-{code}" for code in RU
 CODES = (
     *_OWN_CODES,
     *precisions.CODES,
+    *int8.CODES,
     fixed_sizes.CODE,
     *_DLA_CODES,
     *blockers.CODES,

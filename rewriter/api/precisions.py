@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from rewriter.api.run import Run
 from rewriter.config.choices import is_dla
+from rewriter.convert.quantizers import is_static_int8
 from rewriter.graph.inputs import usual_precision
 from rewriter.graph.precisions import computes_in, computes_in_fp32
 from rewriter.pass_api.target import has_strong_types
@@ -45,6 +46,11 @@ def fp32_note(run: Run) -> list[Finding]:
     return [Finding(RUNS_IN_FP32, "note", "", message, "convert it with --to-fp16, which is lossy")]
 
 
+def _cure(run: Run) -> str:
+    can_be_fitted = not is_dla(run.settings.target) and not run.fitting and is_static_int8(run.loaded)
+    return f"give --fit-int8, which is lossy, or {_QUANTIZE_AGAIN}" if can_be_fitted else _QUANTIZE_AGAIN
+
+
 def _loss(run: Run) -> str:
     first, *others = run.int8_losses
     places = f"{first} and {counted(len(others), 'more rewrite')}" if others else first
@@ -55,19 +61,17 @@ def int8_is_lost(run: Run) -> list[Finding]:
     """For `optimize`."""
     if not run.int8_losses:
         return []
-    return [Finding(INT8_LOST, "note", "", f"the model has lost {_loss(run)}", _QUANTIZE_AGAIN)]
+    return [Finding(INT8_LOST, "note", "", f"the model has lost {_loss(run)}", _cure(run))]
 
 
 def int8_would_be_lost(run: Run, severity: str) -> Finding:
     """For `check`."""
     message = f"the model would lose {_loss(run)}, so it is not rewritten in place"
-    return Finding(INT8_LOST, severity, "", message, _QUANTIZE_AGAIN)
+    return Finding(INT8_LOST, severity, "", message, _cure(run))
 
 
 def irreplaceable(run: Run) -> dict[Path, str]:
     """The input's file if the result must not take its place, in the form that `require_apart` takes."""
     if not run.int8_losses or run.loaded.path is None:
         return {}
-    return {
-        run.loaded.path: f"the input model, which would lose {_loss(run)}; {_QUANTIZE_AGAIN}, or write another file"
-    }
+    return {run.loaded.path: f"the input model, which would lose {_loss(run)}; {_cure(run)}, or write another file"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rewriter.api import demands, interface, parsing, precisions, unlocking
+from rewriter.api import demands, int8, interface, parsing, precisions, unlocking
 from rewriter.api.run import Run, failed_repairs, request_of
 from rewriter.config import borders as flags
 from rewriter.config.shapes import typed
@@ -105,6 +105,7 @@ def review(run: Run) -> None:
         facts.findings += demands.unmet(run.settings, placement, placement)
     facts.precision = precisions.of_the_engine(run)
     facts.findings += [*precisions.int8_is_lost(run), *precisions.fp32_note(run)]
+    int8.review(run)
     facts.findings += unlocking.constant_weights_hint(run)
     facts.findings.sort(key=lambda finding: finding.severity)
     facts.notes += run.judge.notes(run.output, run.outcome.traits)

@@ -9,6 +9,8 @@ from onnx import TensorProto, helper
 
 from rewriter.errors import InputError
 from rewriter.graph import arguments
+from rewriter.graph.inputs import usual_precision
+from rewriter.graph.load import reload
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import Array, numpy_type
@@ -39,6 +41,16 @@ def require_qdq_format(model: Model) -> None:
                 raise InputError(f"{node!r} is inside a subgraph or a function; inline it first")
     if not any(node.op in DEQUANTIZE | QUANTIZE for node in model.graph.members):
         raise InputError("it has no Q/DQ nodes to take scales from; quantize it first, or drop the flag")
+
+
+def is_static_int8(model: Model) -> bool:
+    """Whether a model, as it was read, has such Q/DQ nodes, and 8-bit activations."""
+    unedited = reload(model)
+    try:
+        require_qdq_format(unedited)
+    except InputError:
+        return False
+    return usual_precision(unedited) == "int8"
 
 
 @dataclass(frozen=True)

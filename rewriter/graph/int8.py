@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 from onnx import TensorProto
 
 from rewriter.graph import arguments, operators
@@ -62,9 +64,11 @@ def has_misplaced_scales(view: View, layer: Node) -> bool:
 
 
 def has_int8_kernel(view: View, layer: Node) -> bool:
-    """The channels of a group must be multiples of 4, unless each channel is a group."""
+    """The channels of a group must be multiples of 4, unless each is a group. In 3D, there may be no groups."""
     conv = view.convolution(layer)
-    if conv is None or conv.groups == 1 or conv.groups == conv.inputs == conv.outputs:
+    if conv is not None and len(conv.axes) > 2:
+        return conv.groups == 1 and not conv.transposed
+    if conv is None or conv.transposed or conv.groups == 1 or conv.groups == conv.inputs == conv.outputs:
         return True
     return not (conv.inputs // conv.groups % _GROUP_MULTIPLE or conv.outputs // conv.groups % _GROUP_MULTIPLE)
 
@@ -72,3 +76,30 @@ def has_int8_kernel(view: View, layer: Node) -> bool:
 def reads_int8(view: View, layer: Node) -> bool:
     """Whether both of a layer's factors arrive in INT8."""
     return scale_behind(view, layer.input(0)) is not None and int8_factor(view, layer.input(1)) is not None
+
+
+class Linked(View, Protocol):
+    """A view that knows the readers of a tensor."""
+
+    def consumers(self, name: str) -> list[Node]: ...
+
+
+def _is_quantized_next(view: Linked, name: str) -> bool:
+    for _ in range(_FARTHEST):
+        readers = view.consumers(name)
+        if len(readers) != 1 or not (readers[0].op == "Concat" or lets_quantizers_pass(view, readers[0])):
+            return bool(readers) and all(scale_of(view, reader, "QuantizeLinear") for reader in readers)
+        name = readers[0].outputs[0]
+    return False
+
+
+def clips_integers(view: Linked, node: Node) -> bool:
+    """Whether it is a Clip that a Q node is moved ahead of, with no INT8 layer or pointwise kernel to take both in."""
+    if node.op != "Clip" or not _is_quantized_next(view, node.outputs[0]) or view.is_constant(node.inputs[0]):
+        return False
+    source = view.definition(node.inputs[0])
+    if source is not None and source.op == "BatchNormalization":
+        source = view.definition(source.inputs[0])
+    if source is not None and source.op in operators.WEIGHTED:
+        return not reads_int8(view, source)
+    return scale_behind(view, node.inputs[0]) is None and (source is None or source.op not in operators.POINTWISE)

@@ -68,7 +68,7 @@ def _is_int8(view: View, name: str) -> bool:
 def _operands(view: View, node: Node) -> list[str]:
     if node.op in _FACTORS:
         return [node.input(index) for index in _FACTORS[node.op]]
-    if node.op in _MOVES or node.op in QUANTIZERS:
+    if node.op in _MOVES or node.op in QUANTIZERS or node.op == "Relu":  # a Relu is the same on either side of a pair
         return []
     return [name for name in node.inputs if name and not view.is_constant(name)]
 

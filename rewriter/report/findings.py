@@ -16,6 +16,7 @@ class Findings:
     """The result of `check`, which is true if the model passed.
 
     `dla` is the predicted placement on a DLA, `estimate` the time on a GPU, and `next` the commands to run next.
+    `int8` has the predicted precision of each layer, for a Q/DQ model on a GPU.
     """
 
     model: str
@@ -25,6 +26,7 @@ class Findings:
     dla: dict[str, Any] | None = None
     estimate: dict[str, Any] | None = None
     next: list[Advice] = field(default_factory=list)
+    int8: dict[str, Any] | None = None
 
     @property
     def passed(self) -> bool:

@@ -34,6 +34,13 @@ def _placements(result: Record) -> list[str]:
     return [now, *(f"predicted after {how}: {outcome.placement_text(then)}" for how, then in later.items() if then)]
 
 
+def _precisions(result: Record) -> list[str]:
+    if (int8 := result["int8"]) is None:
+        return []
+    now, later = outcome.int8_text(int8), outcome.int8_text(int8["optimized"] or int8)
+    return [f"predicted: {now}", *([f"predicted after optimize: {later}"] if later != now else [])]
+
+
 def _estimates(result: Record) -> list[str]:
     lines, span = [], outcome.estimated_range(result["estimate"])
     if span and any(finding["fixable"] for finding in result["findings"]):
@@ -53,13 +60,16 @@ def _is_settled(finding: Record) -> bool:
 
 def as_text(result: Record, verbose: bool = False) -> str:
     """The verdict, the outlook and the next commands come first, and then the findings."""
-    outlook = [*_placements(result), *_estimates(result), *advice_lines(result["next"])]
+    outlook = [*_placements(result), *_precisions(result), *_estimates(result), *advice_lines(result["next"])]
     lines = [f"{result['model']}: {_verdict(result)}", *(f"  {line}" for line in outlook)]
     shown = [each for each in result["findings"] if verbose or not _is_settled(each)]
     lines += finding_lines(shown, verbose, f"{result['model']}: ")
     if mended := len(result["findings"]) - len(shown):
         lines.append(f"{result['model']}: note: the rewrites also settle {counted(mended, 'note')}; -v lists them")
     text = "\n".join(map(plain, lines))
+    if verbose and result["int8"]:
+        layers = ([each["node"], each["op"], each["precision"]] for each in result["int8"]["layers"])
+        return f"{text}\n{table(['node', 'operator', 'predicted precision'], layers)}"
     if not verbose or not result["dla"]:
         return text
     rows = ([each["node"], each["op"], each["place"], ", ".join(each["codes"])] for each in result["dla"]["nodes"])

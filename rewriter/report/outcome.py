@@ -162,9 +162,16 @@ def placements(report: Record) -> list[Record]:
     return [{key: values[side] for key, values in dla.items()} for side in (0, 1)] if dla else []
 
 
+def int8_text(prediction: Record) -> str:
+    layers = [each["precision"] == "int8" for each in prediction["layers"]]
+    share = "" if prediction["flops_share"] is None else f", with {percent(prediction['flops_share'])} of the FLOPs"
+    return f"{sum(layers)} of {counted(len(layers), 'layer')} in INT8{share}"
+
+
 def effect_lines(report: Record) -> list[str]:
     if not (found := placements(report)):
-        return [line] if (line := speed_line(report)) else []
+        int8 = report.get("int8")
+        return list(filter(None, [speed_line(report), int8 and f"predicted: {int8_text(int8)}"]))
     before, after = map(placement_text, found)
     if before == after:
         return [f"predicted: {after}"]

@@ -109,7 +109,7 @@ def _int8_layer(side: Side, node: Node) -> Hits:
     if int8.has_misplaced_scales(side, node):
         yield "weights/axis"
     elif not int8.has_int8_kernel(side, node):
-        yield "weights/groups"
+        yield "weights/kernel"
 
 
 def _cast(side: Side, node: Node) -> Hits:
@@ -149,6 +149,8 @@ def of_types(side: Side, node: Node) -> Hits:
         yield from _cast(side, node) if node.op == "Cast" else _bytes(side, node)
     if node.op in operators.WEIGHTED and int8.reads_int8(side, node):
         yield from _int8_layer(side, node)
+    if int8.clips_integers(side, node):
+        yield "Clip/integers"
     if key := _BY_TYPE.get(dtype, {}).get(node.op):
         yield key
     if node.op == "Pow" and dtype in FLOATS and side.info(node.input(1)).dtype in _INTEGERS:

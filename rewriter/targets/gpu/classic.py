@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rewriter.graph import operators
 from rewriter.graph.change import Change, Side
@@ -12,6 +12,7 @@ from rewriter.graph.model import Infos, Scope
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.operators import POINTWISE
 from rewriter.graph.tensors import Shape
+from rewriter.targets.gpu.classic_int8 import Int8Flow
 from rewriter.targets.gpu.classic_kernels import FIXED_US, KERNELS, SLOWDOWN, layer_us, slow_layer_us
 from rewriter.targets.gpu.classic_layout import Layouts
 from rewriter.targets.gpu.classic_myelin import Signs, unaligned_heads_us, waste_of
@@ -19,6 +20,7 @@ from rewriter.targets.gpu.classic_others import Others
 from rewriter.targets.gpu.costs import (
     BYTES,
     NOTHING_US,
+    RATES,
     Costs,
     Layer,
     Work,
@@ -32,6 +34,8 @@ _LEAST_GAIN_US = 1.0
 _NEED_OPERANDS = POINTWISE | operators.RESHAPES  # to cost anything
 _MOST_LAYERS = 1024  # whose times are kept, as a model repeats its layers
 _FARTHEST = 24  # steps after a change, through nodes that take on its layout
+_FARTHEST_RETYPED = 6  # and around it, in a Q/DQ model
+_FLOAT_RESULT_US: float = RATES["tensorrt"]["per_million"]["float_result"]
 
 
 class Classic:
@@ -41,7 +45,7 @@ class Classic:
         """`is_slow` stands for a small GPU in place of the measured one."""
         self._precision = precision
         self._layer_us = functools.lru_cache(_MOST_LAYERS)(slow_layer_us if is_slow else layer_us)
-        self._scale = BYTES[precision] / BYTES["fp16"] * (SLOWDOWN["work"] if is_slow else 1)
+        self._slowdown = SLOWDOWN["work"] if is_slow else 1
         self._standing: tuple[Layouts, int, Infos, Infos] | None = None  # with its scope's state then
 
     def _layouts(self, side: Side) -> Layouts:
@@ -62,8 +66,10 @@ class Classic:
         return layouts
 
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
-        layouts, scale = self._layouts(side), self._scale
-        others, costs = Others(layouts, scale), Costs()
+        layouts = self._layouts(side)
+        int8 = self._int8(layouts)
+        scale = self._scale("fp16" if int8 else self._precision)
+        others, costs = Others(layouts, scale, int8), Costs()
         reformatted: set[str] = set()
         for node in nodes:
             is_layer = node.op in operators.WEIGHTED
@@ -76,25 +82,43 @@ class Classic:
             elif not is_layer:
                 work, time = others.cost(node)
             elif layer := layer_of(side, node):
-                work, time = Work.LAYERS, self._weighted_us(layouts, node, layer)
+                work, time = Work.LAYERS, self._by_type_us(layouts, int8, node, layer)
             elif has_unknown_size(side, node):
                 return None
             else:
                 work, time = Work.LAYERS, 0.0
             costs[id_of(node), work] = time
             names = _in_other_layout(layouts, node)
+            if int8:  # a Q or a DQ node that is a copy changes the layout too
+                names = [] if node.op in operators.QUANTIZERS else [n for n in names if not int8.is_behind_a_copy(n)]
             if names and (names := [name for name in names if name not in reformatted]):
                 reformatted.update(names)
                 sizes = (layouts.elements(name, packed=True) * scale for name in names)
                 costs[id_of(node), Work.REFORMATS] = sum(map(KERNELS["reformat"].us, sizes))
         return costs
 
-    def _weighted_us(self, layouts: Layouts, node: Node, layer: Layer) -> float:
+    def _scale(self, precision: str) -> float:
+        return BYTES[precision] / BYTES["fp16"] * self._slowdown
+
+    def _int8(self, layouts: Layouts) -> Int8Flow | None:
+        """Without Q/DQ nodes, an INT8 build has its scales from a calibration, and all of it counts as INT8."""
+        return Int8Flow(layouts) if self._precision == "int8" and layouts.myelin.signs.quantizers else None
+
+    def _by_type_us(self, layouts: Layouts, int8: Int8Flow | None, node: Node, layer: Layer) -> float:
+        if int8 is None:
+            return self._weighted_us(layouts, node, layer, self._precision)
+        if not int8.runs_in_int8(node):
+            return self._weighted_us(layouts, node, layer, "fp16")
+        floats = 0 if int8.writes_int8(node) else math.prod(layer.result) / 1e6
+        return self._weighted_us(layouts, node, layer, "int8") + floats * _FLOAT_RESULT_US * self._slowdown
+
+    def _weighted_us(self, layouts: Layouts, node: Node, layer: Layer, precision: str) -> float:
         if node.op != "MatMul" or node not in layouts.myelin:
-            return self._layer_us(layer, self._precision)
+            return self._layer_us(layer, precision)
         if len(layouts.operands(node)) > 1:
-            return self._layer_us(layer, self._precision) + unaligned_heads_us(layouts.side, node, layer) * self._scale
-        return self._layer_us(layer._replace(waste=waste_of(layer)), self._precision)
+            heads = unaligned_heads_us(layouts.side, node, layer) * self._scale(precision)
+            return self._layer_us(layer, precision) + heads
+        return self._layer_us(layer._replace(waste=waste_of(layer)), precision)
 
     def affected(self, change: Change) -> list[Node]:
         scope, gone, layouts = change.scope, change.gone, self._layouts(change.scope)
@@ -114,6 +138,8 @@ class Classic:
             found.update(dict.fromkeys(ring))
             turned = [node for node in ring if _setting(layouts, node) != _setting(after, node)]
             ring = [reader for node in turned for name in node.outputs for reader in layouts.readers(name)]
+        if self._int8(layouts):
+            found.update(dict.fromkeys(_retyped(change, layouts, found)))
         return list(found)
 
     def is_doubtful(self, gain: float, before: Costs, after: Costs, margin: float) -> bool:
@@ -125,6 +151,19 @@ class Classic:
         further = sum(work is Work.LAYERS for _, work in after) - sum(work is Work.LAYERS for _, work in before)
         doubt = margin * layers + _COPY_DOUBT * copies + FIXED_US["fp32_layer"] * max(further, 0)
         return gain <= max(doubt, _LEAST_GAIN_US)
+
+
+def _retyped(change: Change, before: Layouts, near: Collection[Node]) -> list[Node]:
+    """The nodes from a change up to the next layers on both sides. It may decide which of them take or give INT8."""
+    scope, seen = change.scope, dict.fromkeys([*change.removed, *near])
+    ring = [node for node in seen if node in change.gone or node.op not in operators.WEIGHTED]
+    for _ in range(_FARTHEST_RETYPED):
+        sources = (scope.producer(name) for node in ring for name in before.operands(node))
+        readers = (reader for node in ring for name in node.outputs for reader in before.readers(name))
+        reached = [node for node in dict.fromkeys([*sources, *readers]) if node and node not in seen]
+        seen.update(dict.fromkeys(reached))
+        ring = [node for node in reached if node.op not in operators.WEIGHTED]
+    return [node for node in seen if node not in change.gone]
 
 
 def _setting(layouts: Layouts, node: Node) -> tuple[bool, bool]:

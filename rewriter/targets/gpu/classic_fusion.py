@@ -66,6 +66,8 @@ class Fusions:
     def _begun(self, node: Node) -> _Kernel:
         if node.op in operators.CONVOLUTIONS:
             return _Kernel(node, _Stage.LINEAR)
+        if node.op in operators.QUANTIZERS:
+            return _Kernel(node, _Stage.CLOSED)
         is_open = node.op in POINTWISE or node.op in operators.PRODUCTS or node in self._layouts.myelin
         return _Kernel(node, _Stage.FREE if is_open else _Stage.CLOSED)
 
@@ -99,6 +101,8 @@ class Fusions:
             return stage
         if stage is _Stage.CLOSED:
             return None
+        if node.op in operators.QUANTIZERS:  # a pair inside an epilogue; no sum can follow it
+            return _Stage.SUMMED
         is_dense = self._is_dense(head)
         if others:
             is_whole = all(self._side.sample(name) == self._side.sample(head.outputs[0]) for name in node.inputs)

@@ -11,7 +11,7 @@ from rewriter.targets.gpu.costs import BYTES, RATES, Layer
 
 FIXED_US: dict[str, float] = RATES["tensorrt"]["fixed"]
 SLOWDOWN: dict[str, float] = RATES["tensorrt"]["slow_card"]
-VECTOR = 8  # channels
+VECTOR, INT8_VECTOR = 8, 32  # channels
 _OUTPUT_TILE = 64
 _LONGEST_PACKED_DEPTHWISE = _LONGEST_FIRST_LAYER = 7  # taps along one axis
 _LONGEST_FAST_DEPTHWISE = 3
@@ -28,6 +28,7 @@ class Rates:
 
 
 LAYER_RATES = {name: Rates(**rates) for name, rates in RATES["tensorrt"]["layers"].items()}
+INT8_RATES = {name: Rates(**rates) for name, rates in RATES["tensorrt"]["int8_layers"].items()}
 
 
 @dataclass(frozen=True)
@@ -62,24 +63,24 @@ def kernel_class(conv: Convolution) -> str:
     return "thin" if inputs <= 16 else "wide"
 
 
-def _padded_inputs(conv: Convolution) -> int:
+def _padded_inputs(conv: Convolution, precision: str) -> int:
     """TensorRT pads a group's channels itself, to the vector width of the kernel that it picks."""
     inputs = conv.inputs // conv.groups
     if conv.depthwise:
         return 1
     if inputs <= 4:
         return 4
-    return round_up(inputs, 8 if inputs <= 16 else 32)
+    return round_up(inputs, 8 if inputs <= 16 and precision != "int8" else 32)
 
 
 def work_of(layer: Layer, precision: str) -> tuple[float, float, float, float]:
     """In millions: the input values gathered, the products, and the FP16 elements moved. Then one sum's length."""
     conv, scale = layer.conv, BYTES[precision] / BYTES["fp16"]
-    depth, outputs = conv.taps * _padded_inputs(conv), conv.outputs // conv.groups
+    depth, outputs = conv.taps * _padded_inputs(conv, precision), conv.outputs // conv.groups
     places = layer.positions * layer.waste * conv.groups * scale / 1e6
     if conv.transposed:  # each input is multiplied by all taps, and the results are scattered
         gathered = places * conv.taps * round_up(outputs, 8)
-        products = places * _padded_inputs(conv) * round_up(outputs * conv.taps, _OUTPUT_TILE)
+        products = places * _padded_inputs(conv, precision) * round_up(outputs * conv.taps, _OUTPUT_TILE)
         depth = max(depth // math.prod(axis.stride for axis in conv.axes), 1)
     elif conv.depthwise:
         gathered, products = places * depth * outputs, 0.0
@@ -98,9 +99,13 @@ def combined_us(work: tuple[float, float, float, float], rates: Rates) -> float:
     return FIXED_US["layer"] + math.hypot(arithmetic, elements * rates.traffic, depth * rates.step)
 
 
+def rates_of(kind: str, precision: str) -> Rates:
+    return (INT8_RATES if precision == "int8" else LAYER_RATES)[kind]
+
+
 def layer_us(layer: Layer, precision: str) -> float:
     kind = kernel_class(layer.conv)
-    time = combined_us(work_of(layer, precision), LAYER_RATES[kind])
+    time = combined_us(work_of(layer, precision), rates_of(kind, precision))
     if kind == "large depthwise" and precision == "fp16":  # it runs in FP32, between two reformats
         time += sum(KERNELS["reformat"].us(math.prod(shape) / 1e6) for shape in (layer.data, layer.result))
     return time
@@ -109,6 +114,6 @@ def layer_us(layer: Layer, precision: str) -> float:
 def slow_layer_us(layer: Layer, precision: str) -> float:
     """On a small GPU, where a launch takes as long as on the measured one, and the busiest unit sets the rest."""
     gathered, products, elements, depth = work_of(layer, precision)
-    rates = LAYER_RATES[kernel_class(layer.conv)]
+    rates = rates_of(kernel_class(layer.conv), precision)
     busy = max(gathered * rates.gather, products * rates.multiply, elements * rates.traffic)
     return FIXED_US["layer"] + max(busy * SLOWDOWN["work"], depth * rates.step * SLOWDOWN["clock"])

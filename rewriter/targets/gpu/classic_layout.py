@@ -57,7 +57,7 @@ class Layouts:
                     kind == "depthwise" and self._follows_linear_myelin(node)
                 )
             elif node.op == "Pad" and self.is_fused_pad(node):
-                self._packed[node] = self.writes_packed(self.readers(node.outputs[0])[0])
+                self._packed[node] = self.writes_packed(self._behind_a_pair(node)[0])
             elif node.op == "Transpose":
                 self._packed[node] = self._views(node, -1, 1) and not self.is_packed(node.inputs[0], depth - 1)
             else:
@@ -138,7 +138,7 @@ class Layouts:
         shapes = [self.side.sample(name) or () for name in (*self.operands(node), *node.outputs)]
         return all(len(shape) >= 3 for shape in shapes) and len({(shape[0], *shape[2:]) for shape in shapes}) == 1
 
-    def is_aligned_on_channels(self, node: Node) -> bool:
+    def is_aligned_on_channels(self, node: Node, vector: int) -> bool:
         """Whether a Concat, Split or Slice joins or parts only channels, and at whole vectors."""
         shapes = [self.side.sample(name) or () for name in (*self.operands(node), *node.outputs)]
         if not self._is_on_channels(node):
@@ -146,10 +146,10 @@ class Layouts:
         if node.op == "Slice":
             spans = arguments.spans(sampled(self.side), node)
             return spans is not None and all(
-                start is not None and start % VECTOR == 0 and step == 1 for _, start, _, step in spans
+                start is not None and start % vector == 0 and step == 1 for _, start, _, step in spans
             )
         parts = shapes[:-1] if node.op == "Concat" else shapes[1:]
-        return all(shape[1] % VECTOR == 0 for shape in parts[:-1])
+        return all(shape[1] % vector == 0 for shape in parts[:-1])
 
     def is_fused_pad(self, node: Node) -> bool:
         """TensorRT folds a Pad of zeros into the 2D convolution that alone reads it."""
@@ -159,8 +159,16 @@ class Layouts:
             self._fused_pads[node] = self._is_fused_pad(node)
         return self._fused_pads[node]
 
+    def _behind_a_pair(self, node: Node) -> list[Node]:
+        """The readers of a node, or those of the Q/DQ pair that alone reads it."""
+        readers = self.readers(node.outputs[0])
+        for op in ("QuantizeLinear", "DequantizeLinear"):
+            if len(readers) == 1 and readers[0].op == op:
+                readers = self.readers(readers[0].outputs[0])
+        return readers
+
     def _is_fused_pad(self, node: Node) -> bool:
-        side, readers = self.side, self.readers(node.outputs[0])
+        side, readers = self.side, self._behind_a_pair(node)
         data, result = side.sample(node.inputs[0]) or (), side.sample(node.outputs[0]) or ()
         if len(data) != 4 or data[:2] != result[:2] or len(readers) != 1 or readers[0].op != "Conv":
             return False

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 from rewriter.graph import arguments, operators
+from rewriter.graph.int8 import clips_integers
 from rewriter.graph.node import Node
 from rewriter.graph.operators import POINTWISE
 from rewriter.targets.gpu.classic_fusion import Fusions
-from rewriter.targets.gpu.classic_kernels import FIXED_US, KERNELS
+from rewriter.targets.gpu.classic_int8 import Int8Flow
+from rewriter.targets.gpu.classic_kernels import FIXED_US, INT8_VECTOR, KERNELS, VECTOR
 from rewriter.targets.gpu.classic_layout import Layouts
 from rewriter.targets.gpu.costs import RATES, TRIFLE_US, Work, reorders, sampled
 
@@ -19,21 +21,54 @@ _STREAM, _COPY = KERNELS["stream"], KERNELS["copy"]
 
 
 class Others:
-    """`scale` is how many times longer an element takes than one of FP16 on the measured card."""
+    """`scale` is how many times longer an element takes than one of FP16 on the measured card.
 
-    def __init__(self, layouts: Layouts, scale: float) -> None:
-        self._layouts, self._side, self._scale = layouts, layouts.side, scale
-        self._fusions = Fusions(layouts)
+    `int8` is given for a model whose Q/DQ nodes decide the type of each tensor.
+    """
+
+    def __init__(self, layouts: Layouts, scale: float, int8: Int8Flow | None) -> None:
+        self._layouts, self._side, self._scale, self._int8 = layouts, layouts.side, scale, int8
+        self._fusions = int8.fusions if int8 else Fusions(layouts)
+
+    def _is_int8(self, name: str) -> bool:
+        return self._int8 is not None and self._int8.is_int8(name)
+
+    def _elements(self, name: str, packed: bool = False) -> float:
+        return self._layouts.elements(name, packed) * self._scale / (2 if self._is_int8(name) else 1)
 
     def _size(self, node: Node, *names: str) -> float:
         """In millions of elements, in the node's layout."""
         packed = self._layouts.writes_packed(node)
-        return sum(self._layouts.elements(name, packed) for name in names) * self._scale
+        return sum(self._elements(name, packed) for name in names)
+
+    def _is_aligned(self, node: Node) -> bool:
+        return self._layouts.is_aligned_on_channels(node, INT8_VECTOR if self._is_int8(node.outputs[0]) else VECTOR)
+
+    def _realigning_us(self, node: Node) -> float:
+        """In INT8, channels are joined or parted inside a vector only in a narrower layout, between reformats."""
+        is_on_channels = self._layouts.is_aligned_on_channels(node, 1)
+        if not self._is_int8(node.outputs[0]) or not is_on_channels or self._is_aligned(node):
+            return 0
+        return sum(KERNELS["reformat"].us(self._layouts.elements(name) * self._scale) for name in node.outputs)
+
+    def _quantizer(self, int8: Int8Flow, node: Node) -> tuple[Work, float]:
+        is_first = node.op == "QuantizeLinear"
+        if converted := int8.converted(node):
+            return Work.QUANTIZERS, KERNELS["quantize" if is_first else "dequantize"].us(converted * self._scale)
+        readers, head = self._layouts.readers(node.outputs[0]), self._fusions.head(node)
+        is_inner = not is_first and all(self._fusions.head(reader) is head for reader in readers)
+        if is_inner and head.op in POINTWISE and head.op not in operators.QUANTIZERS:
+            return Work.QUANTIZERS, self._layouts.elements(node.outputs[0]) * self._scale * _RATE["inner_pair"]
+        return Work.QUANTIZERS, TRIFLE_US
 
     def cost(self, node: Node) -> tuple[Work, float]:
         """It is a trifle if the node is fused or only renames memory."""
         if node.op in operators.RESHAPES or node.op == "Dropout" or self._layouts.is_fused_pad(node):
             return Work.COPIES, TRIFLE_US
+        if self._int8 and node.op in operators.QUANTIZERS:
+            return self._quantizer(self._int8, node)
+        if self._int8 and clips_integers(self._side, node):
+            return Work.OTHER, _STREAM.us(self._layouts.elements(node.outputs[0]) * self._scale)
         if node.op in POINTWISE and node.op != "Where":
             return Work.OTHER, self._pointwise_us(node)
         if node.op in operators.MOVES or node.op in ("Concat", "Pad", "Where"):
@@ -78,12 +113,12 @@ class Others:
 
     def _copy_us(self, node: Node) -> float:
         if node.op == "Concat":
-            return self._concat_us(node)
+            return self._concat_us(node) + self._realigning_us(node)
         written = self._size(node, *node.outputs)
         if node.op == "Where":
             return FIXED_US["mask"] + written * _COPY.rate
         if node.op in ("Slice", "Split"):
-            return self._slice_us(node, written)
+            return self._slice_us(node, written) + self._realigning_us(node)
         if node.op in ("Pad", "Expand", "Tile"):
             return KERNELS["pad"].us(written)
         if node.op == "Transpose":
@@ -103,7 +138,7 @@ class Others:
         packed = layouts.writes_packed(node)
         on_channels = node.attribute("axis", 1) % len(self._side.sample(node.outputs[0]) or (0,)) == 1
         if packed:
-            on_channels = layouts.is_aligned_on_channels(node)
+            on_channels = self._is_aligned(node)
         for place, name in enumerate(node.inputs):
             if not layouts.flow.is_data(name):
                 continue
@@ -111,7 +146,7 @@ class Others:
             is_computed = source is not None and (source.op in operators.WEIGHTED or source.op in POINTWISE)
             is_own = layouts.flow.has_one_use(name) and name not in node.inputs[:place]
             if not (on_channels and is_computed and is_own and layouts.is_packed(name) == packed):
-                time += _COPY.us(layouts.elements(name) * self._scale)
+                time += _COPY.us(self._elements(name))
         return time
 
     def _slice_us(self, node: Node, written: float) -> float:
@@ -121,7 +156,7 @@ class Others:
             return TRIFLE_US
         readers = [reader for name in node.outputs for reader in layouts.readers(name)]
         in_place = all(reader.op in _READ_IN_PLACE for reader in readers)
-        is_whole = node in layouts.myelin or layouts.is_aligned_on_channels(node)
+        is_whole = node in layouts.myelin or self._is_aligned(node)
         if in_place and is_whole and not any(map(side.is_output, node.outputs)):
             return TRIFLE_US
         is_strided = any(step != 1 for step in arguments.listed(sampled(side), node, "steps") or ())

@@ -30,6 +30,7 @@ class Work(str, Enum):
     LAYERS = "convolutions and matrix products"
     COPIES = "shuffles, pads, slices and other copies"
     REFORMATS = "reformats between tensor layouts"
+    QUANTIZERS = "Q and DQ nodes that run as copies"
     OTHER = "activations, pools, norms and other kernels"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rewriter.graph import operators
+from rewriter.graph import int8, operators
 from rewriter.graph.change import Change, Side
 from rewriter.graph.node import Node, id_of
 from rewriter.graph.quantized import is_weight
@@ -58,6 +58,11 @@ class Rtx:
     def _bytes(self, side: Side, names: Sequence[str]) -> int:
         return sum(math.prod(side.sample(name) or ()) for name in names) * BYTES[self._precision]
 
+    def _precision_of(self, side: Side, layer: Node) -> str:
+        """Quantized data alone does not make a layer INT8."""
+        has_float_weights = int8.scale_behind(side, layer.inputs[0]) and not int8.reads_int8(side, layer)
+        return "fp16" if self._precision == "int8" and has_float_weights else self._precision
+
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
         """A run of moves and reshapes is one copy."""
         costs: Costs = {}
@@ -69,7 +74,7 @@ class Rtx:
                 layer = layer_of(side, node)
                 if layer is None and has_unknown_size(side, node):
                     return None
-                costs[identity, Work.LAYERS] = layer_us(layer, self._precision) if layer else 0
+                costs[identity, Work.LAYERS] = layer_us(layer, self._precision_of(side, node)) if layer else 0
                 if node.op in operators.CONVOLUTIONS and side.info(node.inputs[1]).rank == 3:
                     costs[identity, Work.COPIES] = FIXED["wrapper_us"]
                 if layer and node.op in operators.CONVOLUTIONS and _source(side, node.inputs[0]) is None:
