@@ -36,7 +36,7 @@ def _mended(finding: Finding) -> Finding:
 
 
 def review(run: Run) -> None:
-    """For `optimize`. Its status tells only whether the result builds, so these are all notes."""
+    """For `optimize`."""
     if after := predicted(run):
         run.facts.sections["int8"] = after.to_dict()
-        run.facts.findings += [replace(each, severity="note") for each in after.findings]
+        run.facts.findings += after.findings

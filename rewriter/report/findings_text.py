@@ -8,7 +8,7 @@ from rewriter.report.terminal import percent, plain, table
 from rewriter.report.text import advice_lines, finding_lines
 from rewriter.text import counted
 
-_LITTLE = 0.5  # of the FLOPs on the DLA, below which "passed" would mislead
+_LITTLE = 0.5  # of the FLOPs on the DLA or in INT8, below which "passed" would mislead
 
 
 def _verdict(result: Record) -> str:
@@ -17,9 +17,10 @@ def _verdict(result: Record) -> str:
         return f"{counted(len(errors), 'error')}; `optimize` or `check --fix` fixes {fixable}"
     if errors:
         return counted(len(errors), "error")
-    if result["dla"] and (share := result["dla"]["flops_share"]) < _LITTLE:
-        amount = f"only {percent(share)}" if share else "none"
-        return f"passed, but {amount} of its FLOPs is predicted on the DLA"
+    for key, place in (("dla", "on the DLA"), ("int8", "in INT8")):
+        if result[key] and (share := result[key]["flops_share"]) is not None and share < _LITTLE:
+            amount = f"only {percent(share)}" if share else "none"
+            return f"passed, but {amount} of its FLOPs is predicted {place}"
     if any(finding["code"] == "worth-tuning" for finding in result["findings"]):
         return "passed, but it is worth tuning"
     return "passed"

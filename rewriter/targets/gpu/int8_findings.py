@@ -51,7 +51,6 @@ RULES = {
     ),
 }
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
-_MOST = 0.5  # of the FLOPs; if more are in layers that lack only their weights' Q/DQ nodes, that is an error
 
 
 @dataclass(frozen=True)
@@ -163,9 +162,4 @@ def predict(model: Model) -> Prediction:
             if node.op in operators.WEIGHTED:
                 layers.append((node, reader.flow.runs_in_int8(node), flops(scope, node)))
             places += [(code, node) for code in reader.codes(node)]
-    work = {node: count for node, _, count in layers}
-    lost = sum(work[node] for code, node in places if code == "int8-float-weights")
-    errors = {"int8-float-weights"} if lost > _MOST * sum(work.values()) else set()
-    return Prediction(
-        layers, [Finding(code, "error" if code in errors else "note", node.name, *RULES[code]) for code, node in places]
-    )
+    return Prediction(layers, [Finding(code, "note", node.name, *RULES[code]) for code, node in places])
