@@ -17,12 +17,12 @@ _LEAST, _MOST = -128, 127  # steps
 
 
 class RelaxClips(Pass):
-    """Between a floating-point layer and a Q node, TensorRT runs a Clip on the integers, as a kernel of its own.
+    """Ahead of a Q node, TensorRT runs a Clip that no INT8 convolution takes in on the integers, as its own kernel.
     Release 8.6.0 then computes something else. The Q node saturates by itself, so a ReLU6 mostly needs only its Relu,
     which the layer takes in. A limit that the Q node does not cover becomes a Min or a Max.
     """
 
-    summary = "Write a Clip between a floating-point layer and a Q node as a Relu, or with Min and Max"
+    summary = "Write a Clip of floats ahead of a Q node as a Relu, or with Min and Max"
     targets = ("tensorrt",)
     traits = Traits(composes=True)
     traits_by_kind = MappingProxyType({"wrong": REQUIRED})

@@ -65,8 +65,9 @@ class MoveQuantizers(NodePass):
         before=f"""{_PAIR.format("a", "x", "b")}
                    c = Concat<axis=1>(b, b); d = DequantizeLinear(int8[32,32,1,1], 0.01, int8{{0}}); y = Conv(c, d)""",
         after=f"""{_PAIR.format("a", "x", "b")}
-                  c = Concat<axis=1>(b, b); d = DequantizeLinear(int8[32,32,1,1], 0.01, int8{{0}})
-                  {_PAIR.format("e", "c", "f")}; y = Conv(f, d)""",
+                  c = Concat<axis=1>(b, b); d = QuantizeLinear(c, 0.1, int8{{0}})
+                  e = DequantizeLinear(int8[32,32,1,1], 0.01, int8{{0}}); f = DequantizeLinear(d, 0.1, int8{{0}})
+                  y = Conv(f, e)""",
     )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:

@@ -20,7 +20,7 @@ class RestoreWeightQuantizers(NodePass):
     the weights as INT8. Other weights would change by rounding, which `--fit-int8` does.
 
     Refusals:
-        no-int8-kernel: A group's channels are no multiple of 4, or the layer is 3D and grouped or transposed.
+        no-int8-kernel: A group's channels are no multiple of 4, or the layer is transposed, or 3D and grouped.
         off-the-grid: The weights are no INT8 multiples of one scale for each output channel.
     """
 
@@ -33,7 +33,8 @@ class RestoreWeightQuantizers(NodePass):
         before="""a = QuantizeLinear(x, 0.1, int8{0}); b = DequantizeLinear(a, 0.1, int8{0})
                   y = Conv(b, float[32,32,1,1]{0.5})""",
         after="""a = QuantizeLinear(x, 0.1, int8{0}); b = DequantizeLinear(a, 0.1, int8{0})
-                 c = DequantizeLinear<axis=0>(int8[32,32,1,1], float[32], int8[32]); y = Conv(b, c)""",
+                 c = DequantizeLinear<axis=0>(int8[32,32,1,1]{127}, float[32]{0.003937}, int8[32]{0})
+                 y = Conv(b, c)""",
     )
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
@@ -44,6 +45,8 @@ class RestoreWeightQuantizers(NodePass):
             return
         if not int8.has_int8_kernel(graph, node):
             raise Refused("no-int8-kernel", "TensorRT has no INT8 kernel for such a convolution")
+        if node.op == "ConvTranspose":
+            raise Refused("no-int8-kernel", "TensorRT 8.6.0 failed to build transposed convolutions with such weights")
         axis = weight_grids.scale_axis(graph, node)
         scales = weight_grids.grid_scales(weights, axis)
         if scales is None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from rewriter.pass_api import (
     Candidate,
@@ -27,6 +27,7 @@ from rewriter.pass_api.internal import refused_forms, takes
 
 from ..common.builds import replacing
 from ..common.releases import REQUIRED, is_older
+from ..common.rounding import as_arithmetic, bounds_of
 
 Quantizer = arguments.Quantizer
 _INTEGERS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16, TensorProto.INT32)
@@ -46,11 +47,6 @@ def _is_plain_int8(quantizer: Quantizer) -> bool:
 
 def _is_centered_uint8(quantizer: Quantizer) -> bool:
     return quantizer.dtype == TensorProto.UINT8 and bool(np.all(quantizer.zero == _UINT8_MIDDLE))
-
-
-def _bounds(quantizer: Quantizer) -> tuple[int, int]:
-    limits = np.iinfo(helper.tensor_dtype_to_np_dtype(quantizer.dtype))
-    return int(limits.min), int(limits.max)
 
 
 def _takes_asymmetric(target: Target) -> bool:
@@ -111,7 +107,7 @@ def _build_floats(before: Quantizer | None, after: Quantizer, edit: Edit) -> Non
     values = value_of(edit, (before or after).node.inputs[0])
     if before is not None:
         scale, zero = before.parameters(values.ndim)
-        values = np.clip(np.rint(values.astype(np.float32) / scale) + zero, *_bounds(before))
+        values = np.clip(np.rint(values.astype(np.float32) / scale) + zero, *bounds_of(before))
     scale, zero = after.parameters(values.ndim)
     floats = (values.astype(np.int64) - zero).astype(np.float32) * scale
     output = after.node.outputs[0]
@@ -180,19 +176,4 @@ def _build_signed_pair(before: Quantizer, after: Quantizer, edit: Edit) -> None:
 
 
 def _build_arithmetic(before: Quantizer, after: Quantizer, edit: Edit) -> None:
-    """The steps of the two operators, in FP32, with the zero point moved into the bounds."""
-
-    def scalar(value: float) -> str:
-        return edit.store(np.array(value, np.float32))
-
-    data, output = edit.cast(before.node.inputs[0], TensorProto.FLOAT), after.node.outputs[0]
-    zero = before.zero.item()
-    steps = edit.op("Round", edit.op("Div", data, scalar(before.scale.item())))
-    low, high = (scalar(bound - zero) for bound in _bounds(before))
-    steps = edit.op("Clip", steps, low, high)
-    if edit.graph.can_be_nan(before.node.inputs[0]):  # a Clip lets it through; ONNX Runtime quantizes it to the least
-        steps = edit.op("Where", edit.op("Greater", steps, low), steps, low)
-    if zero != after.zero.item():
-        steps = edit.op("Add", steps, scalar(zero - after.zero.item()))
-    result = edit.op("Mul", steps, scalar(after.scale.item()))
-    edit.replace(output, edit.cast(result, edit.info(output).dtype or TensorProto.FLOAT))
+    edit.replace(after.node.outputs[0], as_arithmetic(edit, before.node.inputs[0], before, after))

@@ -93,13 +93,46 @@ def _is_quantized_next(view: Linked, name: str) -> bool:
     return False
 
 
+def _is_an_int8_sum(view: Linked, name: str) -> bool:
+    """Whether a tensor is the result of an INT8 convolution alone, with at most a norm and an INT8 residual."""
+    source = view.definition(name)
+    if source is None or len(view.consumers(name)) != 1:
+        return False
+    if source.op == "Add":
+        orders = (source.inputs, source.inputs[::-1])
+        return any(scale_behind(view, second) and _is_an_int8_sum(view, first) for first, second in orders)
+    if source.op == "BatchNormalization":
+        return _is_an_int8_sum(view, source.inputs[0])
+    return source.op == "Conv" and reads_int8(view, source)
+
+
 def clips_integers(view: Linked, node: Node) -> bool:
-    """Whether it is a Clip that a Q node is moved ahead of, with no INT8 layer or pointwise kernel to take both in."""
+    """Whether it is a Clip that a Q node is moved ahead of, with no INT8 convolution to take both in."""
     if node.op != "Clip" or not _is_quantized_next(view, node.outputs[0]) or view.is_constant(node.inputs[0]):
         return False
-    source = view.definition(node.inputs[0])
-    if source is not None and source.op == "BatchNormalization":
-        source = view.definition(source.inputs[0])
-    if source is not None and source.op in operators.WEIGHTED:
-        return not reads_int8(view, source)
-    return scale_behind(view, node.inputs[0]) is None and (source is None or source.op not in operators.POINTWISE)
+    return scale_behind(view, node.inputs[0]) is None and not _is_an_int8_sum(view, node.inputs[0])
+
+
+def _ahead_of_a_pair(view: View, name: str) -> Node | None:
+    """The node whose result a tensor is, rounded by an INT8 pair."""
+    node = view.definition(name)
+    for op in ("DequantizeLinear", "QuantizeLinear"):
+        node = view.definition(node.inputs[0]) if node and scale_of(view, node, op) else None
+    return node
+
+
+def quantized_gate(view: Linked, product: Node) -> Node | None:
+    """For a Mul of a tensor and its gate, as in a SiLU, with a pair behind each node and then an Add: that gate."""
+    if product.op != "Mul":
+        return None
+    name = product.outputs[0]
+    for op in ("QuantizeLinear", "DequantizeLinear", "Add"):
+        readers = view.consumers(name)
+        if [reader.op for reader in readers] != [op]:
+            return None
+        name = readers[0].outputs[0]
+    for data, opening in (product.inputs, product.inputs[::-1]):
+        gate = _ahead_of_a_pair(view, opening)
+        if gate and gate.op in operators.UNARY and gate.inputs[0] == data and scale_behind(view, data):
+            return gate
+    return None

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from rewriter.graph.change import Change
 from rewriter.graph.model import Model
 from rewriter.graph.node import Node
-from rewriter.graph.operators import QUANTIZERS, RESHAPES, WEIGHTED
+from rewriter.graph.operators import QUANTIZERS, RESHAPES, UNARY, WEIGHTED
 from rewriter.graph.tensors import FLOATS
 from rewriter.graph.view import View, flops
 
@@ -18,6 +18,7 @@ HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 # Operators that hand on the values of their first input.
 _MOVES = RESHAPES | {"DepthToSpace", "Gather", "Identity", "Pad", "Slice", "SpaceToDepth", "Split", "Transpose"}
+_ACTIVATIONS = UNARY | {"Mul"}  # they run inside another kernel, whichever type that has
 # The inputs that a layer multiplies.
 _FACTORS = {
     **dict.fromkeys((*WEIGHTED, "ConvInteger", "MatMulInteger"), (0, 1)),
@@ -68,7 +69,7 @@ def _is_int8(view: View, name: str) -> bool:
 def _operands(view: View, node: Node) -> list[str]:
     if node.op in _FACTORS:
         return [node.input(index) for index in _FACTORS[node.op]]
-    if node.op in _MOVES or node.op in QUANTIZERS or node.op == "Relu":  # a Relu is the same on either side of a pair
+    if node.op in _MOVES or node.op in QUANTIZERS or node.op in _ACTIVATIONS:
         return []
     return [name for name in node.inputs if name and not view.is_constant(name)]
 

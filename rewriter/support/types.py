@@ -151,6 +151,8 @@ def of_types(side: Side, node: Node) -> Hits:
         yield from _int8_layer(side, node)
     if int8.clips_integers(side, node):
         yield "Clip/integers"
+    if int8.quantized_gate(side, node):
+        yield "quantizer/gate"
     if key := _BY_TYPE.get(dtype, {}).get(node.op):
         yield key
     if node.op == "Pow" and dtype in FLOATS and side.info(node.input(1)).dtype in _INTEGERS:
