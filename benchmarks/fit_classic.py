@@ -101,7 +101,7 @@ def main() -> None:
         layers = defaultdict(list)
         for row in rows_of(source):
             layer = layer_in(row)
-            layers[kernel_class(layer.conv)].append((work_of(layer, precision), time_in(row)))
+            layers[kernel_class(layer.conv, precision)].append((work_of(layer, precision), time_in(row)))
         _fit(table, source, layers, now, combined_us)
 
 

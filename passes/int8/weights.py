@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
+
 import numpy as np
 
 from rewriter.pass_api import GPUS, Candidate, Context, Edit, Example, Graph, Node, Refused, Traits, operators
@@ -9,6 +11,8 @@ from rewriter.pass_api.internal import Array, NodePass, Offers, int8, weight_gri
 
 from ..common.traits import only_on_classic
 from .grids import dequantized, source_pair
+
+_GROUPS = "groups"  # the kind of a grouped convolution that was not seen to have a fast kernel
 
 
 class RestoreWeightQuantizers(NodePass):
@@ -27,6 +31,7 @@ class RestoreWeightQuantizers(NodePass):
     summary = "Store weights that lie on an INT8 grid as INT8, so that a layer with quantized data runs in INT8"
     targets = GPUS
     traits = only_on_classic(Traits(composes=True, margin=0))
+    traits_by_kind = MappingProxyType({_GROUPS: Traits(proven_on=(), doubt="such groups can be far slower in INT8")})
     ops = operators.WEIGHTED
     example = Example(
         "float[1,32,8,8] x",
@@ -58,7 +63,16 @@ class RestoreWeightQuantizers(NodePass):
             window = {"kernel_shape": weights.shape[2:]} if node.op in operators.CONVOLUTIONS else {}
             edit.replace(node.outputs[0], edit.clone(node, inputs, "", **window)[0])
 
-        yield Candidate([node, *(pair or ())], build, "store the weights as the INT8 that they were")
+        yield Candidate(
+            [node, *(pair or ())], build, "store the weights as the INT8 that they were", kind=_kind(graph, node)
+        )
+
+
+def _kind(graph: Graph, layer: Node) -> str:
+    conv = graph.convolution(layer)
+    if conv is None or conv.groups == 1 or conv.depthwise:
+        return ""
+    return "" if conv.inputs == conv.outputs == 4 * conv.groups and tuple(conv.kernel) == (3, 3) else _GROUPS
 
 
 def _stored(edit: Edit, name: str, weights: Array, scales: Array, axis: int | None) -> str:

@@ -11,7 +11,6 @@ from rewriter.report.records import Finding
 from rewriter.targets.gpu.int8_findings import RULES, Prediction, is_quantized, predict
 
 CODES = tuple(RULES)
-_LOST_BY_A_REPAIR = ("int8-asymmetric", "int8-scale-axis")
 
 
 def predicted(run: Run) -> Prediction | None:
@@ -24,11 +23,12 @@ def of_a_check(run: Run, before: Prediction | None) -> tuple[list[Finding], dict
     if before is None:
         return [], None
     after = predict(run.model) if run.outcome.steps else before
-    left = {(each.code, each.node) for each in after.findings}
-    gone = [each for each in before.findings if (each.code, each.node) not in left]
-    found = [each if each.code in _LOST_BY_A_REPAIR or run.int8_losses else _mended(each) for each in gone]
     summary = before.to_dict() | {"optimized": after.to_dict() if run.outcome.steps else None}
-    return found + after.findings, summary
+    if run.int8_losses:  # what such a repair leaves is no news, and what it removes is not mended
+        return before.findings, summary
+    left = {(each.code, each.node) for each in after.findings}
+    mended = [_mended(each) for each in before.findings if (each.code, each.node) not in left]
+    return mended + after.findings, summary
 
 
 def _mended(finding: Finding) -> Finding:

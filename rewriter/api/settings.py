@@ -131,7 +131,9 @@ class Settings:
     def judge(self, usual_precision: str = "fp16") -> Judge:
         if not is_dla(self.target) and (self.min_dla_share, self.max_dla_subgraphs) != (None, None):
             raise InputError("--min-dla-share and --max-dla-subgraphs need --target orin-dla or xavier-dla")
-        return judge_for(self.target, self.precision or usual_precision, self.tensorrt_version, self.dla_limits)
+        has_quantizers = usual_precision == "int8" and self.calibration_cache is None
+        precision = self.precision or usual_precision
+        return judge_for(self.target, precision, self.tensorrt_version, self.dla_limits, has_quantizers)
 
     def context(self, judge: Judge) -> Context:
         return Context(judge.target, self.multiple, self.revision)

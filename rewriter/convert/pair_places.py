@@ -13,6 +13,7 @@ from rewriter.graph.selections import picked_from, saturates_alike
 from rewriter.graph.tensors import numpy_type
 from rewriter.graph.weight_grids import can_be_quantized
 from rewriter.pass_api.regions import connected
+from rewriter.targets.gpu.classic_kernels import kernel_class
 
 _CLAMPS = ("Clip", "Relu")
 _MOST_WIDENING = 4  # times its own scale that a tensor is given for the sake of a Concat, which costs it two bits
@@ -22,7 +23,7 @@ class Places:
     """Found from the outputs backwards. A pair goes where a layer reads a tensor, or where one is stored on the way.
 
     Attributes:
-        layers: those that will run in INT8. They are the ones that read quantized data before.
+        layers: those that will run in INT8. They read quantized data before, and have a kernel for it.
         readers: for each tensor that gets a pair, the nodes that read it through that pair.
         missing: the tensors that would get one if they had a scale.
     """
@@ -54,9 +55,15 @@ class Places:
         info = self._graph.info(name)
         return info.rank != 0 and bool(info.dtype) and can_be_quantized(numpy_type(info.dtype), self._graph.opset)
 
+    def _suits_int8(self, layer: Node) -> bool:
+        """TensorRT 8.6.0 fails on transposed convolutions, and takes ten times as long over ragged groups."""
+        conv = self._graph.convolution(layer)
+        is_left = conv is not None and kernel_class(conv, "int8") in ("ragged groups", "transposed")
+        return not is_left and int8.has_int8_kernel(self._graph, layer)
+
     def _quantized_operands(self, node: Node) -> list[str]:
         """Of a layer. Each of its two factors must have been quantized, unless the second is its weights."""
-        if node.op not in operators.WEIGHTED or not int8.has_int8_kernel(self._graph, node):
+        if node.op not in operators.WEIGHTED or not self._suits_int8(node):
             return []
         factors = node.inputs[:1] if self._graph.weights(node.inputs[1]) is not None else node.inputs[:2]
         is_known = all(name in self._scales and self._can_take_a_pair(name) for name in factors)

@@ -110,6 +110,8 @@ def _int8_layer(side: Side, node: Node) -> Hits:
         yield "weights/axis"
     elif not int8.has_int8_kernel(side, node):
         yield "weights/kernel"
+    elif node.op == "ConvTranspose":
+        yield "weights/transposed"
 
 
 def _cast(side: Side, node: Node) -> Hits:

@@ -20,7 +20,11 @@ def _release(engine: str, text: str | None) -> tuple[int, int] | None:
 
 
 def judge_for(
-    name: str, precision: str, tensorrt_version: str | None = None, dla_limits: Mapping[str, int] | None = None
+    name: str,
+    precision: str,
+    tensorrt_version: str | None = None,
+    dla_limits: Mapping[str, int] | None = None,
+    has_quantizers: bool = False,
 ) -> Judge:
     if name not in TARGETS:
         raise unknown("target", str(name), TARGETS)
@@ -31,4 +35,4 @@ def judge_for(
         from rewriter.targets.dla.target import DlaJudge
 
         return DlaJudge(name, precision, hardware(name, precision, tensorrt_version, dla_limits or {}))
-    return GpuJudge(Target(name, precision, tensorrt_version=_release(name, tensorrt_version)))
+    return GpuJudge(Target(name, precision, tensorrt_version=_release(name, tensorrt_version)), has_quantizers)

@@ -40,7 +40,7 @@ def float_net():
 def test_the_defaults_of_onnx_runtime_come_to_run_in_int8(integers):
     exact = float_net()
     before = by_onnxruntime(exact, feeds(exact)[0]["x"], activation_type=integers, weight_type=integers)
-    result = rewriter.optimize(before, fit_int8=True)
+    result = rewriter.optimize(before, fit_int8=True, inputs=feeds(exact))
     after, report = result.model, result.report.to_dict()
     assert [each["precision"] for each in report["int8"]["layers"]] == ["int8"] * 4
     assert not [each for each in report["findings"] if each["code"].startswith(("int8-", "build-"))]

@@ -41,12 +41,18 @@ _FLOAT_RESULT_US: float = RATES["tensorrt"]["per_million"]["float_result"]
 class Classic:
     launch_us = FIXED_US["layer"]
 
-    def __init__(self, precision: str, is_slow: bool = False) -> None:
-        """`is_slow` stands for a small GPU in place of the measured one."""
-        self._precision = precision
+    def __init__(self, precision: str, is_explicit: bool = False, is_slow: bool = False) -> None:
+        """`is_slow` stands for a small GPU in place of the measured one.
+
+        `is_explicit` says that Q/DQ nodes decide what runs in INT8. Otherwise all of an INT8 build counts as INT8.
+        """
+        self._precision, self._is_explicit = precision, is_explicit and precision == "int8"
         self._layer_us = functools.lru_cache(_MOST_LAYERS)(slow_layer_us if is_slow else layer_us)
         self._slowdown = SLOWDOWN["work"] if is_slow else 1
         self._standing: tuple[Layouts, int, Infos, Infos] | None = None  # with its scope's state then
+
+    def slowed(self) -> Classic:
+        return Classic(self._precision, self._is_explicit, is_slow=True)
 
     def _layouts(self, side: Side) -> Layouts:
         """Many candidates are weighed against a scope before it changes, so what is known of it is kept."""
@@ -67,7 +73,7 @@ class Classic:
 
     def costs(self, side: Side, nodes: Sequence[Node]) -> Costs | None:
         layouts = self._layouts(side)
-        int8 = self._int8(layouts)
+        int8 = Int8Flow(layouts) if self._is_explicit else None
         scale = self._scale("fp16" if int8 else self._precision)
         others, costs = Others(layouts, scale, int8), Costs()
         reformatted: set[str] = set()
@@ -99,10 +105,6 @@ class Classic:
 
     def _scale(self, precision: str) -> float:
         return BYTES[precision] / BYTES["fp16"] * self._slowdown
-
-    def _int8(self, layouts: Layouts) -> Int8Flow | None:
-        """Without Q/DQ nodes, an INT8 build has its scales from a calibration, and all of it counts as INT8."""
-        return Int8Flow(layouts) if self._precision == "int8" and layouts.myelin.signs.quantizers else None
 
     def _by_type_us(self, layouts: Layouts, int8: Int8Flow | None, node: Node, layer: Layer) -> float:
         if int8 is None:
@@ -138,7 +140,7 @@ class Classic:
             found.update(dict.fromkeys(ring))
             turned = [node for node in ring if _setting(layouts, node) != _setting(after, node)]
             ring = [reader for node in turned for name in node.outputs for reader in layouts.readers(name)]
-        if self._int8(layouts):
+        if self._is_explicit:
             found.update(dict.fromkeys(_retyped(change, layouts, found)))
         return list(found)
 

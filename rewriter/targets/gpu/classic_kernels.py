@@ -14,7 +14,8 @@ SLOWDOWN: dict[str, float] = RATES["tensorrt"]["slow_card"]
 VECTOR, INT8_VECTOR = 8, 32  # channels
 _OUTPUT_TILE = 64
 _LONGEST_PACKED_DEPTHWISE = _LONGEST_FIRST_LAYER = 7  # taps along one axis
-_LONGEST_FAST_DEPTHWISE = 3
+_LONGEST_FAST_DEPTHWISE, _LONGEST_FAST_INT8_DEPTHWISE = 3, 5
+_NARROW_INT8_GROUPS = (4, 8, 16)  # channels
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,19 @@ class Line:
 KERNELS = {name: Line(**line) for name, line in RATES["tensorrt"]["kernels"].items()}
 
 
-def kernel_class(conv: Convolution) -> str:
-    inputs = conv.inputs // conv.groups
+def kernel_class(conv: Convolution, precision: str = "fp16") -> str:
+    inputs, is_int8 = conv.inputs // conv.groups, precision == "int8"
     if conv.transposed:
         return "transposed"
     if conv.depthwise:
         is_long = len(conv.axes) == 1 or max(conv.kernel) > _LONGEST_PACKED_DEPTHWISE
         if is_long:
             return "planar depthwise"
-        return "large depthwise" if max(conv.kernel) > _LONGEST_FAST_DEPTHWISE else "depthwise"
+        longest = _LONGEST_FAST_INT8_DEPTHWISE if is_int8 else _LONGEST_FAST_DEPTHWISE
+        return "large depthwise" if max(conv.kernel) > longest else "depthwise"
     if conv.groups > 1:
-        return "narrow groups" if inputs < 16 else "ragged groups" if inputs % 32 else "wide"
+        is_narrow = inputs in _NARROW_INT8_GROUPS if is_int8 else inputs < 16
+        return "narrow groups" if is_narrow else "ragged groups" if inputs % 32 else "wide"
     if inputs == 1:
         return "one channel"
     if inputs <= 4:  # images have kernels of their own
@@ -87,7 +90,7 @@ def work_of(layer: Layer, precision: str) -> tuple[float, float, float, float]:
     else:
         gathered = places * depth
         products = gathered * round_up(outputs, _OUTPUT_TILE)
-    if kernel_class(conv) in ("ragged groups", "wide"):  # their groups are computed one after another
+    if kernel_class(conv, precision) in ("ragged groups", "wide"):  # their groups are computed one after another
         depth *= conv.groups
     return gathered, products, layer.elements * scale / 1e6, depth
 
@@ -104,7 +107,7 @@ def rates_of(kind: str, precision: str) -> Rates:
 
 
 def layer_us(layer: Layer, precision: str) -> float:
-    kind = kernel_class(layer.conv)
+    kind = kernel_class(layer.conv, precision)
     time = combined_us(work_of(layer, precision), rates_of(kind, precision))
     if kind == "large depthwise" and precision == "fp16":  # it runs in FP32, between two reformats
         time += sum(KERNELS["reformat"].us(math.prod(shape) / 1e6) for shape in (layer.data, layer.result))
@@ -114,6 +117,6 @@ def layer_us(layer: Layer, precision: str) -> float:
 def slow_layer_us(layer: Layer, precision: str) -> float:
     """On a small GPU, where a launch takes as long as on the measured one, and the busiest unit sets the rest."""
     gathered, products, elements, depth = work_of(layer, precision)
-    rates = rates_of(kernel_class(layer.conv), precision)
+    rates = rates_of(kernel_class(layer.conv, precision), precision)
     busy = max(gathered * rates.gather, products * rates.multiply, elements * rates.traffic)
     return FIXED_US["layer"] + max(busy * SLOWDOWN["work"], depth * rates.step * SLOWDOWN["clock"])

@@ -59,15 +59,10 @@ class Signs(NamedTuple):
 
     regions: bool = False
     tokens: bool = False
-    quantizers: bool = False
 
     def with_those_in(self, side: Side, nodes: Collection[Node]) -> Signs:
         regions = self.regions or any(starts_a_region(side, node) for node in nodes)
-        tokens = self.tokens or any(_sums_tokens(side, node) for node in nodes)
-        quantizers = (node for node in nodes if node.op == "QuantizeLinear")
-        return Signs(
-            regions, tokens, self.quantizers or any(is_activation(side, each.inputs[0]) for each in quantizers)
-        )
+        return Signs(regions, self.tokens or any(_sums_tokens(side, node) for node in nodes))
 
 
 def waste_of(product: Layer) -> float:

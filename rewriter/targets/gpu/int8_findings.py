@@ -71,7 +71,7 @@ class Prediction:
 
 class _Reader:
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._layouts = scope, Layouts(scope, Signs(quantizers=True))
+        self._scope, self._layouts = scope, Layouts(scope, Signs())
         self.flow = Int8Flow(self._layouts)
 
     def codes(self, node: Node) -> Iterator[str]:

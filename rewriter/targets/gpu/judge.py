@@ -42,9 +42,11 @@ class _Standing:
 class GpuJudge(Judge):
     is_local = True
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, has_quantizers: bool = False) -> None:
+        """`has_quantizers` is about the input. Such a model runs in floating point wherever a repair removes them."""
         super().__init__(target)
-        self._engine: Engine = (Rtx if target.name == "tensorrt-rtx" else Classic)(target.precision)
+        is_rtx = target.name == "tensorrt-rtx"
+        self._engine: Engine = Rtx(target.precision) if is_rtx else Classic(target.precision, has_quantizers)
         self._last: _Standing | None = None
 
     def weigh(self, change: Change) -> Verdict:
@@ -87,8 +89,7 @@ class GpuJudge(Judge):
 
     def _doubt(self, change: Change, context: list[Node]) -> str | None:
         """Classic TensorRT is also that of a Jetson."""
-        is_classic = isinstance(self._engine, Classic)
-        return doubt_on_a_slow_card(change, context, self.target.precision) if is_classic else None
+        return doubt_on_a_slow_card(change, context, self._engine) if isinstance(self._engine, Classic) else None
 
     def _verdict(self, change: Change, context: list[Node]) -> Verdict:
         """An unknown layer on both sides cancels. One that goes adds to the gain, and one that comes may undo it."""

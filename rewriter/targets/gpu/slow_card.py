@@ -25,7 +25,7 @@ def _multiply_adds(layers: Sequence[Layer]) -> int:
     return sum(layer.positions * layer.weights for layer in layers)
 
 
-def doubt_on_a_slow_card(change: Change, context: Sequence[Node], precision: str) -> str | None:
+def doubt_on_a_slow_card(change: Change, context: Sequence[Node], measured: Classic) -> str | None:
     """Why the change may lose there, as a clause for the remark."""
     old, new = _layers(change.scope, change.removed), _layers(change, change.added)
     added = _multiply_adds(new) - _multiply_adds(old)
@@ -35,7 +35,7 @@ def doubt_on_a_slow_card(change: Change, context: Sequence[Node], precision: str
     is_bottleneck = added > _LITTLE * _multiply_adds(old) and not any(layer.conv.depthwise for layer in old)
     if len(new) < len(old) and is_bottleneck:
         return f"it adds {added:,} multiply-adds to save launches, which may lose on a small GPU such as a Jetson's"
-    engine = Classic(precision, is_slow=True)
+    engine = measured.slowed()
     before = engine.costs(change.scope, [*change.removed, *context]) or {}
     after = engine.costs(change, [*change.added, *context]) or {}
     loss = sum(after.values()) - sum(before.values())
