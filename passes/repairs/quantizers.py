@@ -89,15 +89,15 @@ class DequantizeConstants(Pass):
                 summary = f"store the {name} weights as floats, so their layer does not run in INT8; {_ADVICE}"
                 yield Candidate([node], partial(_build_floats, before, after), summary)
         for node in graph.nodes:
-            if node.op in operators.WEIGHTED and (
-                after := _read(graph, graph.producer(node.input(1)), "DequantizeLinear")
-            ):
-                yield from _unusable_weights(graph, node, after, context.target)
+            if node.op in operators.WEIGHTED:
+                yield from _unusable_weights(graph, node, context.target)
 
 
-def _unusable_weights(graph: Graph, layer: Node, after: Quantizer, target: Target) -> Iterator[Candidate]:
-    reasons = [why for key, why in refused_forms(graph, layer, target).items() if key.startswith("weights/")]
-    if reasons and is_weight(graph, layer.inputs[1]):
+def _unusable_weights(graph: Graph, layer: Node, target: Target) -> Iterator[Candidate]:
+    after = _read(graph, graph.producer(layer.input(1)), "DequantizeLinear")
+    if after is None or not is_weight(graph, layer.inputs[1]):
+        return
+    if reasons := [why for key, why in refused_forms(graph, layer, target).items() if key.startswith("weights/")]:
         before = _read(graph, graph.producer(after.node.input(0)), "QuantizeLinear")
         summary = f"store the weights as floats, so their layer does not run in INT8: {reasons[0]}"
         yield Candidate([after.node, layer], partial(_build_floats, before, after), summary)

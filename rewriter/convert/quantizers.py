@@ -111,7 +111,8 @@ class Quantizer(arguments.Quantizer):
     def dequantized(self, values: Array) -> Array:
         steps = values.astype(np.float64) - self._along(self.zero, values)
         dtype = self.node.attribute("output_dtype")
-        return np.asarray(steps * self._along(self.scale, values), numpy_type(dtype) if dtype else self.scale.dtype)
+        with np.errstate(over="ignore"):  # a mask's least value becomes -Inf, as it does at run time
+            return np.asarray(steps * self._along(self.scale, values), numpy_type(dtype) if dtype else self.scale.dtype)
 
     def _along(self, parameter: Array, values: Array) -> Array:
         """A scale or a zero point in the shape that broadcasts over the values."""

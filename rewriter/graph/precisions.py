@@ -61,6 +61,8 @@ def _is_int8(view: View, name: str) -> bool:
     """Whether a tensor holds 8-bit integers, or only moves or dequantizes them."""
     while (node := view.definition(name)) and node.op in _MOVES:
         name = node.input(0)
+    if node and node.op == "Concat":
+        return all(_is_int8(view, each) for each in dict.fromkeys(node.inputs))
     if node and node.op == "DequantizeLinear":
         name = node.input(2) or node.input(0)
     return view.info(name).dtype in _BYTES

@@ -104,7 +104,7 @@ def test_a_uint8_pair_that_the_parser_takes_for_int8_is_repaired():
 
 
 def test_old_releases_get_a_stated_zero_point():
-    text = f"{_IMAGE} {{ w = DequantizeLinear(wq, s)  y = Conv(x, w) }}"
+    text = f"{_IMAGE} {{ w = DequantizeLinear(wq, s)  y = Conv<kernel_shape=[1,1]>(x, w) }}"
     before = parsed(text, s=0.01, wq=_RANDOM.integers(-99, 99, (4, 4, 1, 1), np.int8))
     assert not rewriter.optimize(before, passes=["repair-quantizers"], verify=False).changed
     after = repaired(before, "repair-quantizers", was_refused=False, tensorrt_version="8.5")

@@ -9,7 +9,7 @@ import numpy as np
 from rewriter.pass_api import GPUS, Candidate, Context, Edit, Example, Graph, Node, Refused, Traits, operators
 from rewriter.pass_api.internal import Array, NodePass, Offers, int8, weight_grids
 
-from ..common.traits import only_on_classic
+from ...common.traits import only_on_classic
 from .grids import dequantized, source_pair
 
 _GROUPS = "groups"  # the kind of a grouped convolution that was not seen to have a fast kernel

@@ -7,9 +7,9 @@ from functools import partial
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, arguments
 from rewriter.pass_api.internal import NodePass, Offers, int8, refused_forms
 
-from ..common.builds import copy_on
-from ..common.releases import REQUIRED
-from ..common.rounding import as_arithmetic
+from ...common.builds import copy_on
+from ...common.releases import REQUIRED
+from ...common.rounding import as_arithmetic
 from .grids import pair_behind
 
 _ZERO = "int8{0}"

@@ -191,3 +191,10 @@ def test_a_layer_that_tensorrt_gets_wrong_in_int8_is_left_to_floats(body, consta
 def test_the_kernel_is_stated_beside_quantized_weights_for_tensorrt_8():
     [conv] = oracle.nodes(rewritten(small("y = Conv({x}, $w)"), tensorrt_version="8.6"), "Conv")
     assert oracle.attribute(conv, "kernel_shape") == [1, 1]
+
+
+def test_nesting_concats_of_int8_tensors_loses_no_int8():
+    body = "a = Conv({x}, $u); b = Concat<axis=1>({x}, {a}); c = Conv({b}, $v); d = Concat<axis=1>({x}, {a}, {c})"
+    before = small(body + "; y = Conv({d}, $w)", v=(C, 2 * C, 1, 1), w=(C, 3 * C, 1, 1))
+    result = rewriter.optimize(before, passes=["nest-concats"], force=True)
+    assert result.changed and not result.report.findings

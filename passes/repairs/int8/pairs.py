@@ -8,9 +8,9 @@ from functools import partial
 from rewriter.pass_api import GPUS, Candidate, Context, Edit, Example, Graph, Node, Pass, Traits, operators
 from rewriter.pass_api.internal import NodePass, Offers, int8
 
-from ..common.builds import copy_on, replacing
-from ..common.tensors import has_quantizer
-from ..common.traits import only_on_classic
+from ...common.builds import copy_on, replacing
+from ...common.tensors import has_quantizer
+from ...common.traits import only_on_classic
 from .grids import dequantized, pair_behind, quantizers_ahead, readers_of, source_pair
 
 _PAIR = "{0} = QuantizeLinear({1}, 0.1, int8{{0}}); {2} = DequantizeLinear({0}, 0.1, int8{{0}})"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from rewriter.pass_api import Edit, Graph, Node, is_weight
 from rewriter.pass_api.internal import FLOATS, int8, picked_from, saturates_alike, selects
 
-from ..common.builds import copy_on
+from ...common.builds import copy_on
 
 _DEEPEST = 12  # nodes that pick values, between a pair and its use
 

@@ -10,7 +10,7 @@ from types import MappingProxyType
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Traits, arguments
 from rewriter.pass_api.internal import int8, refused_forms
 
-from ..common.releases import REQUIRED
+from ...common.releases import REQUIRED
 from .grids import quantizers_ahead
 
 _LEAST, _MOST = -128, 127  # steps
@@ -42,9 +42,8 @@ class RelaxClips(Pass):
             if low is None or high is None:
                 continue
             later = ahead.get(node.outputs[0])
-            limits = _uncovered(
-                *(low or [-math.inf]), *(high or [math.inf]), int8.scale_of(graph, later, "QuantizeLinear")
-            )
+            scale = int8.scale_of(graph, later, "QuantizeLinear")
+            limits = _uncovered(min(low, default=-math.inf), max(high, default=math.inf), scale)
             kind = "wrong" if "Clip/integers" in refused_forms(graph, node, context.target) else ""
             summary = "clip ahead of the quantizer, and not on its integers"
             yield Candidate([node, *filter(None, [later])], partial(_build, node, *limits), summary, kind=kind)
