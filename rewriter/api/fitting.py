@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+from rewriter.api import interface
 from rewriter.api.settings import Settings
 from rewriter.api.without_quantizers import large_error, missing_scales, plain_for, worst
 from rewriter.config.choices import is_dla
@@ -12,7 +14,7 @@ from rewriter.convert.pair_places import completed
 from rewriter.convert.pairs import with_quantizers
 from rewriter.convert.scales import Scales
 from rewriter.errors import InputError
-from rewriter.graph.feeds import checked_inputs
+from rewriter.graph.feeds import Feed, checked_inputs
 from rewriter.graph.inputs import Shapes, shape_sets
 from rewriter.graph.load import reload
 from rewriter.graph.model import Model
@@ -55,23 +57,26 @@ class Fitting:
     def asked_for(quantized: Model, settings: Settings) -> Fitting | None:
         return Fitting(quantized, settings) if settings.fit_int8 else None
 
-    def _measure(self, names: list[str]) -> Mapping[str, float]:
+    @functools.cached_property
+    def _feeds(self) -> list[Feed]:
+        """The user's data, as the model takes it before its inputs are changed."""
         if self._settings.inputs is None:
+            return []
+        changed, borders = interface.bordered(reload(self._quantized), self._settings)
+        return [borders.fed(self._quantized, feed) for feed in checked_inputs(changed, self._settings.inputs)]
+
+    def _measure(self, names: list[str]) -> Mapping[str, float]:
+        if not self._feeds:
             return {}
         from rewriter.verify import quantization
 
-        feeds = checked_inputs(self._quantized, self._settings.inputs)
-        peaks = quantization.peaks(reload(self._plain.model), names, feeds)
+        peaks = quantization.peaks(reload(self._plain.model), names, self._feeds)
         self._measured |= peaks
         return {name: peak / INT8_MAX for name, peak in peaks.items()}
 
     def findings(self) -> list[Finding]:
         """For `check`."""
-        fix = "quantize it anew in the form that TensorRT runs in INT8, which is lossy"
-        return [
-            Finding(CODE, "note", "", f"these findings are about the model as {FLAG} leaves it", fix),
-            *self._missing(),
-        ]
+        return [Finding(CODE, "note", "", f"the findings are about the model as {FLAG} leaves it"), *self._missing()]
 
     def _missing(self) -> list[Finding]:
         return missing_scales(self._places.missing[::-1], self._settings.inputs is not None)
@@ -91,8 +96,7 @@ class Fitting:
             "errors": None,
         }
         if self._settings.verify:
-            given, fitted = self._settings.inputs, reload(self.model)
-            feeds = [] if given is None else checked_inputs(self._quantized, given)
+            feeds, fitted = self._feeds, reload(self.model)
             data = feeds or [quantization.random_feed(fitted, shape_sets(fitted, shapes)[0], self._plain.input_ranges)]
             errors = quantization.errors(reload(self._quantized), fitted, data)
             section["errors"] = {"data": "given" if feeds else "random", "fitted": errors}

@@ -22,6 +22,7 @@ from rewriter.engine.phases import CLEANUP
 from rewriter.engine.plan import Plan, Recording
 from rewriter.errors import MeasureError, UnverifiedCleanupError
 from rewriter.files import PathLike, is_linked, require_apart
+from rewriter.graph.borders import TO_NCHW
 from rewriter.graph.inputs import Shapes
 from rewriter.graph.load import as_given
 from rewriter.measure.orders import Maker
@@ -152,7 +153,7 @@ def _optimized(source: Any, asked: Settings, notes: list[str]) -> tuple[Run, Res
     if run.calibration:
         cache = run.calibration.finish(run.model, run.facts, run.feeds, run.test_shapes, settings.verify)
     if run.fitting:
-        run.fitting.finish(run.facts, run.test_shapes)
+        run.fitting.finish(run.facts, run.original.borders.shapes_for(run.loaded, run.test_shapes, TO_NCHW))
     if settings.narrowing:
         conversion.convert(run, settings.narrowing)
     parsing.require_parsing(run)

@@ -84,13 +84,16 @@ class Linked(View, Protocol):
     def consumers(self, name: str) -> list[Node]: ...
 
 
-def _is_quantized_next(view: Linked, name: str) -> bool:
-    for _ in range(_FARTHEST):
-        readers = view.consumers(name)
-        if len(readers) != 1 or not (readers[0].op == "Concat" or lets_quantizers_pass(view, readers[0])):
-            return bool(readers) and all(scale_of(view, reader, "QuantizeLinear") for reader in readers)
-        name = readers[0].outputs[0]
-    return False
+def _is_quantized_next(view: Linked, name: str, depth: int = _FARTHEST) -> bool:
+    """Whether TensorRT can move a Q node to a tensor from each of its readers."""
+
+    def quantizes(node: Node) -> bool:
+        if node.op == "Concat" or lets_quantizers_pass(view, node):
+            return depth > 0 and all(_is_quantized_next(view, result, depth - 1) for result in node.outputs)
+        return scale_of(view, node, "QuantizeLinear") is not None
+
+    readers = view.consumers(name)
+    return bool(readers) and all(map(quantizes, readers))
 
 
 def _is_an_int8_sum(view: Linked, name: str) -> bool:

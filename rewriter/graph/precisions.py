@@ -19,6 +19,7 @@ _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 # Operators that hand on the values of their first input.
 _MOVES = RESHAPES | {"DepthToSpace", "Gather", "Identity", "Pad", "Slice", "SpaceToDepth", "Split", "Transpose"}
 _ACTIVATIONS = UNARY | {"Mul"}  # they run inside another kernel, whichever type that has
+_MOST_NESTED = 32  # Concats
 # The inputs that a layer multiplies.
 _FACTORS = {
     **dict.fromkeys((*WEIGHTED, "ConvInteger", "MatMulInteger"), (0, 1)),
@@ -57,12 +58,12 @@ def casts_between_floats(model: Model) -> int:
     return sum(FLOATS.issuperset((scope.info(node.inputs[0]).dtype, node.attribute("to"))) for scope, node in casts)
 
 
-def _is_int8(view: View, name: str) -> bool:
+def _is_int8(view: View, name: str, depth: int = _MOST_NESTED) -> bool:
     """Whether a tensor holds 8-bit integers, or only moves or dequantizes them."""
     while (node := view.definition(name)) and node.op in _MOVES:
         name = node.input(0)
-    if node and node.op == "Concat":
-        return all(_is_int8(view, each) for each in dict.fromkeys(node.inputs))
+    if node and node.op == "Concat" and depth:
+        return all(_is_int8(view, each, depth - 1) for each in dict.fromkeys(node.inputs))
     if node and node.op == "DequantizeLinear":
         name = node.input(2) or node.input(0)
     return view.info(name).dtype in _BYTES

@@ -25,6 +25,11 @@ def _tone(speedup: Record) -> str:
     return "bad" if speedup["high"] < 1 else "neutral"
 
 
+def _int8_cards(report: Record) -> list[Markup]:
+    int8 = report.get("int8")
+    return [_card("INT8", f"predicted: {outcome.int8_text(int8)}")] if int8 else []
+
+
 def _effect_cards(report: Record) -> list[Markup]:
     if placements := outcome.placements(report):
         before, after = placements
@@ -51,7 +56,7 @@ def _cards(report: Record) -> Markup:
     count, verification = len(outcome.rewrites(report)), report["verification"]
     verdict = verification["outcome"] if verification else "not verified"
     cards = [_card("blocked", "TensorRT cannot build it", "bad")] if outcome.blocked_line(report) else []
-    cards += _effect_cards(report)
+    cards += [*_effect_cards(report), *_int8_cards(report)]
     cards.append(_card(count, "rewrite applied" if count == 1 else "rewrites applied"))
     scope = "apart from the lossy conversion" if verification and outcome.is_lossy(report) else "verification"
     cards.append(_card(verdict, scope, "good" if verdict == "equivalent" else "bad"))

@@ -148,3 +148,20 @@ def test_it_never_runs_under_fix(tmp_path, capsys):
 def test_what_it_cannot_do_is_named(body, options, cause):
     with pytest.raises(rewriter.InputError, match=cause):
         fitted(quantized(body, SMALL), **options)
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_it_goes_with_changed_inputs(has_data):
+    io = "(float[n,3,h,w] x) => (float[n,64,h,w] y)"
+    before = quantized("a = Conv({x}, $u); y = Conv({a}, $v)", io, u=(C, 3, 1, 1))
+    frames = [{"x": np.random.default_rng(0).integers(0, 256, (1, 8, 6, 3), np.uint8)}]
+    camera = {"input_type": ["x:uint8"], "input_layout": ["x:nhwc"], "mean": {"x": [128] * 3}, "std": {"x": [64] * 3}}
+    result = fitted(before, shapes={"x": (1, 8, 6, 3)}, inputs=frames if has_data else None, **camera)
+    assert result.report.to_dict()["fit"]["errors"]["fitted"]["y"] < 0.01
+    assert result.model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.UINT8
+
+
+def test_the_page_shows_the_prediction_and_the_error(tmp_path):
+    fitted(quantized(RESIDUAL, SMALL), report=tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "3 of 3 layers in INT8" in page and "fitted the model to INT8, which is lossy" in page

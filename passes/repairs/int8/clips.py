@@ -11,7 +11,7 @@ from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pa
 from rewriter.pass_api.internal import int8, refused_forms
 
 from ...common.releases import REQUIRED
-from .grids import quantizers_ahead
+from .grids import quantizers_ahead, up_to_the_quantizers
 
 _LEAST, _MOST = -128, 127  # steps
 
@@ -46,7 +46,8 @@ class RelaxClips(Pass):
             limits = _uncovered(min(low, default=-math.inf), max(high, default=math.inf), scale)
             kind = "wrong" if "Clip/integers" in refused_forms(graph, node, context.target) else ""
             summary = "clip ahead of the quantizer, and not on its integers"
-            yield Candidate([node, *filter(None, [later])], partial(_build, node, *limits), summary, kind=kind)
+            relied_on = up_to_the_quantizers(graph, node.outputs[0]) if later else []
+            yield Candidate([node, *relied_on], partial(_build, node, *limits), summary, kind=kind)
 
 
 def _uncovered(low: float, high: float, scale: float | None) -> tuple[float, float]:

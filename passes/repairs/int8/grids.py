@@ -75,3 +75,16 @@ def quantizers_ahead(graph: Graph) -> dict[str, Node]:
             if is_inner and (end := one_of([end_of(reader, name) for reader in readers_of(graph, name)])):
                 found[name] = end
     return found
+
+
+def up_to_the_quantizers(graph: Graph, name: str) -> list[Node]:
+    """For one of the tensors of `quantizers_ahead`: the nodes from it to those Q nodes, and with them."""
+    found = dict.fromkeys(readers_of(graph, name))
+    pending = list(found)
+    while pending:
+        node = pending.pop()
+        results = () if node.op == "QuantizeLinear" else filter(None, node.outputs)
+        later = [reader for result in results for reader in readers_of(graph, result) if reader not in found]
+        found.update(dict.fromkeys(later))
+        pending += later
+    return list(found)

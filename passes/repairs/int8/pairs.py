@@ -11,7 +11,7 @@ from rewriter.pass_api.internal import NodePass, Offers, int8
 from ...common.builds import copy_on, replacing
 from ...common.tensors import has_quantizer
 from ...common.traits import only_on_classic
-from .grids import dequantized, pair_behind, quantizers_ahead, readers_of, source_pair
+from .grids import dequantized, pair_behind, quantizers_ahead, readers_of, source_pair, up_to_the_quantizers
 
 _PAIR = "{0} = QuantizeLinear({1}, 0.1, int8{{0}}); {2} = DequantizeLinear({0}, 0.1, int8{{0}})"
 
@@ -40,7 +40,9 @@ class MergeQuantizers(Pass):
             is_equal = int8.scale_of(graph, before, before.op) == int8.scale_of(graph, later, later.op)
             if is_equal and not graph.can_be_nan(before.inputs[0]):
                 build = partial(_build_reads, graph.consumers(name), name, before.inputs[0])
-                yield Candidate([after, before, *readers, later], build, "drop a pair that a later one repeats")
+                yield Candidate(
+                    [after, before, *up_to_the_quantizers(graph, name)], build, "drop a pair that a later one repeats"
+                )
 
 
 def _build_reads(readers: Sequence[Node], old: str, new: str, edit: Edit) -> None:

@@ -198,3 +198,13 @@ def test_nesting_concats_of_int8_tensors_loses_no_int8():
     before = small(body + "; y = Conv({d}, $w)", v=(C, 2 * C, 1, 1), w=(C, 3 * C, 1, 1))
     result = rewriter.optimize(before, passes=["nest-concats"], force=True)
     assert result.changed and not result.report.findings
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("merge-quantizers", "r = Relu({a})"), ("relax-clips", "r = Clip(a, low, high)")]
+)
+def test_a_rewrite_is_verified_with_all_the_quantizers_that_it_relies_on(name, start):
+    moves = "; ".join(f"t{step + 1} = Transpose<perm=[0,1,3,2]>(t{step})" for step in range(4))
+    body = f"a = Mul(x, gain); {start}; t0 = MaxPool<kernel_shape=[1,1]>(r); {moves}; b = Conv({{r}}, $v)"
+    before = small(body + "; y = Add(b, {t4})", gain=4.0, low=0.0, high=6.0)
+    assert rewritten(before, name) != before
