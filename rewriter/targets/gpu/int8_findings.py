@@ -87,7 +87,7 @@ class _Reader:
             yield "int8-lone-pair"
 
     def _is_asymmetric(self, node: Node) -> bool:
-        """A pair is named by its Q node. A zero point of 128 in UINT8 is symmetric, and is repaired as such."""
+        """A pair is named by its Q node."""
         found, source = arguments.quantizer(self._scope, node), self._scope.definition(node.inputs[0])
         if found is None or found.dtype not in _BYTES or (source is not None and source.op == "QuantizeLinear"):
             return False
@@ -102,24 +102,30 @@ class _Reader:
         elif scope.is_constant(node.input(1)) and int8.has_int8_kernel(scope, node):
             yield "int8-float-weights"
 
-    def _layer_behind(self, name: str) -> Node | None:
-        """The INT8 convolution whose result only one node reads."""
+    def _is_an_own_result(self, name: str) -> bool:
+        """Whether an INT8 convolution makes a tensor for one reader."""
         source = self._scope.producer(name)
-        is_own = source is not None and source.op == "Conv" and self._layouts.flow.has_one_use(name)
-        return source if source is not None and is_own and self.flow.runs_in_int8(source) else None
+        if source is None or source.op != "Conv":
+            return False
+        return self._layouts.flow.has_one_use(name) and self.flow.runs_in_int8(source)
+
+    def _is_a_rounded_result(self, name: str) -> bool:
+        """The same, behind a pair."""
+        for op in ("DequantizeLinear", "QuantizeLinear"):
+            source = self._scope.producer(name)
+            if source is None or source.op != op or not self._layouts.flow.has_one_use(name):
+                return False
+            name = source.inputs[0]
+        return self._is_an_own_result(name)
 
     def _of_a_sum(self, node: Node) -> Iterator[str]:
         flow, names = self.flow, self._layouts.operands(node)
         if len(names) != 2 or not any(flow.scales_ahead(flow.result_of(node))):
             return
-        sources = [self._scope.producer(name) for name in names]
-        if any(map(self._layer_behind, names)) and sum(flow.behind(name) is not None for name in names) == 0:
+        if any(map(self._is_an_own_result, names)) and not any(map(flow.behind, names)):
             yield "int8-float-residual"
-        elif all(source and source.op == "DequantizeLinear" for source in sources):
-            pairs = (self._scope.producer(name) for source in sources if source for name in source.inputs[:1])
-            uses = self._layouts.flow.has_one_use
-            if any(q and uses(name) and self._layer_behind(q.input(0)) for q, name in zip(pairs, names, strict=True)):
-                yield "int8-parted-sum"
+        elif any(map(self._is_a_rounded_result, names)) and all(map(flow.behind, names)):
+            yield "int8-parted-sum"
 
     def _scales_of(self, concat: Node) -> set[float]:
         """Those of its result, and those that its inputs have for other readers or already."""
