@@ -79,10 +79,10 @@ def _engine_path(path: Path) -> Path:
     return path.with_name(f"{_digest(path)}.engine")
 
 
-def build(folder: Path, variants: list[str], level: int = _LEVEL) -> None:
+def build(folder: Path, variants: list[str]) -> None:
     from rewriter.measure.builder import Builder
 
-    builder = Builder("tensorrt", f"any GPU, {folder.name}", level)
+    builder = Builder("tensorrt", f"any GPU, {folder.name}", _LEVEL)
     for path in [folder / f"{name}.onnx" for name in variants] or sorted(folder.glob("*.onnx")):
         if _engine_path(path).exists():
             continue

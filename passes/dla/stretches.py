@@ -9,12 +9,6 @@ from rewriter.pass_api import Graph, Node, Refused, arguments
 
 from ..common.tensors import is_float
 
-_NATIVE = {
-    ("nearest", "asymmetric", "floor"),
-    ("nearest", "half_pixel", "round_prefer_floor"),
-    ("nearest", "half_pixel", "round_prefer_ceil"),
-}
-
 
 @dataclass(frozen=True)
 class Stretch:
@@ -35,8 +29,8 @@ def is_map(graph: Graph, name: str) -> bool:
 
 def is_native(graph: Graph, node: Node, limits: Mapping[str, int]) -> bool:
     resizing = arguments.resizing(graph, node)
-    mode, grid, scales = resizing.mode, resizing.grid, resizing.scales or []
-    if (mode, grid) != ("linear", "half_pixel") and (mode, grid, resizing.rounding) not in _NATIVE:
+    mode, scales = resizing.mode, resizing.scales or []
+    if not resizing.has_dla_grid:
         return False
     is_whole = all(scale.is_integer() and 1 <= scale <= limits[f"resize_{mode}"] for scale in map(float, scales))
     return scales[:2] == [1, 1] and is_whole and len(node.attribute("axes", scales)) == 4

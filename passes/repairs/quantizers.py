@@ -41,10 +41,6 @@ def _read(graph: Graph, node: Node | None, op: str) -> Quantizer | None:
     return found if found and found.dtype in _INTEGERS and not found.has_blocks else None
 
 
-def _is_plain_int8(quantizer: Quantizer) -> bool:
-    return quantizer.dtype == TensorProto.INT8 and not quantizer.zero.any()
-
-
 def _is_centered_uint8(quantizer: Quantizer) -> bool:
     return quantizer.dtype == TensorProto.UINT8 and bool(np.all(quantizer.zero == _UINT8_MIDDLE))
 
@@ -76,7 +72,7 @@ class DequantizeConstants(Pass):
         for after in _dequantizers(graph):
             node = after.node
             before = _read(graph, graph.producer(node.input(0)), "QuantizeLinear")
-            if _is_plain_int8(after) or not graph.is_constant((before or after).node.input(0)):
+            if after.is_symmetric_int8 or not graph.is_constant((before or after).node.input(0)):
                 continue
             if _takes_asymmetric(context.target) and after.dtype in (TensorProto.INT8, TensorProto.UINT8):
                 continue
@@ -147,7 +143,7 @@ class RepairQuantizers(Pass):
         found = _dequantizers(graph)
         if is_older(context.target, _OPTIONAL_ZERO_POINT):
             for each in found:
-                if _is_plain_int8(each) and not each.node.input(2):
+                if each.is_symmetric_int8 and not each.node.input(2):
                     yield Candidate(
                         [each.node], replacing(each.node, _signed, each.node.inputs[0]), "state the zero point"
                     )
@@ -157,7 +153,7 @@ class RepairQuantizers(Pass):
             before = _read(graph, graph.producer(after.node.input(0)), "QuantizeLinear")
             if before is None or graph.is_constant(before.node.input(0)):
                 continue
-            if not (_is_plain_int8(before) and _is_plain_int8(after)):
+            if not (before.is_symmetric_int8 and after.is_symmetric_int8):
                 yield from _pair(before, after)
 
 

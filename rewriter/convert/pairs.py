@@ -30,7 +30,7 @@ class _Writer:
     def __init__(self, model: Model, places: Places) -> None:
         self._graph, self._places, self._scales = model.graph, places, places.shared_scales()
         self._taken = set(model.names)
-        self._twins: dict[object, str] = {}
+        self._twins: dict[str, str] = {}
         self.nodes: list[NodeProto] = []
         self.constants: dict[str, Array] = {}
         self.rounded = 0

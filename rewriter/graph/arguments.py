@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from rewriter.graph.geometry import Axis, window
 from rewriter.graph.node import Node
@@ -22,6 +22,7 @@ from rewriter.graph.tensors import Array, Info
 
 _T = TypeVar("_T")
 FAR = 2**31 - 1  # exporters write at least this for the end of an axis
+_DLA_NEAREST = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
 
 
 class Source(Protocol):
@@ -198,6 +199,13 @@ class Resizing:
     scales: list[float] | None
     is_plain: bool
 
+    @property
+    def has_dla_grid(self) -> bool:
+        """Whether a DLA can place its samples so, whatever the scales."""
+        if self.mode == "nearest":
+            return (self.grid, self.rounding) in _DLA_NEAREST
+        return (self.mode, self.grid) == ("linear", "half_pixel")
+
 
 def resizing(view: Source, node: Node, rank: int | None = None) -> Resizing:
     rank = rank or view.info(node.input(0)).rank or 0
@@ -260,6 +268,10 @@ class Quantizer:
     @property
     def has_blocks(self) -> bool:
         return bool(self.node.attribute("block_size"))
+
+    @property
+    def is_symmetric_int8(self) -> bool:
+        return self.dtype == TensorProto.INT8 and not self.zero.any()
 
     def is_undone_by(self, other: Quantizer) -> bool:
         """Whether both have the same single scale and zero point, so that applying them again changes no value."""

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from onnx import TensorProto
-
 from rewriter.graph import arguments, operators
 from rewriter.graph.arguments import Quantizer
 from rewriter.graph.node import Node
@@ -22,15 +20,20 @@ _GROUP_MULTIPLE = 4  # channels
 def scale_of(view: View, node: Node | None, op: str) -> float | None:
     """Of a Q or a DQ node that has one scale, is symmetric, and works in INT8."""
     found = arguments.quantizer(view, node, op)
-    if found is None or found.dtype != TensorProto.INT8 or found.scale.size != 1 or found.zero.any():
+    if found is None or not found.is_symmetric_int8 or found.scale.size != 1:
         return None
     is_plain = found.scale.item() > 0 and not found.node.attribute("precision")
     return float(found.scale.item()) if is_plain else None
 
 
 def lets_quantizers_pass(view: View, node: Node) -> bool:
-    """Whether TensorRT moves a Q node ahead of the node, and a DQ node behind it. A Concat lets only a Q pass."""
+    """Whether TensorRT moves a Q node ahead of the node, and a DQ node behind it."""
     return node.op == "Clip" or (node.op in _PASSED and selects(view, node))
+
+
+def lets_q_pass(view: View, node: Node) -> bool:
+    """The same for a Q node alone, which a Concat lets pass too."""
+    return node.op == "Concat" or lets_quantizers_pass(view, node)
 
 
 def dequantizer_behind(view: View, name: str) -> Node | None:
@@ -51,8 +54,7 @@ def scale_behind(view: View, name: str) -> float | None:
 def int8_factor(view: View, name: str) -> Quantizer | None:
     """The symmetric DQ node, with one scale or with several along an axis, that gives a layer its data or weights."""
     found = arguments.quantizer(view, dequantizer_behind(view, name))
-    is_int8 = found is not None and found.dtype == TensorProto.INT8 and not found.zero.any() and not found.has_blocks
-    return found if is_int8 else None
+    return found if found and found.is_symmetric_int8 and not found.has_blocks else None
 
 
 def has_misplaced_scales(view: View, layer: Node) -> bool:
@@ -88,7 +90,7 @@ def _is_quantized_next(view: Linked, name: str, depth: int = _FARTHEST) -> bool:
     """Whether TensorRT can move a Q node to a tensor from each of its readers."""
 
     def quantizes(node: Node) -> bool:
-        if node.op == "Concat" or lets_quantizers_pass(view, node):
+        if lets_q_pass(view, node):
             return depth > 0 and all(_is_quantized_next(view, result, depth - 1) for result in node.outputs)
         return scale_of(view, node, "QuantizeLinear") is not None
 

@@ -44,8 +44,9 @@ class RestoreWeightQuantizers(NodePass):
 
     def offers(self, graph: Graph, node: Node, context: Context) -> Offers:
         data = node.inputs[0]
-        pair = None if int8.scale_behind(graph, data) else source_pair(graph, data)
-        weights = graph.constant(node.inputs[1]) if pair or int8.scale_behind(graph, data) else None
+        scale = int8.scale_behind(graph, data)
+        pair = None if scale else source_pair(graph, data)
+        weights = graph.constant(node.inputs[1]) if scale or pair else None
         if weights is None or not weight_grids.can_be_quantized(weights.dtype, graph.opset):
             return
         if not int8.has_int8_kernel(graph, node):

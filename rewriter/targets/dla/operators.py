@@ -16,7 +16,6 @@ _ELEMENTWISE = operators.where(lambda operator: operator.first_dla_release)
 COMPARISONS = operators.COMPARISONS & _ELEMENTWISE
 _CLIP_BOUNDS = (1, 127)
 _RESIZES = "train with a nearest resize, or a bilinear one with half-pixel coordinates"
-_NEAREST = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
 
 
 def _constant_parameters(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
@@ -154,18 +153,12 @@ def _softmax(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
             yield Obstacle("softmax", f"axis of {shape[axis]} > {dla.limits['softmax_axis']}")
 
 
-def _has_grid(resize: arguments.Resizing) -> bool:
-    if resize.mode == "nearest":
-        return (resize.grid, resize.rounding) in _NEAREST
-    return (resize.mode, resize.grid) == ("linear", "half_pixel")
-
-
 def _resize_advice(layer: Layer, resize: arguments.Resizing, dla: Hardware) -> str:
     """Empty if whole scales are all that it lacks."""
     data, result = layer.data, layer.result
     if data[2:] == (1, 1) and data[:2] == result[:2]:
         return f"repeat the 1x1 map by nearest resizes, with scales of at most {dla.limits['resize_nearest']}"
-    if not _has_grid(resize):
+    if not resize.has_dla_grid:
         return _RESIZES
     most = dla.limits[f"resize_{resize.mode}"]
     if any(new > most * old for old, new in zip(data[2:], result[2:], strict=False)):
@@ -178,7 +171,7 @@ def _resize(layer: Layer, dla: Hardware) -> Iterator[Obstacle]:
     scales, mode, grid = resize.scales, resize.mode, resize.grid
     if not scales or len(scales) != 4 or 0 < len(layer.node.attribute("axes", ())) < 4:
         message = "the DLA resizes by 4 constant scales, not by sizes"
-    elif not _has_grid(resize):
+    elif not resize.has_dla_grid:
         message = f"the DLA has no {mode} resize with {grid} coordinates and this rounding"
     elif scales[:2] != [1, 1] or any(s % 1 or not 1 <= s <= dla.limits[f"resize_{mode}"] for s in scales):
         message = f"scales {scales}: the DLA takes whole ones from 1 to {dla.limits[f'resize_{mode}']}, on H and W"

@@ -6,8 +6,6 @@ in INT8 then takes in their DQ nodes, and the Q node of its result.
 
 from __future__ import annotations
 
-import math
-
 from rewriter.graph import int8, operators
 from rewriter.graph.node import Node
 from rewriter.graph.selections import picked_from
@@ -23,6 +21,7 @@ class Int8Flow:
     """The answers are remembered, so the side must not change meanwhile."""
 
     def __init__(self, layouts: Layouts) -> None:
+        self._layouts = layouts
         self._flow, self._side, self.fusions = layouts.flow, layouts.side, Fusions(layouts)
         self._ahead: dict[str, float | None] = {}
         self._behind: dict[str, float | None] = {}
@@ -47,20 +46,14 @@ class Int8Flow:
         """Those to which its readers quantize a tensor, and None if one takes floats."""
         found: set[float | None] = set()
         for node in self._flow.readers(name):
-            if self._picks(node):
+            if int8.lets_q_pass(self._side, node):
                 found.update(self.ahead(each, depth - 1) for each in node.outputs if self._is_used(each))
             else:
                 found.add(int8.scale_of(self._side, node, "QuantizeLinear"))
         return found
 
-    def _picks(self, node: Node) -> bool:
-        return node.op == "Concat" or int8.lets_quantizers_pass(self._side, node)
-
     def _is_used(self, name: str) -> bool:
         return self._side.is_output(name) or bool(self._flow.readers(name))
-
-    def _millions(self, name: str) -> float:
-        return math.prod(self._side.sample(name) or ()) / 1e6
 
     def is_int8(self, name: str) -> bool:
         """Whether a tensor takes one byte for an element."""
@@ -123,21 +116,21 @@ class Int8Flow:
 
     def left_to_quantize(self, name: str, depth: int = _DEEPEST) -> float:
         """For a tensor that is quantized: how many million of its elements a kernel of its own must convert."""
-        source, whole = self._side.producer(name), self._millions(name)
+        source, whole = self._side.producer(name), self._layouts.elements(name)
         if source is None or not depth:
             return whole
         if scale := self.behind(name):  # either that scale stays, or the kernel ahead rounds twice
             return 0 if self.scales_ahead(name) <= {scale, None} or self._flow.has_one_use(name) else whole
         if self.ahead(name) is None:
             return whole
-        if not self._picks(source):
+        if not int8.lets_q_pass(self._side, source):
             return 0 if self._can_write_int8(source) else whole
         left = sum(self.left_to_quantize(each, depth - 1) for each in picked_from(source) if self._flow.is_data(each))
         return left if source.op == "Concat" else min(left, whole)
 
     def left_to_dequantize(self, name: str) -> float:
         """The same for the result of a DQ node."""
-        return 0 if self._is_read_in_int8(name, _DEEPEST) else self._millions(name)
+        return 0 if self._is_read_in_int8(name, _DEEPEST) else self._layouts.elements(name)
 
     def _is_read_in_int8(self, name: str, depth: int) -> bool:
         if self._side.is_output(name) or not depth:

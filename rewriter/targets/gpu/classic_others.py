@@ -46,8 +46,10 @@ class Others:
 
     def _realigning_us(self, node: Node) -> float:
         """In INT8, channels are joined or parted inside a vector only in a narrower layout, between reformats."""
+        if not self._is_int8(node.outputs[0]):
+            return 0
         is_on_channels = self._layouts.is_aligned_on_channels(node, 1)
-        if not self._is_int8(node.outputs[0]) or not is_on_channels or self._is_aligned(node):
+        if not is_on_channels or self._is_aligned(node):
             return 0
         return sum(KERNELS["reformat"].us(self._layouts.elements(name) * self._scale) for name in node.outputs)
 
