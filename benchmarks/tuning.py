@@ -1,9 +1,9 @@
-"""Tune from the default target with an empty cache, and compare with the rules of the installed engine.
+"""Tune models from empty caches, and time each result against the original and the default rewrite.
 
-    python benchmarks/tuning.py OUT.json [--models A,B] [--budget SECONDS]
+    python benchmarks/tuning.py WORK OUT.json [--models A,B] [--budget SECONDS] [--spell-out-norms]
 
-The comparison is a fresh timing, apart from the one that the tuner chose by. The last rows are layers on which a
-rewrite is known to lose. The result holds each plan and its model's SHA-256, so a replay elsewhere can be checked.
+The three are then built anew and timed in a job of their own, with the timing cache that tuning left. WORK keeps each
+model's files and caches, so a second run with the same folder goes on where the first stopped.
 """
 
 from __future__ import annotations
@@ -11,93 +11,92 @@ from __future__ import annotations
 import argparse
 import hashlib
 import json
-import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import models
-from layers import Case
+import variants
+from chart import as_table
+from speed import ROUND_US, ROUNDS
+from variants import ORIGINAL, Cell
 
 import rewriter
 from rewriter.measure.backends import open_backend
-from rewriter.measure.jobs import Backend, Job
+from rewriter.measure.jobs import Job
 from rewriter.measure.statistics import ratio
+from rewriter.tune.stopwatch import LEVEL
 
-LOSERS = {
-    "20 channels": (Case(20, 20, (3, 3), (8, 112, 112)), "pad-channels"),
-    "3x3 stem": (Case(3, 16, (3, 3), (4, 640, 640), (2, 2), first=True), "fold-stride"),
-    "Conv3d": (Case(64, 64, (3, 3, 3), (1, 64, 64, 64)), "conv3d-to-conv2d"),
-}
+DEFAULT, TUNED = "default", "tuned"
+MODELS = "upsampler,dnsmos,wav2vec2-front"
 
 
-def tune_model(name: str, engine: str, budget: float, folder: Path) -> dict[str, Any]:
-    source, shapes = models.fetch(name), models.shapes(name)
-    rules = rewriter.optimize(source, target=engine, shapes=shapes, static=True, verify=False)
-    rules.save(folder / f"{name}.rules.onnx")
-    started = time.monotonic()
-    tuned = rewriter.optimize(
-        source, shapes=shapes, static=True, tune=True, tune_budget=budget, tune_cache=folder / name
-    )
-    seconds = time.monotonic() - started
-    tuned.save(output := folder / f"{name}.tuned.onnx")
-    tuned.plan.save(folder / "plan.json")
+def _written(cell: Cell, variant: str, **options: Any) -> dict[str, Any]:
+    """The report of a verified run."""
+    return rewriter.optimize(cell.source, output=cell.path(variant), **options).report.to_dict()
+
+
+def _steps(report: dict[str, Any]) -> list[str]:
+    return [f"{step['pass']}: {step['summary']}" for step in report["rewrites"] if not step["tidies"]]
+
+
+def _timed(cell: Cell) -> dict[str, Any]:
+    paths = {ORIGINAL: cell.source, DEFAULT: cell.path(DEFAULT), TUNED: cell.path(TUNED)}
+    hashes = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in paths.items()}
+    files = {hashes[name]: path for name, path in paths.items()}  # equal ones are built once
+    job = Job(tuple(files.values()), tuple(cell.shape_sets()), rounds=ROUNDS, round_us=ROUND_US, level=LEVEL)
+    with open_backend() as backend:
+        by_hash = dict(zip(files, backend.run(job), strict=True))
+    timings = {name: by_hash[hashes[name]] for name in paths}
+    found = {
+        name: {"sha256": hashes[name], "us": round(timing.median(), 1), "mismatch": timing.mismatch}
+        for name, timing in timings.items()
+    }
+    gain = ratio(timings[DEFAULT].samples_us[0], timings[TUNED].samples_us[0])
+    return {"variants": found, "over_default": {key: round(value, 3) for key, value in asdict(gain).items()}}
+
+
+def tuned(cell: Cell, budget: float, spell_out_norms: bool) -> dict[str, Any]:
+    variants.write_source(cell)
+    if spell_out_norms:
+        variants.spell_out_instance_norms(cell.source)
+    os.environ["XDG_CACHE_HOME"] = str(cell.folder.absolute() / "cache")
+    default, report = _written(cell, DEFAULT), _written(cell, TUNED, tune=True, tune_budget=budget)
+    timed = [each for each in report["remarks"] if "timed" in each["message"] and "not timed" not in each["message"]]
     return {
-        "model": name,
-        "seconds": round(seconds),
-        "tuning": tuned.report.to_dict()["tuning"]["message"],
-        "sha256": hashlib.sha256(output.read_bytes()).hexdigest(),
-        "remarks": [remark.to_dict() for remark in tuned.report.remarks if remark.kind != "refused"],
-        "plan": json.loads((folder / "plan.json").read_text()),
+        "model": cell.model,
+        "budget": budget,
+        "tuning": report["tuning"],
+        "verification": [each["verification"] and each["verification"]["outcome"] for each in (default, report)],
+        "rewrites": {DEFAULT: _steps(default), TUNED: _steps(report)},
+        "timed": list(dict.fromkeys(f"{each['pass']} [{each['code']}] {each['message']}" for each in timed)),
+        **_timed(cell),
     }
 
 
-def compare(backend: Backend, name: str, folder: Path) -> dict[str, Any]:
-    paths = tuple(folder / f"{name}.{variant}.onnx" for variant in ("rules", "tuned"))
-    rules, own = backend.run(Job(paths, (models.shapes(name),), round_us=20000))
-    return {
-        "median_us": {"rules": rules.median(), "tuned": own.median()},
-        "over_rules": asdict(ratio(rules.samples_us[0], own.samples_us[0])),
-    }
-
-
-def tune_layer(name: str, folder: Path) -> dict[str, Any]:
-    case, rewrite = LOSERS[name]
-    tuned = rewriter.optimize(case.model(), passes=[rewrite], tune=True, tune_cache=folder / name, verify=False)
-    return {
-        "model": name,
-        "changed": tuned.changed,
-        "tuning": [r.message for r in tuned.report.remarks if r.kind != "refused"],
-    }
+def table(rows: list[dict[str, Any]]) -> str:
+    lines = []
+    for row in rows:
+        tuning, times = row["tuning"], [f"{row['variants'][name]['us']:.0f}" for name in (ORIGINAL, DEFAULT, TUNED)]
+        spent = [str(tuning["timed"]), str(tuning["builds"]), f"{tuning['seconds'] / 60:.1f}"]
+        lines.append([row["model"], *times, f"{row['over_default']['value']:.2f}", *spent])
+    return as_table(["Model", "Original", "Default", "Tuned", "Gain", "Blocks", "Builds", "Minutes"], lines)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--models", default=",".join(["resnet18,resnet50,resnext50,resnet50-pruned,dnsmos", *LOSERS]))
-    parser.add_argument("--budget", type=float, default=180)
+    parser.add_argument("--models", default=MODELS)
+    parser.add_argument("--budget", type=float, default=240)
+    parser.add_argument("--spell-out-norms", action="store_true", help="for TensorRT 8 without cuDNN")
     args, rows = parser.parse_args(), []
-    with open_backend() as backend, tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
-        folder = Path(name)
-
-        def record(row: dict[str, Any]) -> None:
-            args.output.write_text(json.dumps({"backend": backend.identity, "budget": args.budget, "rows": rows}))
-            print({key: value for key, value in row.items() if key not in ("plan", "remarks", "sha256")}, flush=True)
-
-        for model in args.models.split(","):
-            if model in LOSERS:
-                rows.append(tune_layer(model, folder))
-            else:
-                rows.append(tune_model(model, backend.identity["engine"], args.budget, folder))
-            record(rows[-1])
-        whole = [row for row in rows if row["model"] not in LOSERS]
-        for row, figures in zip(
-            whole, pool.map(lambda row: compare(backend, row["model"], folder), whole), strict=True
-        ):
-            row.update(figures)
-            record(row)
+    for name in models.named(args.models):
+        rows.append(tuned(Cell(args.work, name, "static"), args.budget, args.spell_out_norms))
+        args.output.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+        print(f"{name}: {rows[-1]['tuning']['message']}", flush=True)
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from functools import partial
 
 import onnx
 
-from blocks import activations, copies, norms, products
+from blocks import activations, copies, norms, products, shortcuts
 from blocks.net import Net
 
 
@@ -35,11 +35,13 @@ BLOCKS = {
     "odd-width": Block(products.odd_width, ("608",)),
     "group-norm": Block(norms.group_norm, ("wrapped", "rank-5", "pools", "last")),
     "pooling": Block(norms.attentive_pooling, ("split", "lifted", "pools")),
-    "res2": Block(partial(copies.res2, dilation=3), ("lifted", "rows", "reversed")),
+    "res2": Block(partial(copies.res2, dilation=3), ("lifted", "rows", "reversed", "joined", "grouped", "tokens")),
     "reflect-2d": Block(copies.reflect_2d, ("rows",)),
     "dense": Block(copies.dense, ("paired", "summed", "nested")),
     "pyramid": Block(copies.pyramid, ("commuted",)),
     "stack-32": Block(partial(activations.vocoder_stack, channels=32, length=102400), ("inverted", "4", "2", "wide")),
     "late-norm": Block(activations.late_norm, ("clamped", "forward")),
     "glu": Block(activations.gated, ("lifted", "apart")),
+    "residual-norm": Block(norms.residual_norm, ("fenced", "rows", "products", "joined")),
+    "float-shortcut": Block(shortcuts.float_shortcut, ("relu", "twice", "recomputed", "half")),
 }

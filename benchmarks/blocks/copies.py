@@ -20,11 +20,77 @@ def _reflected(net: Net, form: str, x: str, rank: int, axes: list[int], size: in
     return x
 
 
+def _res2_steps() -> list[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+    """Each step's kernel and bias, and the gain and shift of its norm."""
+    names = [f"step {index}" for index in range(1, 8)]
+    norms = (gain_and_shift(name, 64) for name in names)
+    return [
+        (*layer(name, 64, 64, 3), gain / np.sqrt(1 + 1e-5), shift)
+        for name, (gain, shift) in zip(names, norms, strict=True)
+    ]
+
+
+def _res2_of_tokens(net: Net, dilation: int) -> str:
+    places = np.abs(np.arange(400)[:, None] + dilation * np.arange(-1, 2))
+    rows = np.minimum(places, 2 * 399 - places).reshape(-1).tolist()
+    first, last = layer("first", 512, OUTSIDE), layer("last", OUTSIDE, 512)
+    x = net.op("Relu", net.linear(net.transpose(net.input(16, OUTSIDE, 400), 0, 2, 1), *first))
+    parts = [net.slice(x, 2, start, start + 64) for start in range(0, 512, 64)]
+    for index, (kernel, bias, gain, shift) in enumerate(_res2_steps(), 1):
+        hidden = net.op("Add", parts[index], parts[index - 1]) if index > 1 else parts[index]
+        taps = net.reshape(net.op("Gather", hidden, rows, axis=1), 16, 400, 3 * 64)
+        hidden = net.op("Relu", net.linear(taps, kernel.transpose(0, 2, 1).reshape(64, -1), bias))
+        parts[index] = net.op("Add", net.op("Mul", hidden, gain), shift)
+    return net.transpose(net.linear(net.concat(parts, 2), *last), 0, 2, 1)
+
+
+def _res2_without_norms(net: Net, form: str, dilation: int) -> str:
+    x = net.enter(net.op("Unsqueeze", net.input(16, OUTSIDE, 400), [3]), 512)
+    steps, parts = _res2_steps(), [net.slice(x, 1, 0, 64)]
+
+    def padded(tensor: str) -> str:
+        return _reflected(net, "lifted", tensor, 4, [2], 400, dilation)
+
+    def conv(tensor: str, kernel: np.ndarray, *bias: np.ndarray, group: int = 1) -> str:
+        return net.conv(tensor, kernel[..., None], *bias, dilation=dilation, pads=[0] * 4, group=group)
+
+    biases = [bias for _, bias, _, _ in steps]
+    for index in range(1, 7):
+        biases[index] = biases[index] + steps[index][0].sum(axis=2) @ steps[index - 1][3]
+    if form == "grouped":
+        kernels = np.concatenate([kernel for kernel, *_ in steps])
+        ahead = conv(padded(net.slice(x, 1, 64, 512)), kernels, np.concatenate(biases), group=7)
+    for index, (kernel, *_) in enumerate(steps):
+        gain = steps[index - 1][2][:, None]
+        if form == "grouped":
+            hidden = net.slice(ahead, 1, 64 * index, 64 * index + 64)
+            hidden = net.op("Add", conv(padded(parts[-1]), kernel * gain), hidden) if index else hidden
+        else:
+            hidden = net.slice(x, 1, 64 * index + 64, 64 * index + 128)
+            if index:
+                hidden, kernel = net.concat([hidden, parts[-1]]), np.concatenate([kernel, kernel * gain], axis=1)
+            hidden = conv(padded(hidden), kernel, biases[index])
+        parts.append(net.op("Relu", hidden))
+    kernel, bias = layer("last", OUTSIDE, 512)
+    gains = np.concatenate([np.ones(64), *(gain for _, _, gain, _ in steps)])
+    shifts = np.concatenate([np.zeros(64), *(shift for *_, shift in steps)])
+    return net.op(
+        "Squeeze", net.conv(net.concat(parts), (kernel * gains)[..., None, None], bias + kernel @ shifts), [3]
+    )
+
+
 def res2(net: Net, form: str, dilation: int) -> str:
     """The inner chain of an SE-Res2 block: seven times Add, reflect Pad, Conv1d, Relu and BatchNorm.
 
     lifted: in 2D. rows, reversed: also each Pad as a Concat of single rows, or of two reversed Slices.
+    joined: each layer reads both terms of its sum, and has their norm in its weights.
+    grouped: the same, but one grouped layer reads all the terms that are there from the start.
+    tokens: channels-last, with a Gather of the taps and a MatMul for each Pad and layer.
     """
+    if form == "tokens":
+        return _res2_of_tokens(net, dilation)
+    if form in ("joined", "grouped"):
+        return _res2_without_norms(net, form, dilation)
     axes = 1 if form == "original" else 2
     x = net.input(16, OUTSIDE, 400)
     x = net.enter(net.op("Unsqueeze", x, [3]) if axes == 2 else x, 512, axes)

@@ -63,6 +63,13 @@ class Net:
         gate = self.op("Add", self.op("Erf", self.op("Div", x, math.sqrt(2))), 1.0)
         return self.op("Mul", self.op("Mul", x, gate), 0.5)
 
+    def pair(self, x: str | np.ndarray, scale: float | np.ndarray) -> str:
+        """A Q and a DQ node in INT8. An array of scales goes along the first axis."""
+        zero = f"constant_{len(self._graph.initializer)}"
+        self._graph.initializer.append(numpy_helper.from_array(np.zeros(np.shape(scale), np.int8), zero))
+        arguments, axis = (self._tensor(scale), zero), {"axis": 0} if np.ndim(scale) else {}
+        return self.op("DequantizeLinear", self.op("QuantizeLinear", x, *arguments, **axis), *arguments, **axis)
+
     def silu(self, x: str) -> str:
         return self.op("Mul", x, self.op("Sigmoid", x))
 

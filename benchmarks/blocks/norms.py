@@ -65,6 +65,52 @@ def group_norm(net: Net, form: str) -> str:
     return net.leave(x, _CHANNELS)
 
 
+def _normed_as_tokens(net: Net, form: str, x: str, gain: np.ndarray, shift: np.ndarray) -> str:
+    """On channels-last data, with statistics for each channel first, which are then joined by groups."""
+    groups = np.kron(np.eye(_GROUPS), np.full((_MEMBERS, _MEMBERS), 1 / _MEMBERS))
+
+    def mean_of(tokens: str) -> str:
+        if form == "products":
+            rows = net.op("MatMul", np.full((1, _SIZE), 1 / _SIZE), tokens)
+        else:
+            rows = net.op("ReduceMean", tokens, axes=[1])
+        return net.op("MatMul", net.op("ReduceMean", rows, axes=[0]), groups)
+
+    x = net.reshape(net.transpose(x, 0, 2, 3, 1), _SIZE, _SIZE, _CHANNELS)
+    if form == "joined":
+        x = net.reshape(x, _SIZE, _SIZE, _GROUPS, _MEMBERS)
+        gain, shift = gain.reshape(_GROUPS, -1), shift.reshape(_GROUPS, -1)
+
+        def mean_of(tokens: str) -> str:
+            return net.op("ReduceMean", net.op("ReduceMean", tokens, axes=[1]), axes=[0, 3])
+
+    centred = net.op("Sub", x, mean_of(x))
+    deviation = net.op("Sqrt", net.op("Add", mean_of(net.op("Pow", centred, 2.0)), 1e-5))
+    x = net.silu(net.op("Add", net.op("Mul", net.op("Div", centred, deviation), gain), shift))
+    return net.transpose(net.reshape(x, 1, _SIZE, _SIZE, _CHANNELS), 0, 3, 1, 2)
+
+
+def residual_norm(net: Net, form: str) -> str:
+    """Two residual steps of a group norm, SiLU and a 3x3 convolution, and a last norm.
+
+    fenced: a LeakyRelu of slope 1 keeps each sum out of Myelin. rows: statistics on channels-last data, by rows.
+    products: the rows' means are products. joined: the groups' means are reductions.
+    """
+
+    def activated(x: str, name: str) -> str:
+        if form in ("original", "fenced"):
+            return _activated(net, "original", x, *gain_and_shift(name, _CHANNELS))
+        return _normed_as_tokens(net, form, x, *gain_and_shift(name, _CHANNELS))
+
+    def fenced(x: str) -> str:
+        return net.op("LeakyRelu", x, alpha=1.0) if form == "fenced" else x
+
+    x = fenced(net.enter(net.input(1, OUTSIDE, _SIZE, _SIZE), _CHANNELS))
+    for name in "ab":
+        x = fenced(net.op("Add", net.conv(activated(x, name), *layer(name, _CHANNELS, _CHANNELS, 3, 3)), x))
+    return net.leave(activated(x, "c"), _CHANNELS)
+
+
 def attentive_pooling(net: Net, form: str) -> str:
     """ECAPA-TDNN's head, whose attention reads each frame beside the mean and the deviation of all.
 

@@ -30,7 +30,7 @@ _OF_THE_TARGET = ("target", "precision", "tensorrt_version", "dla_limits")
 _OF_A_MEASUREMENT = ("precision", "shapes", "inputs", "plugins", "trtexec")
 _OF_THE_MODEL = ("shapes", "static", "outputs", "constant_weights", "calibration_cache", "fit_int8")
 _OF_THE_TYPES = ("to_fp16", "to_bf16", "keep_fp32", *borders.KEYS)
-_OF_THE_CHOICE = ("passes", "skip", "multiple", "force", "tune", "plugins", "trtexec")
+_OF_THE_CHOICE = ("passes", "skip", "multiple", "force", "tune", "tune_cache", "plugins", "trtexec")
 _OF_A_REWRITING = (
     *_OF_THE_TARGET,
     *_OF_THE_MODEL,

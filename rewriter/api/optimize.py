@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rewriter.api import advice, conversion, destinations, parsing, planning, precisions, stages
+from rewriter.api import advice, conversion, destinations, parsing, planning, precisions, stages, tuning
 from rewriter.api.faults import blaming_invalid_nodes
 from rewriter.api.result import Result
 from rewriter.api.run import Run, estimate, rewrite, sample, start, with_a_later_opset
@@ -121,21 +121,29 @@ def _raises_the_opset_to_tidy(run: Run) -> bool:
     return run.model.unconverted is not None and run.outcome.is_only_tidied and not is_converted and not run.plan
 
 
-def _optimized(source: Any, asked: Settings, notes: list[str]) -> tuple[Run, Result]:
+def _begun(source: Any, asked: Settings, notes: list[str]) -> tuple[Run, dict[str, Any], float | None]:
+    """A run that is ready to rewrite, with its model's fingerprint and estimated time."""
     run = start(source, asked)
-    settings, architecture = run.settings, fingerprint(run.model)
+    architecture = fingerprint(run.model)
     run.facts.notes[:0] = [*sample(run), *notes]
     stages.read_inputs(run)
     stages.survey_input(run)
-    before_us = run.judge.estimate_us(run.model)
-    if settings.tune:
-        stages.tune(run)
-    rewrite(run, keep_cutouts=settings.verify)
+    return run, architecture, run.judge.estimate_us(run.model)
+
+
+def _optimized(source: Any, asked: Settings, notes: list[str]) -> tuple[Run, Result]:
+    run, architecture, before_us = _begun(source, asked, notes)
+    settings, goes_by_timings = run.settings, tuning.goes_by_timings(run)
+    rewrite(run, keep_cutouts=settings.verify and not goes_by_timings)
     if later := with_a_later_opset(run, asked):
         return _optimized(source, later, notes)
-    run.keeping.require_matches()
     if _raises_the_opset_to_tidy(run):
         return _without(source, asked, [CLEANUP, *(step.pass_name for step in run.outcome.steps)], notes)
+    if goes_by_timings:  # only now is it known what the model is to be tuned as
+        run, _, _ = _begun(source, asked, notes)
+        asked = tuning.choose_by_timings(run, asked)
+        rewrite(run, keep_cutouts=settings.verify)
+    run.keeping.require_matches()
     kept = destinations.data_files(run.loaded) | precisions.irreplaceable(run)
     if settings.output is not None:
         require_apart(settings.output, kept)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -91,6 +92,12 @@ class Settings:
     def __post_init__(self) -> None:
         if sum((self.force, self.tune, self.plan is not None)) > 1:
             raise InputError("--force, --tune and --plan each decide what is applied; give only one")
+        if self.tune and not (isinstance(self.tune_budget, int | float) and 0 < self.tune_budget < math.inf):
+            raise InputError(f"--tune-budget must be a positive number of seconds, not {self.tune_budget!r}")
+        if self.tune and is_dla(self.target) and self.trtexec is None:
+            raise InputError('--tune would time the GPU; for a DLA, give --trtexec "trtexec --useDLACore=0 ..."')
+        if not isinstance(self.tune_cache, str | os.PathLike | None):
+            raise InputError(f"'tune_cache' must be the path of a file, not {self.tune_cache!r}")
         if self.to_fp16 and self.to_bf16:
             raise InputError("--to-fp16 and --to-bf16 each give the model a type; give only one")
         if self.keep_fp32 and not self.narrowing and self.plan is None:

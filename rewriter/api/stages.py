@@ -112,25 +112,6 @@ def review(run: Run) -> None:
     facts.notes += filter(None, (conversion_note(run.output), newer_than_the_table(run.judge.target)))
 
 
-def tune(run: Run) -> None:
-    from rewriter.tune.tuner import Tuning, tuned
-
-    settings = run.settings
-    tuning = Tuning(
-        budget=settings.tune_budget,
-        cache=settings.tune_cache,
-        progress=settings.progress,
-        shapes=run.test_shapes,
-        static=settings.static,
-        inputs=settings.inputs,
-        plugins=settings.plugins,
-        trtexec=settings.trtexec,
-    )
-    run.choose, run.facts.sections["tuning"] = tuned(
-        run.model, run.passes, settings.context(run.judge), run.judge, tuning
-    )
-
-
 def verify(run: Run) -> None:
     from rewriter.verify.proof import prove
 

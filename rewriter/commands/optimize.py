@@ -37,10 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         type=float,
         default=180,
-        help="about how long --tune may take; a further run goes on with what is left (default: 180)",
+        help="how long --tune may build and time; a further run goes on with what is left (default: 180)",
     )
     parser.add_argument(
-        "--tune-cache", metavar="FILE", help="where --tune keeps its timings (default: the user's cache folder)"
+        "--tune-cache",
+        metavar="FILE",
+        help="where --tune keeps its timings (default: the user's cache folder); without --tune, use them in place "
+        "of estimates",
     )
     add_options(parser, "plugins", "trtexec")
     parser.add_argument(

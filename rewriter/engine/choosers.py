@@ -13,7 +13,7 @@ from rewriter.graph.change import Change
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node
 from rewriter.pass_api.contract import Candidate, traits_of
-from rewriter.targets.base import Judge, Verdict
+from rewriter.targets.base import UNJUDGED, Judge, Verdict
 
 _NEARLY = 0.85  # a share of a gain
 _REGION = 64  # nodes; the only candidate for a region this large usually pays, so it is written in full at once
@@ -135,6 +135,8 @@ class _ByCost:
                 ranked.append(_Judged(number, hopeless, frozenset(), frozenset()))
                 continue
             change = site.outline(candidate, sketch=len(site.candidates) > 1 or len(candidate.nodes) < _REGION)
+            if change and change.is_sketch and self._judge.needs_weights(change):
+                change = site.outline(candidate, sketch=False)
             if change is None:
                 continue
             verdict = self._judge(change)
@@ -155,7 +157,7 @@ class _ByCost:
         They must also save nearly as much as all the rewrites of this pass that they displace.
         The better goes first. The other is offered again in the next round, and is applied then if it still pays.
         """
-        if not own.closed or own.verdict.gain_us <= 0 or own.verdict.code != "pays":
+        if not own.closed or own.verdict.gain_us <= 0 or own.verdict.code in UNJUDGED:
             return None
         for rivals in site.rivals(own.closed):
             together = self._best_against(rivals, own.closed)

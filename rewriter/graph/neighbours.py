@@ -57,6 +57,35 @@ def adjoining_layers(scope: Scope, nodes: Iterable[Node]) -> list[Node]:
     return [node for node in found if node not in inside]
 
 
+def fusing_neighbours(scope: Scope, nodes: Iterable[Node]) -> list[Node]:
+    """What TensorRT may merge with a region: the moves just before it, and the moves and activations just after."""
+    inside = dict.fromkeys(nodes)
+    found: dict[Node, None] = {}
+
+    def only_reader(name: str) -> Node | None:
+        readers = [reader for reader in scope.consumers(name) if reader.op != "Shape"]
+        is_data = scope.info(name).dtype in FLOATS and not is_weight(scope, name)
+        return readers[0] if is_data and len(readers) == 1 and not scope.is_output(name) else None
+
+    def follow(node: Node | None, ops: Collection[str], following: Callable[[Node], Node | None]) -> None:
+        for _ in range(_REACH):
+            if node is None or node in inside or node.op not in ops:
+                return
+            found[node] = None
+            node = following(node)
+
+    def source(name: str) -> Node | None:
+        return scope.producer(name) if name and only_reader(name) else None
+
+    for node in inside:
+        for name in node.inputs:
+            follow(source(name), _SEEN_THROUGH, lambda move: source(move.inputs[0]))
+        follow(
+            only_reader(node.outputs[0]), _SEEN_THROUGH | operators.POINTWISE, lambda each: only_reader(each.outputs[0])
+        )
+    return list(found)
+
+
 def _grown(change: Change, following: Callable[[Node], Iterable[Node | None]], steps: int) -> list[Node]:
     """The standard operators that lie within `steps` of a change, nearest first."""
     ring = [*change.removed, *change.relied_on]

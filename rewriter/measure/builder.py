@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import glob
 import os
 import re
@@ -21,13 +22,14 @@ from rewriter.graph.load import as_given, load
 from rewriter.graph.sampling import assume
 from rewriter.graph.save import save, to_proto
 from rewriter.graph.tensors import Array, Shape
-from rewriter.measure.jobs import Job
+from rewriter.measure.jobs import FIRST_WITH_LEVELS, Job
 from rewriter.measure.library import Library
 from rewriter.measure.orders import Recipe
 from rewriter.measure.timing_cache import CacheFile, TimingCache
 
 _OLDEST = (8, 5)
 _PLAIN = Recipe()
+_SELF_CONTAINED = ("EfficientNMS_TRT", "EfficientNMS_ONNX_TRT")  # plugins that call neither cuBLAS nor cuDNN
 
 
 class Builder(Library):
@@ -38,7 +40,7 @@ class Builder(Library):
         if not self.rtx and self.release < _OLDEST:
             raise MeasureError(f"TensorRT {self.version} is too old; install 8.5 or later, or use --trtexec")
         self.cache_file = None if self.rtx or gpu is None else CacheFile(gpu, self.version)
-        self._level = level
+        self._gpu, self.level = gpu, level
         G_LOGGER.colors = False
         polygraphy_util.TRT_LOGGER = self.logger
 
@@ -62,7 +64,17 @@ class Builder(Library):
         halve = self.strongly_typed and job.precision == "fp16"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             source = _prepared(path, job.shapes[0] if fold else None, halve, Path(folder)) if fold or halve else path
-            return self.compile(source, Recipe(fp16=job.precision == "fp16"), job.shapes, feeds, is_profiled=True)
+            recipe = Recipe(fp16=job.precision == "fp16")
+            return self._set_for(job).compile(source, recipe, job.shapes, feeds, is_profiled=True)
+
+    def _set_for(self, job: Job) -> Builder:
+        """This builder, with the job's level and timing cache."""
+        if self.rtx or self._gpu is None or (job.level is None and job.timing_cache is None):
+            return self
+        builder = copy.copy(self)
+        builder.level = job.level if self.release >= FIRST_WITH_LEVELS else None
+        builder.cache_file = CacheFile(self._gpu, self.version, builder.level, job.timing_cache)
+        return builder
 
     def compile(
         self,
@@ -81,7 +93,7 @@ class Builder(Library):
                 tf32=True,  # TensorRT's default, which Polygraphy would turn off
                 profiles=[_profile(network, shapes, feeds)],
                 profiling_verbosity=self.trt.ProfilingVerbosity.DETAILED if is_profiled else None,
-                builder_optimization_level=self._level,
+                builder_optimization_level=self.level,
                 **self._options(network, recipe),
             )(builder, network)
             if self._before_10:
@@ -118,13 +130,19 @@ class Builder(Library):
         """Build without cuBLAS and cuDNN kernels, as TensorRT 10 does by default.
 
         A plugin, such as InstanceNormalization before 8.6.1, gets its handles to those libraries only while they are
-        tactic sources. With one in the network they stay, and only TensorRT's own layers are kept from them.
+        tactic sources. With one that may need them they stay, and only TensorRT's own layers are kept from them.
         """
         trt = self.trt
         config.set_preview_feature(trt.PreviewFeature.DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805, True)
-        if not any(layer.type.name.startswith("PLUGIN") for layer in network):
+        if not any(map(self._may_need_libraries, network)):
             sources = (trt.TacticSource.EDGE_MASK_CONVOLUTIONS, trt.TacticSource.JIT_CONVOLUTIONS)
             config.set_tactic_sources(sum(1 << int(source) for source in sources))
+
+    def _may_need_libraries(self, layer: Any) -> bool:
+        if layer.type != self.trt.LayerType.PLUGIN_V2:
+            return bool(layer.type.name.startswith("PLUGIN"))
+        layer.__class__ = self.trt.IPluginV2Layer  # a network hands out its layers as the base class
+        return layer.plugin.plugin_type not in _SELF_CONTAINED
 
 
 def _prepared(path: Path, frozen: Mapping[str, Shape] | None, halve: bool, folder: Path) -> Path | bytes:

@@ -170,6 +170,9 @@ class Engine:
         assert self._graph is not None
         self._cuda.replay(self._graph)
 
+    def inputs(self) -> dict[str, Array]:
+        return {name: self._host[name] for name in self._inputs}
+
     def results(self) -> dict[str, Array]:
         """The outputs of the last finished launch."""
         for name, allocator in self._allocators.items():

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import statistics
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from rewriter.graph.tensors import Shape
+    from rewriter.graph.tensors import Array, Shape
+
+FIRST_WITH_LEVELS = (8, 6)  # the release of classic TensorRT whose builder has optimization levels
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,17 @@ class Job:
     round_us: float = 1500.0  # a round repeats a model for about this long
     build_seconds: float | None = None  # the limit for one build, if it is not the backend's own
     progress: bool = False  # whether to show the builds on the terminal
+    level: int | None = None  # classic TensorRT's builder optimization level, where it can be set
+    timing_cache: Path | None = None  # a file for these builds alone, in place of the one that all builds share
+    keeps_engines: bool = False  # whether an engine is stored beside its model, for later jobs with that file
+    deadline: float | None = None  # on the clock of `time.monotonic`; what is unfinished then has timed out
+    returns_data: bool = False  # whether a timing has what its engine was given and gave
+
+    def seconds_left(self, most: float) -> float:
+        return most if self.deadline is None else max(min(most, self.deadline - time.monotonic()), 0)
+
+    def kept_engine(self, model: Path, suffix: str = ".engine") -> Path | None:
+        return model.with_suffix(suffix) if self.keeps_engines else None
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,8 @@ class Timing:
     notes: tuple[str, ...] = ()
     timed_out: bool = False  # whether the error is only that the time was up
     is_halved: bool = False  # whether FP32 in the model was converted to FP16 for a strongly typed engine
+    inputs: Mapping[str, Array] = field(default_factory=dict)  # at the first set of shapes, if the job asked for them
+    outputs: Mapping[str, Array] = field(default_factory=dict)
 
     def median(self, shape_index: int = 0) -> float:
         return statistics.median(self.samples_us[shape_index])

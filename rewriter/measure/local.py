@@ -88,6 +88,9 @@ class LocalBackend(Backend):
         results: dict[int, Timing] = {}
         parallel = self._compiles_on_cpu and len(job.models) > 1
         while pending := [i for i in range(len(job.models)) if i not in results]:
+            if not job.seconds_left(self._silence):
+                results |= dict.fromkeys(pending, Timing(error="the time was up", timed_out=True))
+                break
             progress = _Progress()
             try:
                 with self._worker() as worker:
@@ -127,7 +130,7 @@ class LocalBackend(Backend):
         with counting("building engines", len(job.models), job.progress) as bar, ExitStack() as held:
             while True:
                 try:
-                    kind, value = worker.receive(limit)
+                    kind, value = worker.receive(job.seconds_left(limit))
                 except BaseException:
                     worker.kill()  # before the GPU goes to another
                     raise

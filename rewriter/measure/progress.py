@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 1.0
 _PATIENCE_SECONDS = 2.0
+_SIZE = {"ncols": 80, "nrows": 24}  # tqdm shows nothing on a terminal that reports no size, as in a container
 
 
 @contextmanager
@@ -37,7 +38,8 @@ def counting(label: str, total: int, shown: bool) -> Iterator[tqdm]:
     from tqdm import tqdm
 
     line = "{desc}: {n} of {total} done [{elapsed}]"
-    with tqdm(desc=label, total=total, bar_format=line, leave=False, disable=not shown) as bar, _ticking(bar.refresh):
+    bar = tqdm(desc=label, total=total, bar_format=line, leave=False, disable=not shown, **_SIZE)
+    with bar, _ticking(bar.refresh):
         yield bar
 
 
@@ -49,7 +51,6 @@ def waiting(label: str, shown: bool) -> Iterator[None]:
         return
     from tqdm import tqdm
 
-    size = {"ncols": 80, "nrows": 24}  # tqdm shows nothing on a terminal that reports no size, as in a container
-    bar = tqdm(desc=label, bar_format="{desc} [{elapsed}]", leave=False, delay=_PATIENCE_SECONDS, miniters=0, **size)
+    bar = tqdm(desc=label, bar_format="{desc} [{elapsed}]", leave=False, delay=_PATIENCE_SECONDS, miniters=0, **_SIZE)
     with bar, _ticking(lambda: bar.update(0)):
         yield

@@ -17,12 +17,13 @@ from rewriter.files import cache_folder, locked, replacing
 class CacheFile:
     """One file for each GPU and TensorRT version. Its loss only costs time, so no failure is an error.
 
+    A builder `level` has a file of its own, or the kernels of a cheap build would end up in the engines of later ones.
     It is gzipped for the checksum, so that TensorRT never sees damaged data.
     """
 
-    def __init__(self, gpu: str, version: str) -> None:
-        name = re.sub(r"[^\w.]+", "-", f"{gpu} {version}")
-        self.path = cache_folder() / "timing" / f"{name}.cache.gz"
+    def __init__(self, gpu: str, version: str, level: int | None = None, path: Path | None = None) -> None:
+        name = re.sub(r"[^\w.]+", "-", f"{gpu} {version}" if level is None else f"{gpu} {version} level {level}")
+        self.path = path or cache_folder() / "timing" / f"{name}.cache.gz"
 
     def read(self) -> bytes:
         """Empty if there is no usable file."""

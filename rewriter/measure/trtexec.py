@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 import statistics
 import tempfile
 import threading
@@ -18,14 +19,15 @@ from rewriter.graph.tensors import Array, Info, Shape
 from rewriter.measure import trtexec_flags
 from rewriter.measure.exports import read_profile, read_times
 from rewriter.measure.feeds import feeds_of
-from rewriter.measure.jobs import Backend, Job, LayerTime, Timing
+from rewriter.measure.jobs import FIRST_WITH_LEVELS, Backend, Job, LayerTime, Timing
 from rewriter.measure.orders import Recipe
 from rewriter.measure.progress import counting
 from rewriter.measure.timing_cache import CacheFile
 from rewriter.measure.trtexec_flags import dynamic
-from rewriter.measure.trtexec_program import ONCE, Trtexec
+from rewriter.measure.trtexec_program import MOST_SECONDS, ONCE, Trtexec, TrtexecTimeoutError
 
 _CACHE = "timing.cache"
+_LEVEL = "--builderOptimizationLevel"
 _MAX_RUNS = 5  # each starts a process and loads the engine
 _TIMED = ("--warmUp=200", "--duration=0", "--iterations=50")
 _PLAIN = "trtexec could not run an engine as a CUDA graph, so its time includes launch overhead"
@@ -41,12 +43,12 @@ class _Subject:
     samples: list[list[float]] = field(default_factory=list)
     layers: tuple[LayerTime, ...] = ()
     notes: dict[str, None] = field(default_factory=dict)
-    error: str | None = None
+    error: RewriterError | None = None
     is_halved: bool = False
 
     def timing(self) -> Timing:
         if self.error is not None:
-            return Timing(error=self.error)
+            return Timing(error=str(self.error), timed_out=isinstance(self.error, TrtexecTimeoutError))
         return Timing(
             tuple(map(tuple, self.samples)), layers=self.layers, notes=tuple(self.notes), is_halved=self.is_halved
         )
@@ -66,8 +68,16 @@ class TrtexecBackend(Backend):
             "version": " ".join([program.version, *on_a_dla]),
             "driver": "unknown",
         }
-        has_no_cache = program.engine == "tensorrt-rtx" or self._command.has("--timingCacheFile", "--noBuilderCache")
-        self._cache = None if has_no_cache else CacheFile(self.identity["gpu"], self.identity["version"])
+
+    def _level(self, job: Job) -> int | None:
+        """The user's own level counts. And their own timing cache must not get the kernels of a cheap build."""
+        has_levels = self._program.engine == "tensorrt" and self._program.release >= FIRST_WITH_LEVELS
+        return job.level if has_levels and not self._command.has(_LEVEL, "--timingCacheFile") else None
+
+    def _cache(self, job: Job) -> CacheFile | None:
+        if self._program.engine == "tensorrt-rtx" or self._command.has("--timingCacheFile", "--noBuilderCache"):
+            return None
+        return CacheFile(self.identity["gpu"], self.identity["version"], self._level(job), job.timing_cache)
 
     def _build(self, subject: _Subject, path: Path, job: Job, feed: Mapping[str, Array]) -> None:
         model = load(path)
@@ -77,35 +87,45 @@ class TrtexecBackend(Backend):
             from rewriter.convert.fp16 import to_fp16
 
             model, subject.is_halved = load(to_fp16(to_proto(model))), True
-        if self._cache:
+        if self._cache(job):
             flags.append(f"--timingCacheFile={subject.folder.with_name(_CACHE)}")
+        if (level := self._level(job)) is not None:
+            flags.append(f"{_LEVEL}={level}")
         subject.inputs = real_inputs(model)
         subject.folder.mkdir()
+        engine, kept = subject.folder / "model.engine", job.kept_engine(path)
+        if kept and kept.exists():
+            shutil.copyfile(kept, engine)
+            return
         save(model, subject.folder / "model.onnx")
         self._program.call(
             f"--onnx={subject.folder / 'model.onnx'}",
-            f"--saveEngine={subject.folder / 'model.engine'}",
+            f"--saveEngine={engine}",
             "--profilingVerbosity=detailed",
             *trtexec_flags.profile([dynamic(subject.inputs, each) for each in job.shapes]),
             *self._program.data(subject.inputs, feed, subject.folder),
             *flags,
             *trtexec_flags.plugins(job.plugins, self._program.major),
             *ONCE,
+            seconds=job.seconds_left(MOST_SECONDS),
         )
+        if kept:
+            shutil.copyfile(engine, kept)
 
     def _build_all(self, subjects: Sequence[_Subject], job: Job, feed: Mapping[str, Array], cache: Path) -> None:
         """The command may not see the user's cache folder, so it works on a copy of the timing cache."""
-        if self._cache and (stored := self._cache.read()):
+        file = self._cache(job)
+        if file and (stored := file.read()):
             cache.write_bytes(stored)
         with counting("building engines", len(subjects), job.progress) as bar:
             for subject, path in zip(subjects, job.models, strict=True):
                 try:
                     self._build(subject, path, job, feed)
                 except RewriterError as error:
-                    subject.error = str(error)
+                    subject.error = error
                 else:
-                    if self._cache:
-                        self._cache.update(lambda _: cache.read_bytes())
+                    if file:
+                        file.update(lambda _: cache.read_bytes())
                 bar.update()
 
     def _loading(
@@ -126,10 +146,11 @@ class TrtexecBackend(Backend):
             return ["--noCudaGraph"] if is_on_a_dla else []
         return ["--useSpinWait"] if is_on_a_dla else ["--useCudaGraph", "--useSpinWait"]
 
-    def _time(self, subject: _Subject, loading: Sequence[str]) -> float:
+    def _time(self, subject: _Subject, job: Job, loading: Sequence[str]) -> float:
         times = subject.folder / "times.json"
         times.unlink(missing_ok=True)
-        if _NO_GRAPH.search(self._program.call(*loading, *self._launching(), f"--exportTimes={times}")):
+        arguments = *loading, *self._launching(), f"--exportTimes={times}"
+        if _NO_GRAPH.search(self._program.call(*arguments, seconds=job.seconds_left(MOST_SECONDS))):
             subject.notes[_PLAIN] = None
         return statistics.median(read_times(times))
 
@@ -156,9 +177,10 @@ class TrtexecBackend(Backend):
                     first = number % len(subjects) if subjects else 0
                     for subject in (s for s in subjects[first:] + subjects[:first] if s.error is None):
                         try:
-                            subject.samples[index].append(self._time(subject, self._loading(subject, job, *case)))
+                            loading = self._loading(subject, job, *case)
+                            subject.samples[index].append(self._time(subject, job, loading))
                         except RewriterError as error:
-                            subject.error = str(error)
+                            subject.error = error
             for subject in subjects:
                 if job.profile and subject.error is None:
                     self._profile(subject, self._loading(subject, job, *cases[0]))

@@ -17,7 +17,7 @@ from rewriter.measure.trtexec_command import Command
 from rewriter.measure.trtexec_flags import pairs
 
 ONCE = ("--warmUp=0", "--duration=0", "--iterations=1")
-_SECONDS = 3600  # for one command; a build on a small board is slow
+MOST_SECONDS = 3600.0  # for one command; a build on a small board is slow
 
 
 class TrtexecError(MeasureError):
@@ -26,6 +26,10 @@ class TrtexecError(MeasureError):
     def __init__(self, message: str, log: str) -> None:
         super().__init__(message)
         self.log = log
+
+
+class TrtexecTimeoutError(MeasureError):
+    """It was ended because its time was up."""
 
 
 class Trtexec:
@@ -39,6 +43,7 @@ class Trtexec:
             raise MeasureError(f"{self.command.program} printed no TensorRT version; is it trtexec 8 or later?")
         self.major, minor = divmod(int(tag[2]) // 100, 10 if len(tag[2]) == 4 else 100)
         self.version = f"{self.major}.{minor}.{int(tag[2]) % 100}"
+        self.release = self.major, minor
         self.engine = "tensorrt-rtx" if tag[1] else "tensorrt"
         self.is_always_strong = is_strongly_typed(self.engine, self.major)
         gpu = re.search(r"Selected Device: *(.*\S)", log)
@@ -57,19 +62,19 @@ class Trtexec:
                 remedy = f"check that the command runs, has a GPU, and sees {Path(folder).parent} under that path"
                 raise MeasureError(f"{error}; {remedy}") from error
 
-    def call(self, *arguments: str) -> str:
+    def call(self, *arguments: str, seconds: float = MOST_SECONDS) -> str:
         try:
             done = subprocess.run(
                 self.command.followed_by(arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                timeout=_SECONDS,
+                timeout=seconds,
             )
         except OSError as error:
             raise MeasureError(f"cannot run {self.command.program}: {error.strerror}") from error
         except subprocess.TimeoutExpired as error:
-            raise MeasureError(f"trtexec did not finish within {_SECONDS} seconds") from error
+            raise TrtexecTimeoutError(f"trtexec did not finish within {seconds:.0f} seconds") from error
         log = done.stdout.decode(errors="replace")
         if done.returncode or "&&&& FAILED" in log:
             errors = re.findall(r"\[E\] (.*\S)", log) or log.strip().splitlines()[-1:]

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rewriter.errors import MeasureError
+from rewriter.files import replacing
 from rewriter.graph.tensors import Array
 from rewriter.measure.channel import Channel, explained, serve
 from rewriter.measure.cuda import Cuda
@@ -64,7 +65,15 @@ class Run:
             self.timings[index] = replace(self.timings[index], notes=(*self.timings[index].notes, note))
 
     def _create(self, index: int, fold: bool) -> None:
-        serialized = self._builder.build(self._job.models[index], self._job, self._feeds, fold)
+        model = self._job.models[index]
+        kept = self._job.kept_engine(model, ".folded" if fold else ".engine")
+        if kept and kept.exists():
+            serialized = kept.read_bytes()
+        else:
+            serialized = self._builder.build(model, self._job, self._feeds, fold)
+            if kept:
+                with replacing(kept) as stream:
+                    stream.write(serialized)
         self._engines[index] = Engine(self._builder, self._cuda, serialized)
 
     def _create_all(self, parallel: bool, fold: bool) -> None:
@@ -127,6 +136,9 @@ class Run:
             error = None if 0 not in outputs else mismatch(outputs[0], outputs[index]) if index else 0.0
             worst = max((e for e in (error, timing.mismatch) if e is not None), default=None)
             self.timings[index] = replace(timing, samples_us=(*timing.samples_us, figures), mismatch=worst)
+            if self._job.returns_data and not shape_index:
+                fed = self._engines[index].inputs()
+                self.timings[index] = replace(self.timings[index], inputs=fed, outputs=outputs[index])
             if error is None and 0 in outputs:
                 self._note(index, _OVERFLOW)
             if not graphs:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from rewriter.graph.change import Change
 from rewriter.graph.model import Model, Scope
@@ -15,6 +15,7 @@ from rewriter.graph.tensors import numpy_type
 from rewriter.graph.traits import Traits
 from rewriter.pass_api.target import Target
 
+UNJUDGED = ("required", "overflow", "neutral")  # the codes of changes that pay whatever they cost
 _MOST_UNNEEDED_BYTES = 2**21
 
 
@@ -47,7 +48,7 @@ def _unneeded(change: Change, verdict: Verdict) -> Verdict:
 class Judge(ABC):
     """Decides for one target whether a change is worth making, from the change alone."""
 
-    is_local: ClassVar[bool] = False  # whether a verdict depends only on the change and its neighbours
+    is_local = False  # whether a verdict depends only on the change and its neighbours
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -65,6 +66,10 @@ class Judge(ABC):
     @abstractmethod
     def weigh(self, change: Change) -> Verdict:
         """Compare the nodes that a change removes with those that it adds."""
+
+    def needs_weights(self, sketch: Change) -> bool:
+        """Whether a change must be written in full to be judged."""
+        return False
 
     def together(self, end: Change, members: Sequence[Change]) -> Verdict:
         """Weigh the `end` that several changes come to. Each is one of the graph that those before it leave."""

@@ -1,43 +1,47 @@
-"""Lets the user's TensorRT choose: times the candidates, then confirms on the whole model."""
+"""Lets the user's TensorRT choose: times the default rewrite, then single blocks, and confirms on the whole model."""
 
 from __future__ import annotations
 
-import math
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rewriter.engine import choosers, driver
-from rewriter.engine.site import Chooser, Decision, Site
-from rewriter.errors import InputError, MeasureError
+from rewriter.config.tolerances import Tolerances
+from rewriter.engine import choosers
+from rewriter.engine.site import Chooser
 from rewriter.files import PathLike
-from rewriter.graph.freeze import fold_shape_arithmetic
-from rewriter.graph.inputs import Shapes
-from rewriter.graph.load import reload
+from rewriter.graph.inputs import real_inputs
 from rewriter.graph.model import Model
-from rewriter.graph.sampling import assume
 from rewriter.graph.save import save
+from rewriter.graph.tensors import numpy_type
 from rewriter.measure.backends import open_backend
-from rewriter.measure.bench import make_job
-from rewriter.measure.jobs import Backend, Job
+from rewriter.measure.bench import TOLERANCES, make_job
+from rewriter.measure.jobs import Backend, Job, Timing
 from rewriter.measure.progress import counting
-from rewriter.pass_api.contract import Context, Pass
-from rewriter.targets.base import Judge
-from rewriter.targets.catalog import judge_for
 from rewriter.text import counted
-from rewriter.tune.batches import Batch
-from rewriter.tune.cache import Cache, Trial
-from rewriter.tune.contest import Score, score, winner
-from rewriter.tune.sites import Place, SiteChooser, unconditional
+from rewriter.tune import stopwatch
+from rewriter.tune.agenda import Item
+from rewriter.tune.cache import Cache, Setting, Timings
+from rewriter.tune.contenders import TUNED, Contender, Subject, rules_for
+from rewriter.tune.contest import Contest
+from rewriter.tune.search import Search
+from rewriter.tune.stopwatch import Stopwatch
+from rewriter.tune.timed_judge import TimedJudge
+from rewriter.tune.trials import BUILD_FAILED, FIRST_FAILED
 
-_SITES_SHARE = 0.6  # of the budget; the rest is for the whole models
-_LEAST_BUILD_SECONDS = 60.0  # a site's build is given the whole budget, and at least this long
-_Rewrite = Callable[[Chooser], tuple[Model, driver.Outcome]]
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+# Shares of the budget.
+_MOST_FOR_THE_DEFAULT = 0.75  # if the original and the default rewrite take longer, blocks get the rest
+_LEAST_TO_CONFIRM, _MOST_TO_CONFIRM = 0.1, 0.4
+_BUILDS_TO_CONFIRM = (
+    1.5  # as long as the default rewrite's; there are up to three, but of layers that were built before
+)
+_GRACE = 0.25  # the share of the time to confirm in, which a block that is late may take
 
 
 @dataclass(frozen=True)
@@ -47,157 +51,114 @@ class Tuning:
     budget: float
     cache: PathLike | None
     progress: bool
-    shapes: Shapes | None
-    static: bool
     inputs: Any
     plugins: Sequence[str]
     trtexec: Sequence[str] | None
 
 
-class _Search:
-    """Times candidates until none is left, or the next job would end after the deadline."""
+def _is_right(model: Model, precision: str, timing: Timing) -> bool:
+    """Whether an engine gave what ONNX Runtime gives for the model as it was read."""
+    from rewriter.verify.engine_outputs import compare_engine
+    from rewriter.verify.models import EQUIVALENT
+    from rewriter.verify.original import Original
 
-    def __init__(self, backend: Backend, cache: Cache, rules: Judge, tuning: Tuning, started: float) -> None:
-        self._backend, self._cache, self._rules, self._tuning = backend, cache, rules, tuning
-        self._deadline = started + tuning.budget * _SITES_SHARE
-        self._seconds_per_build: list[float] = []
-        self._refuted: set[Place] = set()
-        self.timed = self.left = 0
-
-    def chooser(self) -> SiteChooser:
-        return SiteChooser(self._cache, self._rules, self._refuted)
-
-    def run(self, rewrite: _Rewrite) -> None:
-        """A new choice can reveal new sites, so the model is rewritten again after each series of jobs."""
-        pool = ThreadPoolExecutor(self._backend.workers)
-        try:
-            with counting("timing candidates", 0, self._tuning.progress) as bar:
-                while True:
-                    chooser = self.chooser()
-                    rewrite(chooser)
-                    self.left = len(chooser.queue)
-                    bar.total, timed_before = self.timed + self.left, self.timed
-                    for job in as_completed([pool.submit(self._measure, batch) for batch in chooser.queue.batches()]):
-                        self._cache.update(job.result())
-                        self.timed += len(job.result())
-                        bar.update(len(job.result()))
-                    if self.timed == timed_before and chooser.losers <= self._refuted:
-                        return
-                    self._refuted |= chooser.losers
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def _measure(self, batch: Batch) -> dict[str, Trial]:
-        """Nothing, if there is no time for it."""
-        builds, started = len(batch.cutouts) + 1, time.monotonic()
-        usual = statistics.median_low(self._seconds_per_build or [0.0])
-        if started + builds * usual >= self._deadline:
-            return {}
-        limit = max(self._tuning.budget, _LEAST_BUILD_SECONDS)
-        trials = batch.measure(self._backend, self._rules.target.precision, limit)
-        self._seconds_per_build.append((time.monotonic() - started) / builds)
-        return trials
+    types = {name: numpy_type(info.dtype) for name, info in real_inputs(model).items()}
+    feed = {name: array.astype(types[name]) for name, array in timing.inputs.items()}
+    comparison = compare_engine(Original(model), [feed], [timing.outputs], TOLERANCES[precision], Tolerances())
+    return comparison.outcome == EQUIVALENT
 
 
-def _only_unconditional(judge: Judge) -> Chooser:
-    """Gives the model that all others must beat: the original, repaired if TensorRT would refuse it."""
-    by_cost = choosers.by_cost(judge)
-    return lambda site: by_cost(replace(site, candidates=kept)) if (kept := unconditional(site)) else None
+class _Tuner:
+    def __init__(self, subject: Subject, backend: Backend, timings: Timings, job: Job, folder: Path, bar: tqdm) -> None:
+        self._subject, self._backend, self._timings, self._job = subject, backend, timings, job
+        self._folder, self._bar = folder, bar
+        self._rules = rules_for(backend.identity["engine"], subject.judge)
+        self._watch = Stopwatch(backend, timings)
+        self._search = Search(self._watch, timings, self._survey, job, folder)
+
+    def _chooser(self) -> Chooser:
+        return choosers.by_cost(TimedJudge(self._rules, self._timings))
+
+    def _survey(self) -> list[Item]:
+        judge = TimedJudge(self._rules, self._timings)
+        model, _ = self._subject.rewrite(choosers.by_cost(judge))
+        return judge.agenda.worth_timing(self._rules.estimate_us(model))
+
+    def _show(self, doing: str) -> None:
+        self._bar.n = len(self._search.timed)
+        self._bar.total = len(self._search.timed.union(item.block.key for item in self._search.waiting))
+        self._bar.set_description_str(f"tuning, now {doing}; blocks")
+
+    def _file(self, contender: Contender) -> Path:
+        path = self._folder / f"{contender.key}.onnx"
+        if not path.exists():
+            save(contender.model, path)
+        return path
+
+    def _duel(self, deadline: float, key: str, leader: Contender, challenger: Contender, is_second: bool) -> None:
+        if not self._watch.could_finish(key, deadline):
+            return
+        self._show(f"the whole model ({challenger.name})")
+        paths = self._file(leader), self._file(challenger)
+        job = replace(self._job, models=tuple(map(self._watch.copy_of, paths)) if is_second else paths)
+        self._watch.compare(key, replace(job, deadline=deadline), partial(_is_right, leader.model, job.precision))
+
+    def _seconds_to_confirm(self, contest: Contest, budget: float) -> float:
+        if not contest.is_timed:
+            return 0
+        builds = _BUILDS_TO_CONFIRM + (not self._watch.has_built(self._file(contest.leader)))
+        seconds = builds * contest.build_seconds if contest.build_seconds else budget
+        return min(max(seconds, _LEAST_TO_CONFIRM * budget), _MOST_TO_CONFIRM * budget)
+
+    def run(self, contest: Contest, started: float, budget: float) -> Chooser:
+        end = started + budget
+        for rules in dict.fromkeys((self._subject.judge, self._rules)):
+            duel = partial(self._duel, started + _MOST_FOR_THE_DEFAULT * budget)
+            contest.challenge(self._subject.by_rules(rules), duel, is_presumed=rules is self._subject.judge)
+        reserve = self._seconds_to_confirm(contest, budget)
+        until = end - reserve
+        self._search.run(self._backend.workers, until, until + _GRACE * reserve, partial(self._show, "single rewrites"))
+        duel = partial(self._duel, end)
+        contest.challenge(self._subject.contender(TUNED, self._chooser), duel if contest.is_timed else None, False)
+        return contest.chooser(self._chooser())
+
+    def section(self, contest: Contest, seconds: float) -> dict[str, Any]:
+        timed, left, builds = len(self._search.timed), len(self._search.waiting), self._watch.builds
+        spent = f"{counted(timed, 'block')} timed, with {counted(builds, 'build')} in {seconds:.0f} s"
+        clauses = [str(contest), spent]
+        if not contest.is_timed:
+            clauses.append("the whole models need a larger --tune-budget, so the result is not confirmed")
+        elif not contest.is_confirmed:
+            clauses.append("the budget ended before the result was confirmed")
+        if left:
+            clauses.append(f"the budget left {counted(left, 'block')} to the cost model")
+        if left or not contest.is_confirmed:
+            clauses.append("another run goes on from here")
+        return {
+            "backend": self._backend.identity,
+            **contest.to_dict(),
+            "seconds": seconds,
+            "builds": builds,
+            "timed": timed,
+            "left": left,
+            "message": "; ".join(clauses),
+        }
 
 
-def _overruled(choose: Chooser) -> Chooser:
-    """Applies only what is unconditional, and keeps the reasons that `choose` gives against a site."""
-
-    def decline(site: Site) -> Decision | None:
-        decision = choose(site)
-        if decision is None or decision.change is None or decision.candidate in unconditional(site):
-            return decision
-        message = f"{decision.message}, but the whole model gains nothing"
-        return Decision("no-gain-in-model", message, decision.candidate)
-
-    return decline
-
-
-def _choices(outcome: driver.Outcome) -> str:
-    return repr([(step.pass_name, step.site, step.params) for step in outcome.steps])
-
-
-def _confirm(
-    backend: Backend,
-    job: Job,
-    original: driver.Outcome,
-    contenders: Mapping[str, Chooser],
-    rewrite: _Rewrite,
-    folder: Path,
-) -> list[Score]:
-    """Times the original, which is the job's model, against every distinct result of the contenders."""
-    files = {_choices(original): job.models[0]}
-    results = {"original": _choices(original)}
-    for name, choose in contenders.items():
-        model, outcome = rewrite(choose)
-        choices = results[name] = _choices(outcome)
-        if choices not in files:
-            files[choices] = folder / f"contender{len(files)}.onnx"
-            save(model, files[choices])
-    timings = dict(zip(files, backend.run(replace(job, models=tuple(files.values()))), strict=True))
-    baseline = timings[results["original"]]
-    if baseline.error:
-        raise MeasureError(f"the original model cannot be timed, so nothing can be compared with it: {baseline.error}")
-    return [score(name, baseline, timings[choices], job.precision) for name, choices in results.items()]
-
-
-def _open_cache(backend: Backend, precision: str, tuning: Tuning) -> Cache:
-    setting = {key: backend.identity[key] for key in ("gpu", "engine", "version")}
-    return Cache(tuning.cache, {**setting, "precision": precision, "command": " ".join(tuning.trtexec or ())})
-
-
-def _rules_for(backend: Backend, judge: Judge) -> Judge:
-    """The rules of the engine that does the timing, if the target was left at its default."""
-    if backend.identity["engine"] == "tensorrt-rtx" and judge.target.name == "tensorrt":
-        return judge_for("tensorrt-rtx", judge.target.precision)
-    return judge
-
-
-def _section(backend: Backend, scores: list[Score], search: _Search, seconds: float) -> dict[str, Any]:
-    kept, figures = winner(scores).name, ", ".join(map(str, scores[1:]))
-    message = f"kept: {kept} ({figures}); timed {counted(search.timed, 'candidate')} in {seconds:.0f} s"
-    if search.left:
-        message += f"; the budget left {search.left} to the rules, and another run goes on with them"
-    return {
-        "backend": backend.identity,
-        "kept": kept,
-        "contenders": [each.to_dict() for each in scores],
-        "seconds": seconds,
-        "timed": search.timed,
-        "message": message,
-    }
-
-
-def tuned(
-    model: Model, passes: Mapping[str, Pass], context: Context, judge: Judge, tuning: Tuning
-) -> tuple[Chooser, dict[str, Any]]:
+def tuned(subject: Subject, tuning: Tuning) -> tuple[Chooser, dict[str, Any]]:
     """The chooser that gives the fastest model, and the report's section on how it was found."""
-    if not (isinstance(tuning.budget, int | float) and 0 < tuning.budget < math.inf):
-        raise InputError(f"--tune-budget must be a positive number of seconds, not {tuning.budget!r}")
-    started, precision = time.monotonic(), context.target.precision
-
-    def rewrite(choose: Chooser) -> tuple[Model, driver.Outcome]:
-        copy = reload(model)
-        assume(copy, tuning.shapes, tuning.static)
-        if tuning.static:
-            fold_shape_arithmetic(copy)
-        return copy, driver.run(copy, passes, context, choose)
-
+    started, target, cache = stopwatch.now(), subject.judge.target, Cache(tuning.cache)
     with tempfile.TemporaryDirectory(prefix="trt-rewriter-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        original, repairs = rewrite(_only_unconditional(judge))
-        job, _ = make_job([original], folder, tuning.shapes, precision, tuning.inputs, tuning.plugins, tuning.trtexec)
-        with open_backend(tuning.trtexec) as backend:
-            rules = _rules_for(backend, judge)
-            search = _Search(backend, _open_cache(backend, precision, tuning), rules, tuning, started)
-            search.run(rewrite)
-            contenders = {f"{each.target.name} rules": choosers.by_cost(each) for each in (judge, rules)}
-            contenders["tuned"] = search.chooser()
-            scores = _confirm(backend, replace(job, progress=tuning.progress), repairs, contenders, rewrite, folder)
-    section = _section(backend, scores, search, time.monotonic() - started)
-    return contenders.get(section["kept"]) or _overruled(contenders["tuned"]), section
+        folder, originals = Path(name), subject.originals()
+        models = [originals[0].model]
+        job, _ = make_job(
+            models, folder, subject.shapes, target.precision, tuning.inputs, tuning.plugins, tuning.trtexec
+        )
+        with open_backend(tuning.trtexec) as backend, counting("tuning; blocks", 0, tuning.progress) as bar:
+            cache.open_to_add()
+            setting = Setting.of(backend.identity, target.name, target.precision, tuning.trtexec)
+            timings = Timings(cache, setting, tuning.trtexec)
+            timings.forget(BUILD_FAILED, FIRST_FAILED)  # their cause may have passed
+            tuner, contest = _Tuner(subject, backend, timings, job, folder, bar), Contest(timings, originals)
+            chooser = tuner.run(contest, started, tuning.budget)
+    return chooser, tuner.section(contest, stopwatch.now() - started)

@@ -15,7 +15,8 @@ from samples import FLAGS, FORCED, command, contents, ragged, refused, write
 import rewriter
 from rewriter import files
 from rewriter.measure.network import parse_summary
-from rewriter.tune.cache import Cache, Trial
+from rewriter.tune.cache import Cache, Setting
+from rewriter.tune.trials import Times, Trial
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="makes symbolic links")
 both_links = pytest.mark.parametrize("link", [os.symlink, os.link], ids=["symbolic", "hard"])
@@ -131,12 +132,19 @@ def test_a_standard_stream_is_no_link_to_replace(capfd):
 
 @both_links
 def test_a_tuning_cache_is_not_appended_to_through_a_link(link):
-    Cache("shared", {}).update({"old": Trial(2, 1, 1.9)})
+    setting = Setting("gpu", "tensorrt", "8.6.0", "tensorrt", "fp16", "")
+
+    def add(path, key):
+        cache = Cache(path)
+        cache.open_to_add()
+        cache.add(setting, key, Trial((Times(2, 1, 1.9, 2.1),)))
+
+    add("shared", "old")
     before = Path("shared").read_bytes()
     link("shared", "mine")
-    Cache("mine", {}).update({"new": Trial(3, 1, 2.9)})
+    add("mine", "new")
     assert Path("shared").read_bytes() == before
-    assert [Cache("mine", {}).get(key).before_us for key in ("old", "new")] == [2, 3]
+    assert list(Cache("mine").trials[setting]) == ["old", "new"]
 
 
 def test_a_reproducer_goes_to_a_new_folder(capsys, monkeypatch):

@@ -31,6 +31,28 @@ def conv1d(gain=1.0, batch=SHAPE[0]):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
 
 
+def detector():
+    """Two causal 1D layers, which the default rewrites lift, and then TensorRT's own plugin for suppression."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 13, "trt": 1]>
+        g (float[4,16,4096] x) => (int32[4,1] count, float[4,100,4] kept, float[4,100] best, int32[4,100] classes)
+        <int64[6] pads = {0, 0, 2, 0, 0, 0}, int64[2] parts = {4, 12}> {
+            padded = Pad(x, pads)  first = Conv(padded, w)  active = Relu(first)
+            again = Pad(active, pads)  second = Conv(again, w)
+            rows = Transpose<perm = [0, 2, 1]>(second)
+            boxes, logits = Split<axis = 2>(rows, parts)
+            scores = Sigmoid(logits)
+            count, kept, best, classes = trt.EfficientNMS_TRT<
+                plugin_version = "1", background_class = -1, box_coding = 1, max_output_boxes = 100,
+                score_activation = 0, score_threshold = 0.25, iou_threshold = 0.5
+            >(boxes, scores)
+        }""")
+    model.graph.initializer.extend(conv1d().graph.initializer)
+    for node in model.graph.node:
+        node.name = "suppress" if node.domain else f"node-{node.output[0]}"
+    return model
+
+
 def saved(model, path):
     onnx.save(model, path)
     return path
@@ -86,9 +108,27 @@ def test_one_dynamic_engine_is_timed_at_each_shape():
 def test_a_tuned_model_is_verified(tmp_path):
     result = rewriter.optimize(conv1d(), passes=["conv1d-to-conv2d"], tune=True, tune_cache=tmp_path / "cache")
     report = result.report.to_dict()
-    assert report["tuning"]["timed"] >= 1
+    assert report["tuning"]["timed"] >= 1 and report["tuning"]["confirmed"]
     assert all("problem" not in contender for contender in report["tuning"]["contenders"])
     assert report["verification"]["outcome"] == "equivalent"
+
+
+def test_a_real_plugin_is_flagged_beside_rewritten_layers(backend, tmp_path, capsys):
+    if backend.identity["engine"] != "tensorrt" or int(backend.identity["version"].split(".")[0]) > 10:
+        pytest.skip("only classic TensorRT up to 10 has this plugin")
+    original, fast, report = saved(detector(), tmp_path / "a.onnx"), tmp_path / "b.onnx", tmp_path / "r.json"
+    result = rewriter.optimize(original, output=fast)
+    assert "conv1d-to-conv2d" in [step["pass"] for step in result.report.to_dict()["rewrites"]]
+    status = main(["bench", str(original), str(fast), "--profile", "--report", str(report)])
+    printed = capsys.readouterr().out
+    print(printed)
+    layers = json.loads(report.read_text())["profiles"][1]["layers"]
+    [plugin] = [layer for layer in layers if layer["hint"]]
+    assert plugin["nodes"] == ["suppress"] and plugin["share"] > 0.3 and plugin["bytes_per_s"]
+    assert "of the card's bandwidth" in plugin["hint"] and "this plugin takes" in printed
+    for name in ("node-first", "node-second"):
+        assert any(name in layer["nodes"] and layer["flops_per_s"] for layer in layers)
+    assert status == 0
 
 
 def test_a_build_fills_the_timing_cache_and_a_broken_model_costs_only_itself(backend, tmp_path):

@@ -37,10 +37,9 @@ def test_stored_settings_are_read(tmp_path):
     }
 
 
-def test_a_stored_tuning_cache_is_read(tmp_path):
-    cache = Cache(shutil.copy(RELEASED / "tuning-1.jsonl", tmp_path), {"gpu": "made up"})
-    trial = cache.get(cache.key("before", "after"))
-    assert (trial.before_us, trial.after_us, trial.low) == (2, 1, 1.9)
+def test_a_stored_tuning_cache_is_read():
+    [trial] = Cache(RELEASED / "tuning-1.jsonl").listed.values()
+    assert trial.times[0][:3] == (2, 1, 1.9)
 
 
 def test_the_example_pass_of_that_release_is_chosen_and_verified():

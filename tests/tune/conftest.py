@@ -1,0 +1,1 @@
+from fake_tuning import run  # noqa: F401
