@@ -115,8 +115,7 @@ class Agenda:
             times = item.before_us, item.after_us
             each = _expected_gain(*(reversed(times) if item.estimate.pays else times))
         else:
-            whole = max(item.before_us, estimate.before_us + _UNSEEN_US)
-            each = _expected_gain(max(whole - gain, _UNSEEN_US), whole - item.before_us + item.after_us)
+            each = _expected_gain(item.before_us - gain, item.after_us) if item.before_us > gain else 0
             untimed = (other for other in self._items.values() if other.shown_us is None and place in other.places)
             item.rival = next((other for other in untimed if other.estimate == estimate), None)
         item.promise_us = each * len(item.places)
