@@ -1,9 +1,12 @@
 """Tune models from empty caches, and time each result against the original and the default rewrite.
 
-    python benchmarks/tuning.py WORK OUT.json [--models A,B] [--budget SECONDS] [--spell-out-norms]
+    python benchmarks/tuning.py time WORK OUT.json [--models A,B] [--budget SECONDS] [--spell-out-norms]
+    python benchmarks/tuning.py verify WORK OUT.json [--spell-out-norms]
 
-The three are then built anew and timed in a job of their own, with the timing cache that tuning left. WORK keeps each
-model's files and caches, so a second run with the same folder goes on where the first stopped.
+`time` needs a GPU. After tuning it builds the three anew, with the timing cache that tuning left, and times them in a
+job of their own. WORK keeps each model's caches, so a second run with it goes on where the first stopped.
+`verify` needs only the plans in WORK. It replays them, adds to OUT.json that the timed files are equivalent, and prints
+the table.
 """
 
 from __future__ import annotations
@@ -32,9 +35,25 @@ DEFAULT, TUNED = "default", "tuned"
 MODELS = "upsampler,dnsmos,wav2vec2-front"
 
 
+def _source(work: Path, name: str, spell_out_norms: bool) -> Cell:
+    cell = Cell(work, name, "static")
+    variants.write_source(cell)
+    if spell_out_norms:
+        variants.spell_out_instance_norms(cell.source)
+    return cell
+
+
+def _plan(cell: Cell, variant: str) -> Path:
+    return cell.folder / f"{variant}.plan"
+
+
 def _written(cell: Cell, variant: str, **options: Any) -> dict[str, Any]:
-    """The report of a verified run."""
-    return rewriter.optimize(cell.source, output=cell.path(variant), **options).report.to_dict()
+    files = {"output": cell.path(variant), "save_plan": _plan(cell, variant)}
+    return rewriter.optimize(cell.source, verify=False, **files, **options).report.to_dict()
+
+
+def _hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def _steps(report: dict[str, Any]) -> list[str]:
@@ -43,7 +62,7 @@ def _steps(report: dict[str, Any]) -> list[str]:
 
 def _timed(cell: Cell) -> dict[str, Any]:
     paths = {ORIGINAL: cell.source, DEFAULT: cell.path(DEFAULT), TUNED: cell.path(TUNED)}
-    hashes = {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in paths.items()}
+    hashes = {name: _hash(path) for name, path in paths.items()}
     files = {hashes[name]: path for name, path in paths.items()}  # equal ones are built once
     job = Job(tuple(files.values()), tuple(cell.shape_sets()), rounds=ROUNDS, round_us=ROUND_US, level=LEVEL)
     with open_backend() as backend:
@@ -57,10 +76,7 @@ def _timed(cell: Cell) -> dict[str, Any]:
     return {"variants": found, "over_default": {key: round(value, 3) for key, value in asdict(gain).items()}}
 
 
-def tuned(cell: Cell, budget: float, spell_out_norms: bool) -> dict[str, Any]:
-    variants.write_source(cell)
-    if spell_out_norms:
-        variants.spell_out_instance_norms(cell.source)
+def tuned(cell: Cell, budget: float) -> dict[str, Any]:
     os.environ["XDG_CACHE_HOME"] = str(cell.folder.absolute() / "cache")
     default, report = _written(cell, DEFAULT), _written(cell, TUNED, tune=True, tune_budget=budget)
     timed = [each for each in report["remarks"] if "timed" in each["message"] and "not timed" not in each["message"]]
@@ -68,11 +84,22 @@ def tuned(cell: Cell, budget: float, spell_out_norms: bool) -> dict[str, Any]:
         "model": cell.model,
         "budget": budget,
         "tuning": report["tuning"],
-        "verification": [each["verification"] and each["verification"]["outcome"] for each in (default, report)],
         "rewrites": {DEFAULT: _steps(default), TUNED: _steps(report)},
         "timed": list(dict.fromkeys(f"{each['pass']} [{each['code']}] {each['message']}" for each in timed)),
         **_timed(cell),
     }
+
+
+def verify(cell: Cell, row: dict[str, Any]) -> None:
+    for variant in (DEFAULT, TUNED):
+        result = rewriter.optimize(cell.source, plan=_plan(cell, variant), output=cell.path(variant))
+        facts = row["variants"][variant]
+        is_timed = _hash(cell.path(variant)) == facts["sha256"]
+        facts["verification"] = result.report.to_dict()["verification"]["outcome"] if is_timed else "another file"
+
+
+def _save(path: Path, rows: list[dict[str, Any]]) -> None:
+    path.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
 
 
 def table(rows: list[dict[str, Any]]) -> str:
@@ -86,16 +113,23 @@ def table(rows: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("step", choices=("time", "verify"))
     parser.add_argument("work", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--models", default=MODELS)
     parser.add_argument("--budget", type=float, default=240)
     parser.add_argument("--spell-out-norms", action="store_true", help="for TensorRT 8 without cuDNN")
     args, rows = parser.parse_args(), []
-    for name in models.named(args.models):
-        rows.append(tuned(Cell(args.work, name, "static"), args.budget, args.spell_out_norms))
-        args.output.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-        print(f"{name}: {rows[-1]['tuning']['message']}", flush=True)
+    if args.step == "verify":
+        rows = json.loads(args.output.read_text())
+        for row in rows:
+            verify(_source(args.work, row["model"], args.spell_out_norms), row)
+        _save(args.output, rows)
+    else:
+        for name in models.named(args.models):
+            rows.append(tuned(_source(args.work, name, args.spell_out_norms), args.budget))
+            _save(args.output, rows)
+            print(f"{name}: {rows[-1]['tuning']['message']}", flush=True)
     print(table(rows))
 
 

@@ -37,6 +37,7 @@ BLOCKS = {
     "pooling": Block(norms.attentive_pooling, ("split", "lifted", "pools")),
     "res2": Block(partial(copies.res2, dilation=3), ("lifted", "rows", "reversed", "joined", "grouped", "tokens")),
     "reflect-2d": Block(copies.reflect_2d, ("rows",)),
+    "reflect-1d": Block(partial(copies.reflect_1d, channels=256, length=4000), ("rows",)),
     "dense": Block(copies.dense, ("paired", "summed", "nested")),
     "pyramid": Block(copies.pyramid, ("commuted",)),
     "stack-32": Block(partial(activations.vocoder_stack, channels=32, length=102400), ("inverted", "4", "2", "wide")),

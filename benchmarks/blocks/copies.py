@@ -107,6 +107,18 @@ def res2(net: Net, form: str, dilation: int) -> str:
     return net.op("Squeeze", x, [3]) if axes == 2 else x
 
 
+def reflect_1d(net: Net, form: str, channels: int, length: int) -> str:
+    """Three times a reflect Pad, a convolution of three taps and Relu. rows: in 2D, with each Pad as a Concat."""
+    axes = 1 if form == "original" else 2
+    x = net.input(16, OUTSIDE, length)
+    x = net.enter(net.op("Unsqueeze", x, [3]) if axes == 2 else x, channels, axes)
+    for name in "abc":
+        x = _reflected(net, form, x, 2 + axes, [2], length, 1)
+        x = net.op("Relu", net.conv(x, *layer(name, channels, channels, 3, *[1] * (axes - 1)), pads=[0, 0] * axes))
+    x = net.leave(x, channels, axes)
+    return net.op("Squeeze", x, [3]) if axes == 2 else x
+
+
 def reflect_2d(net: Net, form: str) -> str:
     """Three times a reflect Pad, a 3x3 convolution and Relu. rows: each Pad as two Concats of Slices."""
     x = net.enter(net.input(1, OUTSIDE, 256, 256), 128)

@@ -64,7 +64,7 @@ class Builder(Library):
         halve = self.strongly_typed and job.precision == "fp16"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             source = _prepared(path, job.shapes[0] if fold else None, halve, Path(folder)) if fold or halve else path
-            recipe = Recipe(fp16=job.precision == "fp16")
+            recipe = Recipe(fp16=job.precision == "fp16", in_fp16=job.in_fp16)
             return self._set_for(job).compile(source, recipe, job.shapes, feeds, is_profiled=True)
 
     def _set_for(self, job: Job) -> Builder:
@@ -117,7 +117,19 @@ class Builder(Library):
         if recipe.in_fp32:
             options["precision_constraints"] = "obey"
             self._pin(network, set(recipe.in_fp32))
+        elif recipe.in_fp16 and recipe.fp16:
+            options["precision_constraints"] = "prefer"
+            self._halve(network, set(recipe.in_fp16))
         return options
+
+    def _halve(self, network: Any, names: Collection[str]) -> None:
+        for layer in network:
+            if layer.name in names and layer.type == self.trt.LayerType.CONVOLUTION:
+                layer.precision = self.trt.float16
+        inputs = map(network.get_input, range(network.num_inputs))
+        for tensor in (*inputs, *map(network.get_output, range(network.num_outputs))):
+            if tensor.name in names and tensor.dtype == self.trt.float32:
+                tensor.dtype = self.trt.float16
 
     def _pin(self, network: Any, nodes: Collection[str]) -> None:
         """The parser names a node's layers after it, and numbers all but the first."""

@@ -31,6 +31,7 @@ class Job:
     progress: bool = False  # whether to show the builds on the terminal
     level: int | None = None  # classic TensorRT's builder optimization level, where it can be set
     timing_cache: Path | None = None  # a file for these builds alone, in place of the one that all builds share
+    in_fp16: tuple[str, ...] = ()  # convolutions, inputs and outputs, for the installed builder if it has a choice
     keeps_engines: bool = False  # whether an engine is stored beside its model, for later jobs with that file
     deadline: float | None = None  # on the clock of `time.monotonic`; what is unfinished then has timed out
     returns_data: bool = False  # whether a timing has what its engine was given and gave

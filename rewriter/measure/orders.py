@@ -17,6 +17,7 @@ class Recipe:
     Attributes:
         strongly_typed: it takes each layer's precision from the file. Otherwise the next three let it choose.
         in_fp32: the nodes that its choice must leave in FP32.
+        in_fp16: the convolutions that it should run in FP16, and the inputs and outputs that get that type.
         asymmetric: the DLA is to take unsigned and asymmetric Q/DQ pairs.
     """
 
@@ -25,6 +26,7 @@ class Recipe:
     bf16: bool = False
     int8: bool = False
     in_fp32: tuple[str, ...] = ()
+    in_fp16: tuple[str, ...] = ()
     calibration_cache: str | None = None
     dla: bool = False
     asymmetric: bool = False

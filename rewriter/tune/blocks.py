@@ -79,6 +79,8 @@ class Block:
         roles = {name: (number, labels[name]) for number, name in enumerate(inputs)}
         sides = [_signature(cutout, after, roles) for after in (False, True)]
         self.key = digest((sides, [labels[name] for name in cutout.outputs]))
+        borders = filter(layouts.flow.is_data, kinds)
+        self._inner = [name for name in borders if scope.producer(name) and not scope.is_output(name)]
         self.is_sized = all(info.dtype and info.size for info in cutout.samples.values())
         self.effort = _distinct_layers(scope, change) + 2  # in layers to build; the stand-ins count too
 
@@ -86,3 +88,9 @@ class Block:
         model = self._cutout.model(after, self._cutout.samples)
         stand_ins.surround(model, self.stand_ins, self._infos)
         return model
+
+    def in_fp16(self, model: ModelProto) -> tuple[str, ...]:
+        """The stand-ins, and the borders that are none of the whole model's. With FP32 there, TensorRT keeps to it."""
+        values = [each.name for each in (*model.graph.input, *model.graph.output)]
+        own = [name for name in (*values, *(node.name for node in model.graph.node)) if stand_ins.MARK in name]
+        return (*own, *(name for name in values if name in self._inner))

@@ -71,8 +71,9 @@ class Search:
     def _job_for(self, item: Item, deadline: float) -> Job:
         """Second builds start from an empty timing cache, or they would repeat the first ones' luck with kernels."""
         key = item.block.key
-        paths = tuple(self._file(item.block.model(after)) for after in (False, True))
-        job = replace(self._job, models=paths, shapes=({},), deadline=deadline)
+        models = [item.block.model(after) for after in (False, True)]
+        paths = tuple(map(self._file, models))
+        job = replace(self._job, models=paths, shapes=({},), in_fp16=item.block.in_fp16(models[0]), deadline=deadline)
         if not any(trial.times for trial in self._timings.get(key)):
             return job
         return replace(job, models=tuple(map(self._watch.copy_of, paths)), timing_cache=self._folder / f"{key}.cache")

@@ -20,6 +20,7 @@ from rewriter.graph.tensors import Array, Info, Shape, numpy_type
 from rewriter.targets.gpu.classic_kernels import VECTOR
 from rewriter.targets.gpu.classic_layout import Layouts
 
+MARK = "/stand-in"  # in the name of each of their nodes and tensors
 _WIDTH = 16  # channels or features on a stand-in's far side
 _FIRST_WITH_AXES_AS_INPUT = 18
 _CONVOLUTION_RANKS = (3, 4, 5)
@@ -73,7 +74,7 @@ class _Writer:
         self.nodes: list[Any] = []
 
     def _constant(self, values: Array) -> str:
-        name = f"{self._name}/stand-in/constant{len(self._model.graph.initializer)}"
+        name = f"{self._name}{MARK}/constant{len(self._model.graph.initializer)}"
         typed = values.astype(numpy_type(self._dtype)) if values.dtype.kind == "f" else values
         self._model.graph.initializer.append(numpy_helper.from_array(typed, name))
         return name
@@ -82,7 +83,7 @@ class _Writer:
         return self._constant(np.random.default_rng(0).standard_normal(shape) / math.sqrt(terms))
 
     def _op(self, op: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{self._name}/stand-in/{op}{len(self.nodes)}"
+        name = f"{self._name}{MARK}/{op}{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
@@ -123,7 +124,7 @@ def surround(model: ModelProto, stand_ins: Mapping[str, StandIn], infos: Mapping
         name, info = value.name, infos[value.name]
         writer = _Writer(model, name, info)
         far = writer.far_shape(stand_ins[name])
-        value.CopyFrom(helper.make_tensor_value_info(f"{name}/stand-in", info.dtype, far))
+        value.CopyFrom(helper.make_tensor_value_info(f"{name}{MARK}", info.dtype, far))
         writer.write(stand_ins[name], value.name, far, info.static or ())
         writer.nodes[-1].output[0] = name
         nodes[:0] = writer.nodes

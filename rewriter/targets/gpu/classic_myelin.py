@@ -1,7 +1,7 @@
 """Predicts which nodes classic TensorRT hands to Myelin, its compiler for norms and attention.
 
-A region starts at a norm or a Softmax of a product, and takes in all that it can reach without crossing a convolution,
-a pool or a Resize. Inside it, most reshapes, Transposes and activations cost nothing.
+A region starts at a norm, a Softmax of a product, or a Gather of rows for a product. It takes in all that it can reach
+without crossing a convolution, a pool or a Resize. Inside it, most reshapes, Transposes and activations cost nothing.
 """
 
 from __future__ import annotations
@@ -37,7 +37,17 @@ def _comes_from(side: Side, name: str, ops: frozenset[str]) -> bool:
     return False
 
 
+def gathers_taps(side: Side, node: Node) -> bool:
+    """Whether it is a Gather of stored rows of an activation, which a reshape then lines up for a MatMul."""
+    if node.op != "Gather" or not is_activation(side, node.inputs[0]) or not side.is_constant(node.inputs[1]):
+        return False
+    reshapes = [reader for reader in side.consumers(node.outputs[0]) if reader.op == "Reshape"]
+    return any(reader.op == "MatMul" for reshape in reshapes for reader in side.consumers(reshape.outputs[0]))
+
+
 def starts_a_region(side: Side, node: Node) -> bool:
+    if node.op == "Gather":
+        return gathers_taps(side, node)
     if node.op == "Div":  # a norm that is spelled out
         root = side.producer(node.input(1))
         return root is not None and root.op == "Sqrt" and _comes_from(side, root.inputs[0], operators.MEANS)
@@ -87,9 +97,12 @@ class Regions:
         self._linear: dict[Node, bool] = {}
 
     def __contains__(self, node: Node) -> bool:
-        if not self.signs.regions or node.op not in _TAKEN:
+        if not self.signs.regions or not self._may_take(node):
             return False
         return self._reaches(node, self._members, starts_a_region)
+
+    def _may_take(self, node: Node) -> bool:
+        return node.op in _TAKEN or gathers_taps(self._flow.side, node)
 
     def is_linear(self, node: Node) -> bool:
         """Whether it is in a region that takes only linear tensors, as a residual stream of rank 3 runs through it."""
@@ -104,7 +117,7 @@ class Regions:
             found = known.get(node) or is_wanted(self._flow.side, node)
             if found or len(met) > _MOST_NODES:
                 break
-            met += [other for other in self._neighbours(node) if other.op in _TAKEN and other not in met]
+            met += [other for other in self._neighbours(node) if self._may_take(other) and other not in met]
         for node in met:
             known.setdefault(node, found)
         return found

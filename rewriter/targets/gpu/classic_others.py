@@ -123,6 +123,8 @@ class Others:
             return self._slice_us(node, written) + self._realigning_us(node)
         if node.op in ("Pad", "Expand", "Tile"):
             return KERNELS["pad"].us(written)
+        if node.op == "Gather" and node in self._layouts.myelin:
+            return _COPY.us(written)
         if node.op == "Transpose":
             return self._transpose_us(node, written)
         return self._shuffle_us(node, written)
