@@ -86,7 +86,6 @@ def tuned(cell: Cell, budget: float) -> dict[str, Any]:
         "tuning": report["tuning"],
         "rewrites": {DEFAULT: _steps(default), TUNED: _steps(report)},
         "timed": list(dict.fromkeys(f"{each['pass']} [{each['code']}] {each['message']}" for each in timed)),
-        **_timed(cell),
     }
 
 
@@ -127,9 +126,12 @@ def main() -> None:
         _save(args.output, rows)
     else:
         for name in models.named(args.models):
-            rows.append(tuned(_source(args.work, name, args.spell_out_norms), args.budget))
+            cell = _source(args.work, name, args.spell_out_norms)
+            rows.append(tuned(cell, args.budget))
             _save(args.output, rows)
             print(f"{name}: {rows[-1]['tuning']['message']}", flush=True)
+            rows[-1] |= _timed(cell)
+            _save(args.output, rows)
     print(table(rows))
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from onnx import ValueInfoProto, helper
 
 from rewriter.errors import InputError
 from rewriter.graph.inference import derived
 from rewriter.graph.model import Model, Scope
-from rewriter.graph.node import Node, proto_of, reads_of
+from rewriter.graph.node import Node, bodies_of, proto_of, reads_of
 from rewriter.graph.serialize import copy_of, keep_only, refill
 
 
@@ -44,6 +44,22 @@ def needed_for(nodes: Sequence[Node], outputs: Iterable[str]) -> set[str]:
         if needed.intersection(node.outputs):
             needed.update(reads_of(node), filter(None, node.outputs))
     return needed
+
+
+def ranks_its_input(op: str) -> bool:
+    """Whether rounding can change what an operator picks, and in which order. Plugins for suppression say NMS."""
+    return op in ("NonMaxSuppression", "TopK") or "NMS" in op
+
+
+def outputs_behind(model: Model, is_wanted: Callable[[str], bool]) -> set[str]:
+    """The outputs that depend on a wanted operator, or on a subgraph that has one."""
+
+    def has_one(node: Node) -> bool:
+        inner = (each for body in bodies_of(node) for scope in body.nested() for each in scope.members)
+        return any(is_wanted(each.op) for each in (node, *inner))
+
+    made = {name for node in model.graph.nodes if has_one(node) for name in node.outputs}
+    return {name for name in model.graph.outputs if made and made & needed_for(model.graph.nodes, [name])}
 
 
 def cut_at(model: Model, outputs: Sequence[str]) -> Model:

@@ -20,6 +20,7 @@ from rewriter.graph.feeds import checked_inputs
 from rewriter.graph.inputs import Shapes, given_sets, real_inputs, sample_shapes, shape_sets, show, usual_precision
 from rewriter.graph.load import load
 from rewriter.graph.model import Model
+from rewriter.graph.outputs import outputs_behind, ranks_its_input
 from rewriter.graph.precisions import computes_in_fp32
 from rewriter.graph.sampling import assume
 from rewriter.graph.save import on_disk
@@ -30,6 +31,7 @@ from rewriter.measure.feeds import matching
 from rewriter.measure.jobs import Job
 from rewriter.measure.profile import Profile, explain
 from rewriter.measure.statistics import Ratio, ratio
+from rewriter.text import first_few
 
 # The relative L2 distance between two engines' outputs that rounding can explain.
 TOLERANCES = {"fp16": 0.05, "tf32": 0.02, "int8": 0.15}
@@ -155,7 +157,11 @@ def make_job(
     if precision == "int8" and not any(n.op == "DequantizeLinear" for g in models[0].scopes() for n in g.nodes):
         notes.append("the model has no Q/DQ nodes, so nothing ran in INT8")
     paths = tuple(on_disk(model, folder / f"{i}.onnx") for i, model in enumerate(models))
-    return Job(paths, tuple(sets), precision, data, False, _ROUNDS, libraries, _ROUND_US), notes
+    ranked = tuple(sorted(outputs_behind(models[0], ranks_its_input)))
+    if ranked and len(models) > 1:
+        names = first_few([f"'{name}'" for name in ranked])
+        notes.append(f"rounding can change what a TopK or a suppression picks, so these were not compared: {names}")
+    return Job(paths, tuple(sets), precision, data, False, _ROUNDS, libraries, _ROUND_US, ranked=ranked), notes
 
 
 def bench(

@@ -29,6 +29,7 @@ class Job:
     round_us: float = 1500.0  # a round repeats a model for about this long
     build_seconds: float | None = None  # the limit for one build, if it is not the backend's own
     progress: bool = False  # whether to show the builds on the terminal
+    ranked: tuple[str, ...] = ()  # outputs that are not compared, as rounding can reorder them
     level: int | None = None  # classic TensorRT's builder optimization level, where it can be set
     timing_cache: Path | None = None  # a file for these builds alone, in place of the one that all builds share
     in_fp16: tuple[str, ...] = ()  # convolutions, inputs and outputs, for the installed builder if it has a choice

@@ -12,12 +12,16 @@ from onnx import TensorProto, helper
 from rewriter.graph import view
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node, place_of, proto_of
+from rewriter.graph.outputs import ranks_its_input
 from rewriter.measure import kernels
 from rewriter.measure.jobs import Card, LayerTime
 
 _DOMINANT_SHARE = 0.3
 _STARVED = 0.1  # of the card's bandwidth
 _ADVICE = "check its build settings: a release build, no -G or -O0, and this GPU in CMAKE_CUDA_ARCHITECTURES"
+_FOR_SUPPRESSION = (
+    "its time grows with the boxes that pass its score threshold; raise that, or give real data with --inputs"
+)
 
 
 @dataclass(frozen=True)
@@ -95,15 +99,15 @@ def _tensor_cores(layer: LayerTime, rate: float | None, card: Card | None, preci
     return "unknown", f"the name of kernel {kernel} does not tell" if kernel else "TensorRT names no kernel"
 
 
-def _plugin_hint(share: float, rate: float | None, card: Card | None) -> str | None:
+def _plugin_hint(share: float, rate: float | None, card: Card | None, advice: str) -> str | None:
     if share < _DOMINANT_SHARE:
         return None
     if rate is None or card is None:
-        return f"this plugin takes {share:.0%} of the time; if that is more than its work explains, {_ADVICE}"
+        return f"this plugin takes {share:.0%} of the time; if that is more than its work explains, {advice}"
     if rate >= _STARVED * card.bytes_per_s:
         return None
     return (
-        f"this plugin takes {share:.0%} of the time at {rate / card.bytes_per_s:.1%} of the card's bandwidth; {_ADVICE}"
+        f"this plugin takes {share:.0%} of the time at {rate / card.bytes_per_s:.1%} of the card's bandwidth; {advice}"
     )
 
 
@@ -127,7 +131,8 @@ def explain(layers: Sequence[LayerTime], model: Model | None, card: Card | None,
         flops_per_s, bytes_per_s = (amount / seconds if amount and seconds else None for amount in (flops, moved))
         names = [node.name for node in nodes] if model else kernels.named_nodes(layer)
         verdict, evidence = _tensor_cores(layer, flops_per_s, card, precision)
-        hint = _plugin_hint(share, bytes_per_s, card) if plugin and not copy else None
+        advice = _FOR_SUPPRESSION if any(ranks_its_input(node.op) for node in nodes) else _ADVICE
+        hint = _plugin_hint(share, bytes_per_s, card, advice) if plugin and not copy else None
         rows.append(
             LayerProfile(
                 layer.name, names, layer.microseconds, share, flops_per_s, bytes_per_s, verdict, evidence, copy, hint

@@ -124,7 +124,7 @@ class Run:
                 with self._on(index):
                     engine.bind()
                     captured = engine.capture()
-                    outputs[index] = engine.results()
+                    outputs[index] = {n: v for n, v in engine.results().items() if n not in self._job.ranked}
                     graphs &= captured
         if not outputs:
             return
@@ -139,7 +139,7 @@ class Run:
             if self._job.returns_data and not shape_index:
                 fed = self._engines[index].inputs()
                 self.timings[index] = replace(self.timings[index], inputs=fed, outputs=outputs[index])
-            if error is None and 0 in outputs:
+            if error is None and outputs.get(0):
                 self._note(index, _OVERFLOW)
             if not graphs:
                 self._note(index, _PLAIN)

@@ -81,6 +81,7 @@ class Agenda:
     def __init__(self) -> None:
         self._items: dict[str, Item] = {}
         self._best: dict[Node, tuple[float, frozenset[Node], Verdict]] = {}  # the paying rewrite that saves most
+        self._measured: dict[Node, float] = {}  # the most that a timed rewrite of the node saves
         self._offers: dict[Hashable, tuple[int, list[tuple[Item, frozenset[Node]]]]] = {}  # with the model's revision
 
     def _entries(self, change: Change) -> list[tuple[Item, frozenset[Node]]]:
@@ -96,6 +97,8 @@ class Agenda:
         self._entries(change)
         gain = min(verdict.gain_us, estimate.gain_us) if verdict.pays else 0
         for node in change.removed:
+            if verdict.pays and verdict.code != estimate.code:
+                self._measured[node] = max(self._measured.get(node, 0), verdict.gain_us)
             if gain > self._best.get(node, (0,))[0]:
                 self._best[node] = gain, change.gone, estimate
 
@@ -109,8 +112,11 @@ class Agenda:
         """Against the rewrite of the same nodes that is applied, or else against leaving them."""
         offers = [self._best[node] for place in item.places for node in place if node in self._best]
         gain, place, estimate = max(offers, key=lambda offer: offer[0], default=(0.0, frozenset(), item.estimate))
+        measured = max((self._measured.get(node, 0) for each in item.places for node in each), default=0)
         if item.shown_us is not None:
             each = item.shown_us
+        elif item.estimate.pays and 0 < measured < item.estimate.gain_us:  # it would displace a proven gain on trust
+            each = item.estimate.gain_us
         elif estimate == item.estimate or gain <= item.estimate.gain_us:
             times = item.before_us, item.after_us
             each = _expected_gain(*(reversed(times) if item.estimate.pays else times))

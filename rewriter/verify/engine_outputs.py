@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 import numpy as np
@@ -12,9 +12,7 @@ from rewriter.graph import operators
 from rewriter.graph.feeds import Feed
 from rewriter.graph.inputs import show
 from rewriter.graph.load import as_read
-from rewriter.graph.model import Model
-from rewriter.graph.node import Node, bodies_of
-from rewriter.graph.outputs import needed_for
+from rewriter.graph.outputs import outputs_behind, ranks_its_input
 from rewriter.graph.tensors import Array
 from rewriter.runtime.runner import RunError, quiet
 from rewriter.text import counted
@@ -23,18 +21,6 @@ from rewriter.verify.models import DIFFERENT, EQUIVALENT, UNCHECKED, Comparison
 from rewriter.verify.original import Original
 
 _SMALLEST_SCALE = 1e-3  # far below 1, FP16 loses digits and only noise would be compared
-_ORDERING = ("NonMaxSuppression", "TopK")
-
-
-def _behind(model: Model, ops: Collection[str]) -> set[str]:
-    """The outputs that depend on one of the operators, or on a subgraph that has one."""
-
-    def has_one(node: Node) -> bool:
-        inner = (each for body in bodies_of(node) for scope in body.nested() for each in scope.members)
-        return any(each.op in ops for each in (node, *inner))
-
-    made = {name for node in model.graph.nodes if has_one(node) for name in node.outputs}
-    return {name for name in model.graph.outputs if made and made & needed_for(model.graph.nodes, [name])}
 
 
 def _error(expected: Array, actual: Array) -> float:
@@ -61,7 +47,8 @@ def compare_engine(
         references = _expected(original, feeds)
     except RunError as error:
         return Comparison(UNCHECKED, f"ONNX Runtime cannot run the original: {error}; give real data with --inputs")
-    random, ordered = (_behind(as_read(original.model), ops) for ops in (operators.RANDOM, _ORDERING))
+    model = as_read(original.model)
+    random, ordered = outputs_behind(model, lambda op: op in operators.RANDOM), outputs_behind(model, ranks_its_input)
     errors: dict[str, tuple[float, float]] = {}
 
     def agrees(name: str, expected: Array, actual: Array) -> bool:

@@ -35,7 +35,8 @@ def detector():
     """Two causal 1D layers, which the default rewrites lift, and then TensorRT's own plugin for suppression."""
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 13, "trt": 1]>
-        g (float[4,16,4096] x) => (int32[4,1] count, float[4,100,4] kept, float[4,100] best, int32[4,100] classes)
+        g (float[4,16,4096] x) =>
+        (int32[4,1] count, float[4,100,4] kept, float[4,100] best, int32[4,100] classes, float[4,4096,12] scores)
         <int64[6] pads = {0, 0, 2, 0, 0, 0}, int64[2] parts = {4, 12}> {
             padded = Pad(x, pads)  first = Conv(padded, w)  active = Relu(first)
             again = Pad(active, pads)  second = Conv(again, w)
@@ -121,14 +122,14 @@ def test_a_real_plugin_is_flagged_beside_rewritten_layers(backend, tmp_path, cap
     assert "conv1d-to-conv2d" in [step["pass"] for step in result.report.to_dict()["rewrites"]]
     status = main(["bench", str(original), str(fast), "--profile", "--report", str(report)])
     printed = capsys.readouterr().out
-    print(printed)
     layers = json.loads(report.read_text())["profiles"][1]["layers"]
     [plugin] = [layer for layer in layers if layer["hint"]]
     assert plugin["nodes"] == ["suppress"] and plugin["share"] > 0.3 and plugin["bytes_per_s"]
     assert "of the card's bandwidth" in plugin["hint"] and "this plugin takes" in printed
     for name in ("node-first", "node-second"):
         assert any(name in layer["nodes"] and layer["flops_per_s"] for layer in layers)
-    assert status == 0
+    assert "score threshold" in plugin["hint"]
+    assert status == 0 and "outputs agree" in printed and "were not compared: 'best', 'classes', 'count'" in printed
 
 
 def test_a_build_fills_the_timing_cache_and_a_broken_model_costs_only_itself(backend, tmp_path):

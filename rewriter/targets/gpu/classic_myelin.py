@@ -57,8 +57,11 @@ def starts_a_region(side: Side, node: Node) -> bool:
 
 
 def _sums_tokens(side: Side, node: Node) -> bool:
-    """Whether it adds two activations of rank 3, as a residual connection between tokens does."""
-    if node.op != "Add":
+    """Whether it adds two activations of rank 3, as a residual connection between tokens does.
+
+    A sum whose taps are then gathered leaves the region's borders packed.
+    """
+    if node.op != "Add" or any(gathers_taps(side, reader) for reader in side.consumers(node.outputs[0])):
         return False
     first, second = map(side.sample, node.inputs)
     return first == second and len(first or ()) == 3 and all(is_activation(side, name) for name in node.inputs)

@@ -124,7 +124,7 @@ class Others:
         if node.op in ("Pad", "Expand", "Tile"):
             return KERNELS["pad"].us(written)
         if node.op == "Gather" and node in self._layouts.myelin:
-            return _COPY.us(written)
+            return written * _MYELIN_RATE["gather"]
         if node.op == "Transpose":
             return self._transpose_us(node, written)
         return self._shuffle_us(node, written)
