@@ -60,16 +60,21 @@ def int8_row(layer: dict[str, Any]) -> Row | None:
 
 
 def kernel_row(layer: dict[str, Any]) -> Row | None:
-    """The elements are those that the kernel writes. A stream also counts what it reads, and a reduction only that."""
+    """The elements are those that the kernel writes. A stream or an activation also counts what it reads.
+
+    A reduction counts only that.
+    """
     kind, types = _KINDS.get(layer["type"]), (_has_int8(layer, "inputs"), _has_int8(layer, "outputs"))
     if layer["type"] == "Reformat":
         kind = "reformat" if layer["name"].startswith("Reformatting") else "copy"
+    if layer["type"] == "PointWiseV2" and len(layer["inputs"]) == 1 and _LONG_EPILOGUE not in layer["name"]:
+        kind = "activation"
     if any(types):
         kind = _CONVERSIONS.get(types) if kind == "copy" else None
     if kind is None:
         return None
     read, written = (sum(math.prod(shape) for shape, _ in layer[side]) for side in ("inputs", "outputs"))
-    return kind, {"stream": read + written, "reduce": read}.get(kind, written)
+    return kind, {"stream": read + written, "activation": read + written, "reduce": read}.get(kind, written)
 
 
 _ROWS = {"convolutions": convolution_row, "int8": int8_row, "kernels": kernel_row}

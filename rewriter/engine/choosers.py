@@ -161,7 +161,7 @@ class _ByCost:
             return None
         for rivals in site.rivals(own.closed):
             together = self._best_against(rivals, own.closed)
-            if _gain(together) <= own.verdict.gain_us:
+            if not _save_more(together, own):
                 continue
             lost = {node for offer, _ in together for node in offer.removed}
             displaced = sum(_gain(self._best_against(peers, lost)) for peers in site.peers(lost))
@@ -193,6 +193,14 @@ class _ByCost:
 
 def _gain(offers: Sequence[tuple[_Judged, Site]]) -> float:
     return sum(offer.verdict.gain_us for offer, _ in offers)
+
+
+def _save_more(offers: Sequence[tuple[_Judged, Site]], own: _Judged) -> bool:
+    """By timings if all have some. One is never held against an estimate, which may be for a much faster GPU."""
+    timed = [offer.verdict.timed_us for offer, _ in offers if offer.verdict.timed_us is not None]
+    if own.verdict.timed_us is not None and len(timed) == len(offers):
+        return sum(timed) > own.verdict.timed_us
+    return _gain(offers) > own.verdict.gain_us
 
 
 def _decision(verdict: Verdict, candidate: Candidate, change: Change | None = None) -> Decision:

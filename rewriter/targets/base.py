@@ -29,6 +29,7 @@ class Verdict:
     message: str
     gain_us: float = 0.0  # the estimated saving, where the judge estimates times
     before_us: float = 0.0  # the estimated time of the work that the change replaces
+    timed_us: float | None = None  # the measured saving, if there is one
     context: tuple[Node, ...] = ()  # the nodes beside the change that the verdict depends on
     hope: float = 0.0  # for a change that does not pay: above 0 if it may with others, and the higher the likelier
     is_harmless: bool = False  # whether it has hope and loses so little that it is worth trying as the first of those

@@ -95,10 +95,10 @@ class Agenda:
     def note(self, change: Change, estimate: Verdict, verdict: Verdict) -> None:
         """A measured gain can be on another scale than the estimates, so it only ever lowers one."""
         self._entries(change)
-        gain = min(verdict.gain_us, estimate.gain_us) if verdict.pays else 0
+        gain = min(verdict.timed_us or math.inf, estimate.gain_us) if verdict.pays else 0
         for node in change.removed:
-            if verdict.pays and verdict.code != estimate.code:
-                self._measured[node] = max(self._measured.get(node, 0), verdict.gain_us)
+            if verdict.timed_us:
+                self._measured[node] = max(self._measured.get(node, 0), verdict.timed_us)
             if gain > self._best.get(node, (0,))[0]:
                 self._best[node] = gain, change.gone, estimate
 
@@ -115,7 +115,7 @@ class Agenda:
         measured = max((self._measured.get(node, 0) for each in item.places for node in each), default=0)
         if item.shown_us is not None:
             each = item.shown_us
-        elif item.estimate.pays and 0 < measured < item.estimate.gain_us:  # it would displace a proven gain on trust
+        elif item.estimate.pays and 0 < measured < item.estimate.gain_us:  # it may beat what has been timed
             each = item.estimate.gain_us
         elif estimate == item.estimate or gain <= item.estimate.gain_us:
             times = item.before_us, item.after_us

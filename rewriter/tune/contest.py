@@ -74,7 +74,7 @@ class Contest:
         elif timed:
             self._decide(challenger, timed, is_presumed)
         else:
-            self.is_confirmed = self.is_timed = False
+            self.is_confirmed, self.is_timed = False, self.is_timed and not is_presumed
             self._score(challenger, Score(challenger.name, problem="not timed"), leads=is_presumed)
 
     def chooser(self, tuned: Chooser) -> Chooser:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -48,6 +49,13 @@ class _Evidence:
     def __str__(self) -> str:
         twice = ", with two builds of each" if len(self.timed) > 1 else ""
         return f"timed {self.times.before_us:.1f} us before and {self.times.after_us:.1f} us after{twice}"
+
+
+def _accepted(estimate: Verdict, message: str, timed_us: float) -> Verdict:
+    """At its site it outranks all that is only estimated. Against other passes' estimates, its own still stands."""
+    gain_us = estimate.gain_us if estimate.pays else timed_us
+    figures = replace(estimate, gain_us=gain_us, timed_us=timed_us, rank=(math.inf, timed_us))
+    return replace(figures, pays=True, code=FASTER, message=message, hope=0, is_harmless=False)
 
 
 def _declined(verdict: Verdict, code: str, message: str, gain_us: float = 0) -> Verdict:
@@ -110,7 +118,7 @@ class TimedJudge(Judge):
             return replace(estimate, message=f"{why}; {estimate.message}")
         gain = evidence.times.before_us - evidence.times.after_us
         if standing is Standing.FASTER or (estimate.pays and gain > 0):
-            return replace(estimate, pays=True, code=FASTER, message=str(evidence), gain_us=gain, rank=(gain,), hope=0)
+            return _accepted(estimate, str(evidence), gain)
         if standing is Standing.SLOWER or standing is Standing.EVEN or (gain < 0 and not estimate.pays):
             return _declined(estimate, NO_FASTER, str(evidence), min(gain, 0))
         return replace(estimate, message=f"{evidence}, which another build could undo; {estimate.message}")
@@ -121,7 +129,7 @@ class TimedJudge(Judge):
         for resampled in at_other_shapes(change):
             others.append(self._evidence(resampled))
             if not others[-1].trials and others[-1].block.is_sized:
-                self.agenda.add(others[-1].block, change, estimate, verdict.gain_us)
+                self.agenda.add(others[-1].block, change, estimate, verdict.timed_us)
         for number, other in enumerate(others, 2):
             if other.standing is None:
                 return replace(estimate, message=f"{verdict.message}, but not yet at the shapes of set {number}")

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 # Shares of the budget.
 _MOST_FOR_THE_DEFAULT = 0.75  # if the original and the default rewrite take longer, blocks get the rest
 _LEAST_TO_CONFIRM, _MOST_TO_CONFIRM = 0.1, 0.4
+_TO_FINISH = 0.02  # for ending the workers and removing the engines
 _BUILDS_TO_CONFIRM = (
     1.5  # as long as the default rewrite's; there are up to three, but of layers that were built before
 )
@@ -111,7 +112,7 @@ class _Tuner:
         return min(max(seconds, _LEAST_TO_CONFIRM * budget), _MOST_TO_CONFIRM * budget)
 
     def run(self, contest: Contest, started: float, budget: float) -> Chooser:
-        end = started + budget
+        end = started + (1 - _TO_FINISH) * budget
         for rules in dict.fromkeys((self._subject.judge, self._rules)):
             duel = partial(self._duel, started + _MOST_FOR_THE_DEFAULT * budget)
             contest.challenge(self._subject.by_rules(rules), duel, is_presumed=rules is self._subject.judge)
@@ -129,7 +130,7 @@ class _Tuner:
         if not contest.is_timed:
             clauses.append("the whole models need a larger --tune-budget, so the result is not confirmed")
         elif not contest.is_confirmed:
-            clauses.append("the budget ended before the result was confirmed")
+            clauses.append("the budget ended before all gains were confirmed")
         if left:
             clauses.append(f"the budget left {counted(left, 'block')} to the cost model")
         if left or not contest.is_confirmed:

@@ -16,6 +16,7 @@ _OUTPUT_TILE = 64
 _LONGEST_PACKED_DEPTHWISE = _LONGEST_FIRST_LAYER = 7  # taps along one axis
 _LONGEST_FAST_DEPTHWISE, _LONGEST_FAST_INT8_DEPTHWISE = 3, 5
 _NARROW_INT8_GROUPS = (4, 8, 16)  # channels
+_MOST_TAPS_OF_FAST_GROUPS = 32
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Line:
 KERNELS = {name: Line(**line) for name, line in RATES["tensorrt"]["kernels"].items()}
 
 
+def _has_long_groups(conv: Convolution) -> bool:
+    """Whether a grouped layer has so many taps that it gets a slower kernel, which reads 64 channels at a step."""
+    return conv.groups > 1 and conv.taps > _MOST_TAPS_OF_FAST_GROUPS and conv.inputs // conv.groups > 32
+
+
 def kernel_class(conv: Convolution, precision: str = "fp16") -> str:
     inputs, is_int8 = conv.inputs // conv.groups, precision == "int8"
     if conv.transposed:
@@ -58,7 +64,7 @@ def kernel_class(conv: Convolution, precision: str = "fp16") -> str:
         return "large depthwise" if max(conv.kernel) > longest else "depthwise"
     if conv.groups > 1:
         is_narrow = inputs in _NARROW_INT8_GROUPS if is_int8 else inputs < 16
-        return "narrow groups" if is_narrow else "ragged groups" if inputs % 32 else "wide"
+        return "narrow groups" if is_narrow else "ragged groups" if inputs % 32 or _has_long_groups(conv) else "wide"
     if inputs == 1:
         return "one channel"
     if inputs <= 4:  # images have kernels of their own
@@ -73,6 +79,8 @@ def _padded_inputs(conv: Convolution, precision: str) -> int:
         return 1
     if inputs <= 4:
         return 4
+    if _has_long_groups(conv):
+        return round_up(inputs, 64)
     return round_up(inputs, 8 if inputs <= 16 and precision != "int8" else 32)
 
 

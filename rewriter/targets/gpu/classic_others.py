@@ -17,6 +17,7 @@ from rewriter.targets.gpu.costs import RATES, TRIFLE_US, Work, reorders, sampled
 _RATE: dict[str, float] = RATES["tensorrt"]["per_million"]
 _MYELIN_RATE: dict[str, float] = _RATE | RATES["tensorrt"]["myelin"]
 _READ_IN_PLACE = POINTWISE | operators.WEIGHTED | {"Concat"}
+_SHORT_ACTIVATIONS = operators.UNARY - {"Erf", "Gelu"}
 _STREAM, _COPY = KERNELS["stream"], KERNELS["copy"]
 
 
@@ -97,18 +98,27 @@ class Others:
             return TRIFLE_US + extra + (self._size(node, *loaded) * _STREAM.rate if loaded else 0)
         if node.op == "BatchNormalization":
             return KERNELS["scale"].us(self._size(node, *node.outputs))
-        return extra + _STREAM.us(self._size(node, *operands, *node.outputs))
+        is_short = node.op in _SHORT_ACTIVATIONS and self._layouts.flow.has_one_use(node.inputs[0])
+        kernel = KERNELS["activation"] if is_short and not is_myelin else _STREAM
+        return extra + kernel.us(self._size(node, *operands, *node.outputs))
 
     def _softmax_us(self, node: Node, written: float) -> float:
         if node in self._layouts.myelin:
             return written * _MYELIN_RATE["softmax"]
-        rank = len(self._side.sample(node.inputs[0]) or ())
-        is_inner = rank - 1 not in (arguments.axes(sampled(self._side), node) or [rank - 1])
-        return KERNELS["softmax"].us(written) + (written * _RATE["inner_softmax"] if is_inner else 0)
+        return KERNELS["softmax"].us(written) + (written * _RATE["inner_softmax"] if self._is_inner(node) else 0)
+
+    def _is_inner(self, node: Node) -> bool:
+        """Whether it works along other axes than the last that has a length."""
+        shape = self._side.sample(node.inputs[0]) or ()
+        last = len(shape) - 1
+        if node.op in operators.REDUCTIONS:
+            last = max((axis for axis, size in enumerate(shape) if size > 1), default=last)
+        return last not in (arguments.axes(sampled(self._side), node) or [last])
 
     def _reduction_us(self, node: Node, read: float) -> float:
         if not self._layouts.writes_packed(node):
-            return KERNELS["reduce"].us(read)
+            is_slow = node in self._layouts.myelin and self._is_inner(node)
+            return KERNELS["reduce"].us(read) + (read * _MYELIN_RATE["inner_reduction"] if is_slow else 0)
         walked = math.prod((self._side.sample(node.inputs[0]) or ())[2:])
         walk = min(walked * FIXED_US["position"], FIXED_US["longest_walk"])
         return KERNELS["reduce"].launch + max(read * _RATE["packed_pool"], walk)
