@@ -32,7 +32,7 @@ from rewriter.measure.statistics import ratio
 from rewriter.tune.stopwatch import LEVEL
 
 DEFAULT, TUNED = "default", "tuned"
-MODELS = "upsampler,dnsmos,wav2vec2-front"
+MODELS = "upsampler,resnet18,wav2vec2-front"
 
 
 def _source(work: Path, name: str, spell_out_norms: bool) -> Cell:
@@ -90,23 +90,34 @@ def tuned(cell: Cell, budget: float) -> dict[str, Any]:
 
 
 def verify(cell: Cell, row: dict[str, Any]) -> None:
+    row["verification"] = {}
     for variant in (DEFAULT, TUNED):
         result = rewriter.optimize(cell.source, plan=_plan(cell, variant), output=cell.path(variant))
-        facts = row["variants"][variant]
-        is_timed = _hash(cell.path(variant)) == facts["sha256"]
-        facts["verification"] = result.report.to_dict()["verification"]["outcome"] if is_timed else "another file"
+        is_other = "variants" in row and _hash(cell.path(variant)) != row["variants"][variant]["sha256"]
+        row["verification"][variant] = (
+            "another file" if is_other else result.report.to_dict()["verification"]["outcome"]
+        )
 
 
 def _save(path: Path, rows: list[dict[str, Any]]) -> None:
     path.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
 
 
+def _times(row: dict[str, Any]) -> list[float]:
+    """Of the three. If the job of their own was cut off, those that the tuner took."""
+    if "variants" in row:
+        return [row["variants"][name]["us"] for name in (ORIGINAL, DEFAULT, TUNED)]
+    original, default, _ = contenders = row["tuning"]["contenders"]
+    kept = next(each for each in contenders if each["name"] == row["tuning"]["kept"])
+    return [each["median_us"][0] for each in (original, default, kept)]
+
+
 def table(rows: list[dict[str, Any]]) -> str:
     lines = []
     for row in rows:
-        tuning, times = row["tuning"], [f"{row['variants'][name]['us']:.0f}" for name in (ORIGINAL, DEFAULT, TUNED)]
+        tuning, times = row["tuning"], _times(row)
         spent = [str(tuning["timed"]), str(tuning["builds"]), f"{tuning['seconds'] / 60:.1f}"]
-        lines.append([row["model"], *times, f"{row['over_default']['value']:.2f}", *spent])
+        lines.append([row["model"], *(f"{us:.0f}" for us in times), f"{times[1] / times[2]:.2f}", *spent])
     return as_table(["Model", "Original", "Default", "Tuned", "Gain", "Blocks", "Builds", "Minutes"], lines)
 
 

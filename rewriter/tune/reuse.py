@@ -104,5 +104,13 @@ def reused(subject: Subject, path: PathLike, trtexec: Sequence[str] | None, vers
     message = f"used the cache's timings of {counted(used, 'block')}, from {setting}, in place of estimates; "
     message += str(contest) if contest.is_timed else "the whole model was not timed"
     backend = {"gpu": setting.gpu, "engine": setting.engine, "version": setting.version, "driver": "unknown"}
-    section = {"backend": backend, **contest.to_dict(), "seconds": 0, "builds": 0, "timed": 0, "message": message}
+    section = {
+        "backend": backend,
+        **contest.to_dict(),
+        "seconds": 0,
+        "builds": 0,
+        "timed": 0,
+        "left": 0,
+        "message": message,
+    }
     return Reuse(notes, contest.chooser(chooser()), section)

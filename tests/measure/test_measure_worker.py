@@ -145,13 +145,13 @@ def build(path, job, feeds, fold):
         with open(spec["beat"], "a") as trace:
             trace.write(f"{os.getpid()} building\n")
         time.sleep(0.001)
-    return spec
+    return json.dumps(spec).encode()
 
 
 def pretend(pipes):
     gpu = Gpu()
     trt = SimpleNamespace(
-        Runtime=lambda logger: SimpleNamespace(deserialize_cuda_engine=lambda spec: Scaler(gpu, spec)),
+        Runtime=lambda logger: SimpleNamespace(deserialize_cuda_engine=lambda built: Scaler(gpu, json.loads(built))),
         DynamicShapesKernelSpecializationStrategy=SimpleNamespace(EAGER=1),
         TensorIOMode=SimpleNamespace(INPUT="input"),
         TensorLocation=SimpleNamespace(HOST="host"),
@@ -326,3 +326,29 @@ def test_a_hang_is_an_error_and_a_closed_pool_starts_nothing(job):
         assert hung.timed_out and skipped.timed_out
     with pytest.raises(MeasureError, match="stopped"):
         backend.run(job({}))
+
+
+def test_a_kept_engine_is_not_built_again(backend, job):
+    kept = job({"us": 50}, keeps_engines=True)
+    assert backend.run(kept)[0].median() == 200
+    job({"fails": "build"})
+    assert backend.run(kept)[0].median() == 200
+    assert backend.run(replace(kept, keeps_engines=False))[0].error
+
+
+def test_a_job_ends_at_its_deadline(job):
+    with pool(workers=1) as own:
+        started = time.monotonic()
+        timings = own.run(job({}, {"fails": "hang"}, deadline=started + 1))
+        assert all(timing.timed_out for timing in timings) and time.monotonic() - started < 5
+        assert own.run(job({}))[0].median() == 400
+
+
+def test_a_ranked_output_is_not_compared(backend, job):
+    _, second = backend.run(job({}, {"gain": -1}, ranked=("y",)))
+    assert second.mismatch is None and not second.notes
+
+
+def test_a_timing_can_have_its_engines_data(backend, job):
+    [timing] = backend.run(job({"gain": 2}, returns_data=True))
+    assert timing.inputs["x"].any() and np.array_equal(timing.outputs["y"], 2 * timing.inputs["x"])

@@ -3,12 +3,14 @@
 import json
 import shlex
 import sys
+import time
 
 import numpy as np
 import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx_text import parsed
 
 from rewriter.commands import main
 from rewriter.errors import InputError, MeasureError
@@ -250,3 +252,32 @@ def test_a_flag_inside_a_remote_command_counts_too():
 def test_a_conversion_for_the_timing_is_told(trtexec, command, precision, is_converted):
     result = bench(model("Relu"), shapes="x:1x8", precision=precision, trtexec=[*trtexec(command[0]), *command[1:]])
     assert any("after a conversion to FP16" in note for note in result.notes) == is_converted
+
+
+@pytest.mark.parametrize(
+    ("version", "own", "level"),
+    [("8601", [], 2), ("8502", [], None), ("100300", ["--timingCacheFile=/dev/null"], None)],
+)
+def test_a_cheap_level_gets_a_timing_cache_of_its_own(trtexec, tmp_path, version, own, level):
+    onnx.save(model("Relu"), tmp_path / "m.onnx")
+    job = Job((tmp_path / "m.onnx",), ({"x": (1, 8)},), rounds=1, level=2, keeps_engines=True)
+    with open_backend([*trtexec(version), *own]) as backend:
+        assert [backend.run(job)[0].median() for _ in range(2)] == [2000] * 2
+    [build] = [call for call in calls(tmp_path) if any(each.startswith("--saveEngine") for each in call)]
+    assert ("--builderOptimizationLevel=2" in build) == bool(level)
+    stored = [CacheFile("Pretend", backend.identity["version"], each).read() for each in (None, 2)]
+    assert stored == ([b"", b""] if own else [b"", b"built "] if level else [b"built ", b""])
+
+
+def test_trtexec_is_stopped_at_the_deadline(trtexec, tmp_path):
+    onnx.save(model("Relu"), tmp_path / "m.onnx")
+    with open_backend(trtexec("8601")) as backend:
+        [timing] = backend.run(Job((tmp_path / "m.onnx",), ({"x": (1, 8)},), deadline=time.monotonic()))
+    assert timing.timed_out
+
+
+def test_what_a_topk_picks_is_left_out_of_the_comparison(trtexec):
+    ranking = parsed(
+        "(float[1,8] x) => (float[1,8] y, float[1,2] v, int64[1,2] i) { y = Relu(x)  v, i = TopK(y, k) }", k=[2]
+    )
+    assert "so these were not compared: 'i', 'v'" in bench(ranking, ranking, trtexec=trtexec("8601")).notes[0]

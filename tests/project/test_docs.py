@@ -1,6 +1,7 @@
 """Every Python example in the manual runs, and the manual links only to what exists."""
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import chart
 import onnx
 import profile_sums
 import pytest
+import tuning
 from onnx_text import parsed
 from samples import ROOT
 
@@ -126,3 +128,9 @@ def test_the_table_of_the_twins_is_that_of_the_stored_and_verified_results():
     results = stored_results("blocks")
     assert all(each["sha256"] in results.verified for found in results.timed.values() for each in found.values())
     assert rows(chart.twins(results)) <= rows((ROOT / "docs" / "benchmarks.md").read_text())
+
+
+def test_the_table_of_the_tuner_is_that_of_the_stored_and_verified_results():
+    stored = json.loads((ROOT / "benchmarks" / "results" / "tuning.json").read_text())
+    assert {outcome for row in stored for outcome in row["verification"].values()} == {"equivalent"}
+    assert rows(tuning.table(stored)) <= rows((ROOT / "docs" / "benchmarks.md").read_text())

@@ -20,6 +20,10 @@ REWRITES = {
     "odd-width": {"pad-channels": 2},
     "pooling": {"split-concat-conv": 1},
     "reflect-2d": {"pads-to-concat": 3},
+    "reflect-1d": {"pads-to-concat": 3, "conv1d-to-conv2d": 2},  # gathering so many taps loses
+    "res2": {"conv1d-to-matmul": 1},
+    "residual-norm": {},
+    "float-shortcut": {},
     "dense": {"nest-concats": 2},
     "pyramid": {"split-concat-conv": 1},
     "stack-32": {},
@@ -86,3 +90,7 @@ def test_layers_with_reflect_padding_and_late_norms_lose_both(unit):
         x = net.batch_norm(net.op("Relu", net.conv(padded, 256, [3, *unit])))
     found = rewrites(report_of(net.model(net.conv(x, 32, 1))))
     assert found["pads-to-concat"] == found["fold-affine-forward"] == 3
+
+
+def test_gathering_the_taps_of_large_layers_is_known_to_lose():
+    assert not rewrites(report_of(BLOCKS["reflect-1d"].model("original"), passes=["conv1d-to-matmul"]))

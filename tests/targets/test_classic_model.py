@@ -135,3 +135,28 @@ def test_the_fit_prints_a_table_that_can_stand_in_the_file_of_rates(capsys):
     printed, stored = parse_toml(capsys.readouterr().out)["tensorrt"]["layers"], RATES["tensorrt"]["layers"]
     assert {name: [*rates] for name, rates in printed.items()} == {name: [*rates] for name, rates in stored.items()}
     assert printed["wide"] == pytest.approx(stored["wide"], rel=0.1)
+
+
+def test_a_resize_is_merged_though_its_activation_then_runs_alone():
+    model = parsed(
+        """(float[1,64,256,256] x) => (float[1,64,512,512] y) { s = Conv(x, stem)  r = Resize(s, , scales)
+        c = Conv<pads=[1,1,1,1]>(r, w)  a = LeakyRelu(c)  y = Conv(a, head) }""",
+        scales=[1.0, 1.0, 2.0, 2.0], stem=(64, 64, 1, 1), w=(64, 64, 3, 3), head=(64, 64, 1, 1),
+    )  # fmt: skip
+    assert applied(model, passes=["fold-resize"]) == ["fold-resize"]
+
+
+def test_grouped_layers_with_long_kernels_are_estimated_as_they_were_profiled():
+    rows = [row for row in rows_of("classic-layers.csv") if int(row["groups"]) > 1 and row["model"] == "wav2vec2-front"]
+    assert len(rows) == 5
+    for row in rows:
+        assert layer_us(layer_in(row), "fp16") == pytest.approx(time_in(row), rel=0.15)
+
+
+def test_a_mean_in_myelin_is_dearer_along_an_inner_axis():
+    def estimate(axis):
+        body = f"n = LayerNormalization(x, g)  y = ReduceMean<axes=[{axis}]>(n)"
+        model = parsed(f"(float[8,512,512] x) => (float[a,b,c] y) {{ {body} }}", g=(512,))
+        return rewriter.optimize(model, verify=False).report.to_dict()["estimate"]["us"][1]
+
+    assert estimate(1) > 2 * estimate(2)

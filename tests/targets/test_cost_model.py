@@ -16,7 +16,6 @@ IMAGES = (8, 112, 112)
 STEM = Case(3, 64, (7, 7), (32, 224, 224), (2, 2), first=True)
 NARROW_GROUPS = Case(128, 128, (3, 3), (32, 56, 56), groups=32)
 WINS_ON_BOTH = [
-    (Case(768, 768, (127,), (4, 500), groups=16), "fold-width"),
     (Case(1, 512, (512,), (4, 160000), (128,), first=True), "fold-stride"),
     (Case(3, 768, (16, 16), (32, 224, 224), (16, 16), first=True), "fold-stride"),
     (Case(1024, 1, (1024,), (1, 512), (256,), transposed=True), "deconv-to-conv"),
@@ -49,6 +48,13 @@ def remarks(case, name, target):
     report = rewriter.optimize(case.model(), target=target, passes=[name], verify=False).report.to_dict()
     layer = next(conv for conv in report["convolutions"] if conv["node"] == "layer")
     return {remark["code"] for remark in layer["remarks"]}
+
+
+def test_a_long_grouped_kernel_that_needs_its_own_reformats_is_left_to_the_tuner_on_classic():
+    """Folded by 4 it gains no more than the margin there, and by 8 it may lose on a small GPU."""
+    case = Case(768, 768, (127,), (4, 500), groups=16)
+    assert remarks(case, "fold-width", "tensorrt") == {"worth-tuning"}
+    assert "pays" in remarks(case, "fold-width", "tensorrt-rtx")
 
 
 @pytest.mark.parametrize(("case", "name"), WINS_ON_BOTH)

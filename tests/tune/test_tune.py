@@ -186,6 +186,15 @@ def test_a_site_gives_way_to_a_better_rival_unless_the_times_refute_that(run, wi
     assert widths(result.model) == [kept]
 
 
+def test_a_gain_that_the_budget_leaves_unconfirmed_is_not_taken_until_the_next_run(run):
+    def seconds(found, is_block):
+        return 1 if is_block else 70
+
+    result = run(bottlenecks(45), Fake({48: 50}, seconds=seconds), tune_budget=100)
+    assert not result.changed and "before all gains were confirmed; another run" in section(result)["message"]
+    assert widths(run(bottlenecks(45), Fake({48: 50}), tune_budget=100).model) == [48]
+
+
 def test_a_default_rewrite_that_is_slower_is_not_returned(run, wider_is_better):
     result = run(bottlenecks(45), Fake({64: 50}, whole=lambda found, shape: found[0]), passes=[Widen(64)])
     assert not result.changed
@@ -231,9 +240,15 @@ def test_an_original_that_does_not_build_is_an_error(run, wider_is_better):
 
 
 def test_what_is_timed_spares_the_nodes_that_the_result_must_spare(run):
+    class Anew(Widen):
+        def build(self, node, edit):
+            weights = edit.weight(node.inputs[1], lambda w: np.pad(w, [(0, 3), *[(0, 0)] * 3]))
+            wide = edit.op("Conv", node.inputs[0], weights, pads=[1] * 4)
+            edit.replace(node.outputs[0], edit.slice(wide, {1: (0, 45)}))
+
     backend = Fake({48: 50})
-    run(bottlenecks(45), backend, to_fp16=True, keep_fp32=["Softmax"])
-    assert backend.models[-1] == [48]
+    result = run(bottlenecks(45), backend, passes=[Anew(48)], to_fp16=True, keep_fp32=["down0"])
+    assert widths(result.model) == [45] and [48] in backend.blocks and not backend.models
 
 
 def test_the_cache_of_an_earlier_release_is_used(run, tmp_path):

@@ -55,8 +55,8 @@ class Conv1dToMatmul(Pass):
     example = Example(
         "float[1,16,4] x",
         before='a = Pad<mode="reflect">(x, [0,0,1,0,0,1]); y = Conv(a, float[32,16,3])',
-        after="""a = Transpose<perm=[0,2,1]>(x); b = Gather<axis=1>(a, [1,0,1,0,1,2,1,2,3,2,3,2])
-                 c = Reshape(b, [0,4,48]); d = MatMul(c, float[48,32]); y = Transpose<perm=[0,2,1]>(d)""",
+        after="""a = Transpose<perm=[0,2,1]>(x); b = Gather<axis=1>(a, int64[12])
+                 c = Reshape(b, [1,4,48]); d = MatMul(c, float[48,32]); y = Transpose<perm=[0,2,1]>(d)""",
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
