@@ -15,7 +15,7 @@ from typing import Any
 
 from rewriter.errors import InputError
 from rewriter.files import PathLike, cache_folder, is_linked, read_text, write_text
-from rewriter.tune.trials import Times, Trial
+from rewriter.tune.trials import MAY_PASS, Times, Trial
 
 _HEADER = {"format": "trt-rewriter-tuning-cache", "version": 1}
 
@@ -92,7 +92,8 @@ class Cache:
         key, times = str(record["key"]), tuple(map(_times, record["times"]))
         trial = Trial(times, float(record["seconds"]), str(record["problem"]), str(record["detail"]))
         if trial.times or trial.problem:
-            self.trials[setting][key].append(trial)
+            earlier = self.trials[setting][key]
+            earlier[:] = [*(each for each in earlier if each.problem not in MAY_PASS), trial]
 
     def open_to_add(self) -> None:
         if is_linked(self.path) or not self._lines:  # what is appended must not reach the file's other names

@@ -61,7 +61,7 @@ class Contest:
             self._score(challenger, replace(self._leading, name=challenger.name), not challenger.is_unchanged)
             return
         trials = self._trials(challenger, duel)
-        failure = next((trial for trial in trials if trial.problem not in ("", UNFINISHED)), None)
+        failure = next((trial for trial in trials if trial.problem), None)
         timed = [trial for trial in trials if trial.times]
         if failure and failure.problem == FIRST_FAILED:
             self._replace_the_original(failure)
@@ -91,12 +91,20 @@ class Contest:
 
     def _trials(self, challenger: Contender, duel: Duel | None) -> list[Trial]:
         key = digest((self.leader.key, challenger.key))
-        for is_second in (False, True) if duel else ():
-            trials = [trial for trial in self._timings.get(key) if trial.problem != UNFINISHED]
-            is_open = all(trial.times for trial in trials) and len(trials) == is_second
-            if duel and is_open and (not trials or self._is_in_doubt(challenger, FOR_A_MODEL.standing(trials))):
-                duel(key, self.leader, challenger, is_second)
-        return self._timings.get(key)
+        if duel and not self._finished(key):
+            duel(key, self.leader, challenger, False)
+        trials = self._finished(key)
+        if (
+            duel
+            and len(trials) == 1
+            and trials[0].times
+            and self._is_in_doubt(challenger, FOR_A_MODEL.standing(trials))
+        ):
+            duel(key, self.leader, challenger, True)
+        return self._finished(key)
+
+    def _finished(self, key: str) -> list[Trial]:
+        return [trial for trial in self._timings.get(key) if trial.problem != UNFINISHED]
 
     def _need_not_gain(self, challenger: Contender) -> bool:
         return challenger.is_free and self.leader.is_original

@@ -40,22 +40,31 @@ class Search:
         self._seconds_per_effort: list[float] = []
         self._unsurprising: Counter[Hashable] = Counter()
         self.timed: set[str] = set()
-        self.waiting = survey()
+        self.waiting: list[Item] = []
+        self._survey_seconds = 0.0
+        self._look_again()
+
+    def _look_again(self) -> None:
+        started = stopwatch.now()
+        self.waiting = self._survey()
+        self._survey_seconds = stopwatch.now() - started
 
     def run(self, workers: int, until: float, deadline: float, show: Callable[[], None]) -> None:
         """No block is begun that is expected to end after `until`, and one that takes up to `deadline` is stopped."""
         pool = ThreadPoolExecutor(workers)
+        each = pool.map if workers > 1 else map  # in this thread, an interrupt cannot pass for a failed build
         try:
             while due := self._due(until, deadline)[:workers]:
                 show()
                 jobs = [self._job_for(item, deadline) for item in due]
-                trials = list(pool.map(self._compare, due, jobs))
+                trials = list(each(self._compare, due, jobs))
                 self._learn(due, trials)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _due(self, until: float, deadline: float) -> list[Item]:
-        usual, left = statistics.median(self._seconds_per_effort or [0.0]), until - stopwatch.now()
+        usual = statistics.median(self._seconds_per_effort or [0.0])
+        left = until - stopwatch.now() - 2 * self._survey_seconds  # the next survey, and writing the tuned model
         fitting = (item for item in self.waiting if usual * item.block.effort < left)
         return in_order(
             [item for item in fitting if self._watch.could_finish(item.block.key, deadline)], self._unsurprising
@@ -94,4 +103,4 @@ class Search:
         if all(item in expected and not item.estimate.pays and item.shown_us is None for item in items):
             self.waiting = [item for item in self.waiting if item not in items]
         else:
-            self.waiting = self._survey()
+            self._look_again()

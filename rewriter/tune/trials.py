@@ -10,6 +10,7 @@ from typing import NamedTuple
 BUILD_FAILED, WRONG_NUMBERS = "build-failed", "wrong-numbers"  # of the second model
 FIRST_FAILED, FIRST_IS_WRONG = "first-failed", "first-is-wrong"
 UNFINISHED = "unfinished"
+MAY_PASS = (BUILD_FAILED, FIRST_FAILED)  # as when the GPU was full, so a later run tries again
 _LEAST_LOSS = 0.01  # at one of several sets of shapes
 
 
@@ -56,7 +57,7 @@ class Bar(NamedTuple):
 
     def standing(self, trials: Sequence[Trial]) -> Standing:
         """Of the second model, from trials that have times."""
-        by_shape = [self._at_one_shape(times) for times in zip(*(trial.times for trial in trials), strict=True)]
+        by_shape = [self._at_one_shape(times) for times in zip(*(trial.times for trial in trials), strict=False)]
         if any(_loses_beside_a_gain(trial) for trial in trials):
             return Standing.SLOWER
         order = Standing.SLOWER, Standing.SEEMS_SLOWER, Standing.FASTER, Standing.SEEMS_FASTER, Standing.EVEN

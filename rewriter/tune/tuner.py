@@ -30,7 +30,7 @@ from rewriter.tune.contest import Contest
 from rewriter.tune.search import Search
 from rewriter.tune.stopwatch import Stopwatch
 from rewriter.tune.timed_judge import TimedJudge
-from rewriter.tune.trials import BUILD_FAILED, FIRST_FAILED
+from rewriter.tune.trials import MAY_PASS
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -159,7 +159,7 @@ def tuned(subject: Subject, tuning: Tuning) -> tuple[Chooser, dict[str, Any]]:
             cache.open_to_add()
             setting = Setting.of(backend.identity, target.name, target.precision, tuning.trtexec)
             timings = Timings(cache, setting, tuning.trtexec)
-            timings.forget(BUILD_FAILED, FIRST_FAILED)  # their cause may have passed
+            timings.forget(*MAY_PASS)
             tuner, contest = _Tuner(subject, backend, timings, job, folder, bar), Contest(timings, originals)
             chooser = tuner.run(contest, started, tuning.budget)
     return chooser, tuner.section(contest, stopwatch.now() - started)

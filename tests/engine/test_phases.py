@@ -52,7 +52,7 @@ def test_a_misspelt_phase_is_named():
     ("attributes", "before", "after"),
     [
         ({"phase": "lifting"}, "conv1d-to-conv2d", "chain-pools"),
-        ({"order": 3}, "matmul-to-conv", "restore-weight-quantizers"),
+        ({"order": 3}, "conv1d-to-matmul", "restore-weight-quantizers"),
         ({}, "fold-dilation", "cancel-relayouts"),
     ],
 )

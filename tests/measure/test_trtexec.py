@@ -8,6 +8,7 @@ import time
 import numpy as np
 import onnx
 import pytest
+from fake_tuning import bottlenecks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx_text import parsed
@@ -281,3 +282,14 @@ def test_what_a_topk_picks_is_left_out_of_the_comparison(trtexec):
         "(float[1,8] x) => (float[1,8] y, float[1,2] v, int64[1,2] i) { y = Relu(x)  v, i = TopK(y, k) }", k=[2]
     )
     assert "so these were not compared: 'i', 'v'" in bench(ranking, ranking, trtexec=trtexec("8601")).notes[0]
+
+
+def test_tuning_and_its_reuse_run_through_the_command(trtexec, tmp_path, capsys):
+    onnx.save(bottlenecks(45), tmp_path / "m.onnx")
+    arguments = ["optimize", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "out.onnx"), "--passes", "pad-channels"]
+    arguments += ["--trtexec", shlex.join(trtexec("100300")), "--tune-cache", str(tmp_path / "timings")]
+    assert main([*arguments, "--tune"]) == main(arguments) == 0
+    printed = capsys.readouterr().out
+    assert (
+        "2 blocks timed, with 3 builds" in printed and "timings of 2 blocks, from trtexec 10.3.0 on Pretend" in printed
+    )

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 import pytest
 from fake_tuning import Fake, bottlenecks, section, widths
+from onnx_text import parsed
 
 import rewriter
 from rewriter.commands import main
@@ -68,6 +69,12 @@ def test_without_a_gpu_only_a_flag_can_choose_between_two_settings(run, reuse):
     assert [widths(reuse(bottlenecks(45), None, tensorrt_version=each).model) for each in ("8.6", "10")] == [[48], [64]]
 
 
+def test_a_failed_build_counts_until_it_has_succeeded(run):
+    for cost, code in (("crash", "build-failed"), (50, "timed-faster")):
+        run(bottlenecks(61), Fake({64: cost}))
+        assert [remark.code for remark in run(bottlenecks(61), None, tune=False).report.remarks] == [code]
+
+
 def test_a_cache_that_has_nothing_for_the_model_says_so(reuse):
     assert "decides a block of this model" in notes(reuse(bottlenecks(100), None))
 
@@ -102,3 +109,18 @@ def test_a_missing_cache_is_an_error(tmp_path, capsys):
     assert main(["optimize", *arguments]) == 2
     assert "does not exist; give --tune" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["in.onnx"]
+
+
+def test_real_timings_of_another_model_decide_a_block(run):
+    """The cache is that of benchmarks/tuning.py for the upsampler, whose first Resize this model has too."""
+    model = parsed(
+        """(float[1,8,256,256] x) => (float[1,8,512,512] y) { s = Conv(x, stem)
+        r = Resize<coordinate_transformation_mode="asymmetric", cubic_coeff_a=-0.75, mode="nearest",
+            nearest_mode="floor">(s, , scales)
+        c = Conv<dilations=[1,1], group=1, kernel_shape=[3,3], pads=[1,1,1,1], strides=[1,1]>(r, w, b)
+        a = LeakyRelu<alpha=0.2>(c)  y = Conv(a, head) }""",
+        scales=[1.0, 1.0, 2.0, 2.0], stem=(64, 8, 1, 1), w=(64, 64, 3, 3), b=(64,), head=(8, 64, 1, 1),
+    )  # fmt: skip
+    cache = Path(__file__).parents[1] / "data/tuning-cache-h200.jsonl"
+    [remark] = run(model, None, tune=False, tune_cache=cache, passes=["fold-resize"]).report.remarks
+    assert remark.code == "timed-faster" and "107.3 us before and 94.9 us after" in remark.message
