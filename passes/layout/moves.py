@@ -66,6 +66,14 @@ def on_first(node: Node, layout: Layout, **values: Any) -> Move:
     return Move(ports, lambda edit, inputs: edit.restated(node, inputs, **values))
 
 
+def conv_as_product(node: Node, edit: Edit, inputs: list[str]) -> list[str]:
+    """For a convolution whose data has each output's taps, with their channels, along its last axis."""
+    matrix = edit.weight(inputs[1], lambda array: np.moveaxis(array, (0, 1), (-1, -2)).reshape(-1, len(array)))
+    geometry = dict.fromkeys(("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"))
+    [product] = edit.clone(node, [inputs[0], matrix], "MatMul", **geometry)
+    return [edit.op("Add", product, inputs[2]) if node.input(2) else product]
+
+
 def _places(graph: Graph, node: Node, layout: Layout) -> list[int]:
     """Where the axes that a node works along are in the twin; none if they are not known."""
     return [layout.index(axis) for axis in arguments.axes(graph, node, _rank(layout)) or ()]

@@ -46,6 +46,10 @@ class _Evidence:
     def problem(self, *codes: str) -> Trial | None:
         return next((trial for trial in self.trials if trial.problem in codes), None)
 
+    @property
+    def can_be_timed(self) -> bool:
+        return self.block.is_sized and not self.problem(BUILD_FAILED, WRONG_NUMBERS, FIRST_FAILED)
+
     def __str__(self) -> str:
         twice = ", with two builds of each" if len(self.timed) > 1 else ""
         return f"timed {self.times.before_us:.1f} us before and {self.times.after_us:.1f} us after{twice}"
@@ -101,7 +105,7 @@ class TimedJudge(Judge):
 
     def _ask(self, evidence: _Evidence, change: Change, estimate: Verdict) -> None:
         """Second builds are spent only where they could overrule the estimate."""
-        if not evidence.block.is_sized or evidence.problem(BUILD_FAILED, WRONG_NUMBERS, FIRST_FAILED):
+        if not evidence.can_be_timed:
             return
         if evidence.standing is None:
             self.agenda.add(evidence.block, change, estimate)
@@ -128,11 +132,11 @@ class TimedJudge(Judge):
         others = []
         for resampled in at_other_shapes(change):
             others.append(self._evidence(resampled))
-            if not others[-1].trials and others[-1].block.is_sized:
+            if others[-1].standing is None and others[-1].can_be_timed:
                 self.agenda.add(others[-1].block, change, estimate, verdict.timed_us)
         for number, other in enumerate(others, 2):
             if other.standing is None:
-                return replace(estimate, message=f"{verdict.message}, but not yet at the shapes of set {number}")
+                return replace(estimate, message=f"{verdict.message}, but not at the shapes of set {number}")
             if other.standing in (Standing.SLOWER, Standing.SEEMS_SLOWER):
                 return _declined(estimate, "loses-at-a-shape", f"it loses at the shapes of set {number}: {other}")
         return verdict

@@ -29,7 +29,7 @@ from rewriter.pass_api.internal import counted, has_weights
 from ...common.marks import AS_CONVOLUTION, AS_PRODUCT, would_undo
 from ...common.tensors import is_dequantized, is_float
 from ...common.traits import only_on_classic
-from ..moves import HANDLERS, Move, rank_of
+from ..moves import HANDLERS, Move, conv_as_product, rank_of
 
 _LAST = (0, 2, 1)
 _MOST_TAPS, _MOST_INDICES = 7, 2**18
@@ -66,10 +66,8 @@ class Conv1dToMatmul(Pass):
                 if refusal := _refusal(graph, node, pad, conv):
                     yield refusal
                 else:
-                    seeds[pad], seeds[node] = (
-                        _move(pad, partial(_gathered, pad, conv)),
-                        _move(node, partial(_product, node)),
-                    )
+                    seeds[pad] = _move(pad, partial(_gathered, pad, conv))
+                    seeds[node] = _move(node, partial(conv_as_product, node))
         offered: list[list[Node]] = []
         for reach in ("near", "far") if seeds else ():
             moves = _moves(graph, seeds, with_pointwise=reach == "far")
@@ -133,7 +131,7 @@ def _moves(graph: Graph, seeds: Mapping[Node, Move], with_pointwise: bool) -> di
         is_fused = node.op in operators.UNARY and source and source.op == "Conv" and source not in moves
         move = seeds.get(node)
         if with_pointwise and not move and _is_pointwise(graph, node):
-            move = _move(node, partial(_product, node))
+            move = _move(node, partial(conv_as_product, node))
         elif node.op in _BETWEEN and not is_fused and rank_of(HANDLERS, graph, node) == len(_LAST):
             move = HANDLERS[node.op](graph, node, _LAST)
         if move and all(layout == _LAST and graph.info(name).rank == len(_LAST) for name, layout in move.ports.items()):
@@ -156,13 +154,6 @@ def _gathered(pad: Node, conv: Convolution, edit: Edit, inputs: list[str]) -> li
     indices = places[starts[:, None] + np.arange(axis.kernel) * axis.dilation]
     taps = edit.op("Gather", inputs[0], edit.store(indices.reshape(-1).astype(np.int64)), axis=1)
     return [edit.reshape(taps, [batch, len(starts), axis.kernel * conv.inputs])]
-
-
-def _product(node: Node, edit: Edit, inputs: list[str]) -> list[str]:
-    matrix = edit.weight(inputs[1], lambda array: array.transpose(2, 1, 0).reshape(-1, len(array)))
-    geometry = dict.fromkeys(("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"))
-    [product] = edit.clone(node, [inputs[0], matrix], "MatMul", **geometry)
-    return [edit.op("Add", product, inputs[2]) if node.input(2) else product]
 
 
 def _build(region: Sequence[Node], moves: Mapping[Node, Move], edit: Edit) -> None:

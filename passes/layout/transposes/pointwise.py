@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, Refusal, Traits
+from rewriter.pass_api import Candidate, Context, Example, Graph, Node, Pass, Refusal, Traits
 from rewriter.pass_api.internal import counted, has_weights
 
 from ...common.marks import AS_CONVOLUTION, AS_PRODUCT, would_undo
 from ...common.tensors import is_dequantized
-from ..moves import HANDLERS, Layout, Move
+from ..moves import HANDLERS, Layout, Move, conv_as_product
 from .families import arranged, order_of
 from .search import Region, Search
 from .writer import layout_name, write
@@ -47,7 +47,7 @@ class PointwiseToMatmul(Pass):
             if refusal := refusals[node]:
                 reached[node] = refusal
                 return None
-            return Move({node.inputs[0]: layout, node.outputs[0]: layout}, partial(_product, node))
+            return Move({node.inputs[0]: layout, node.outputs[0]: layout}, partial(conv_as_product, node))
 
         search = Search(graph, {**HANDLERS, "Conv": as_product})
         offered: set[tuple[Node, str, str]] = set()
@@ -100,10 +100,3 @@ def _meets_channels_last(search: Search, region: Region) -> bool:
             if order != order_of(views[name]) and order in map(order_of, views.values()):
                 return True
     return False
-
-
-def _product(node: Node, edit: Edit, inputs: list[str]) -> list[str]:
-    matrix = edit.weight(inputs[1], lambda array: array.reshape(array.shape[:2]).T)
-    geometry = dict.fromkeys(("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"))
-    [product] = edit.clone(node, [inputs[0], matrix], "MatMul", **geometry)
-    return [edit.op("Add", product, inputs[2]) if node.input(2) else product]
