@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx import TensorProto
 
-from rewriter.pass_api import Edit, Graph, Node, arguments, is_weight, operators
-from rewriter.pass_api.internal import Array, is_expanded
+from rewriter.pass_api import Edit, Graph, Node, Refusal, arguments, is_weight, operators
+from rewriter.pass_api.internal import Array, has_weights, is_expanded
 
 from ..common.affine import affine_of
-from ..common.tensors import has_constants
+from ..common.marks import AS_CONVOLUTION, would_undo
+from ..common.tensors import has_constants, is_dequantized
 
 T = TypeVar("T")
 # For each axis of a tensor's twin, the axis of the tensor that it is; None for a further axis of size 1.
@@ -64,6 +65,17 @@ def on_first(node: Node, layout: Layout, **values: Any) -> Move:
     """The first input and all outputs take the layout, and the node takes these arguments."""
     ports = dict.fromkeys((node.inputs[0], *node.outputs), layout)
     return Move(ports, lambda edit, inputs: edit.restated(node, inputs, **values))
+
+
+def product_refusal(graph: Graph, node: Node, *sources: str) -> Refusal | None:
+    """Why a convolution must not become a MatMul. `sources` are tensors ahead of it that it would read as well."""
+    if AS_CONVOLUTION in node.marks:
+        return would_undo(node)
+    if not has_weights(graph, node):
+        return Refusal(node, "weights-not-constant", "its weights are computed at run time, or can be overridden")
+    if is_dequantized(graph, *node.inputs, *sources):
+        return Refusal(node, "quantization-would-change", "TensorRT fuses its Q/DQ nodes and its bias as a convolution")
+    return None
 
 
 def conv_as_product(node: Node, edit: Edit, inputs: list[str]) -> list[str]:

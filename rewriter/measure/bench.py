@@ -141,7 +141,7 @@ def make_job(
     plugins: Sequence[PathLike],
     trtexec: Sequence[str] | None,
 ) -> tuple[Job, list[str]]:
-    """A job for whole models, with the files that it needs written to `folder`, and notes on what was assumed."""
+    """A job for whole models, still without their files, and notes on what was assumed. Input data goes to `folder`."""
     feeds: Sequence[Mapping[str, Array]] = []
     data = None
     if inputs is not None:
@@ -156,12 +156,11 @@ def make_job(
             raise InputError(f"the plugin library {library} does not exist")
     if precision == "int8" and not any(n.op == "DequantizeLinear" for g in models[0].scopes() for n in g.nodes):
         notes.append("the model has no Q/DQ nodes, so nothing ran in INT8")
-    paths = tuple(on_disk(model, folder / f"{i}.onnx") for i, model in enumerate(models))
     ranked = tuple(sorted(outputs_behind(models[0], ranks_its_input)))
     if ranked and len(models) > 1:
         names = first_few([f"'{name}'" for name in ranked])
         notes.append(f"rounding can change what a TopK or a suppression picks, so these were not compared: {names}")
-    return Job(paths, tuple(sets), precision, data, False, _ROUNDS, libraries, _ROUND_US, ranked=ranked), notes
+    return Job((), tuple(sets), precision, data, False, _ROUNDS, libraries, _ROUND_US, ranked=ranked), notes
 
 
 def bench(
@@ -187,9 +186,10 @@ def bench(
     precision = precision or usual_precision(models[0])
     with tempfile.TemporaryDirectory(prefix="trt-rewriter-") as folder:
         job, notes = make_job(models, Path(folder), shapes, precision, inputs, plugins, trtexec)
-        paths, sets = job.models, job.shapes
+        paths = tuple(on_disk(model, Path(folder, f"{i}.onnx")) for i, model in enumerate(models))
+        sets = job.shapes
         with open_backend(trtexec) as backend:
-            timings = backend.run(replace(job, profile=profile, progress=progress))
+            timings = backend.run(replace(job, models=paths, profile=profile, progress=progress))
         for timing, which in zip(timings, ("the model",) if b is None else ("model A", "model B"), strict=True):
             if timing.error is not None:
                 raise MeasureError(f"cannot time {which}: {timing.error}")

@@ -81,22 +81,23 @@ class TrtexecBackend(Backend):
 
     def _build(self, subject: _Subject, path: Path, job: Job, feed: Mapping[str, Array]) -> None:
         model = load(path)
-        quantized = any(node.op == "DequantizeLinear" for scope in model.scopes() for node in scope.nodes)
-        flags = trtexec_flags.of_recipe(Recipe(fp16=job.precision == "fp16", int8=quantized), self._strongly_typed)
-        if self._strongly_typed and job.precision == "fp16":
-            from rewriter.convert.fp16 import to_fp16
-
-            model, subject.is_halved = load(to_fp16(to_proto(model))), True
-        if self._cache(job):
-            flags.append(f"--timingCacheFile={subject.folder.with_name(_CACHE)}")
-        if (level := self._level(job)) is not None:
-            flags.append(f"{_LEVEL}={level}")
         subject.inputs = real_inputs(model)
+        subject.is_halved = self._strongly_typed and job.precision == "fp16"
         subject.folder.mkdir()
         engine, kept = subject.folder / "model.engine", job.kept_engine(path)
         if kept and kept.exists():
             shutil.copyfile(kept, engine)
             return
+        quantized = any(node.op == "DequantizeLinear" for scope in model.scopes() for node in scope.nodes)
+        flags = trtexec_flags.of_recipe(Recipe(fp16=job.precision == "fp16", int8=quantized), self._strongly_typed)
+        if subject.is_halved:
+            from rewriter.convert.fp16 import to_fp16
+
+            model = load(to_fp16(to_proto(model)))
+        if self._cache(job):
+            flags.append(f"--timingCacheFile={subject.folder.with_name(_CACHE)}")
+        if (level := self._level(job)) is not None:
+            flags.append(f"{_LEVEL}={level}")
         save(model, subject.folder / "model.onnx")
         self._program.call(
             f"--onnx={subject.folder / 'model.onnx'}",

@@ -9,7 +9,6 @@ from onnx import ModelProto
 from rewriter.graph import operators
 from rewriter.graph.change import Change
 from rewriter.graph.cutout import Cutout
-from rewriter.graph.model import Scope
 from rewriter.graph.neighbours import adjoining_layers, fusing_neighbours
 from rewriter.graph.node import Node, attributes_of, signature_of
 from rewriter.graph.tensors import FLOATS, Info
@@ -56,8 +55,8 @@ def _neighbours(change: Change) -> list[Node]:
     return fusing_neighbours(change.scope, change.removed)
 
 
-def _distinct_layers(scope: Scope, change: Change) -> int:
-    sides = [(scope, node) for node in change.removed] + [(change, node) for node in change.added]
+def _distinct_layers(change: Change) -> int:
+    sides = [(change.scope, node) for node in change.removed] + [(change, node) for node in change.added]
     layers = ((side, node) for side, node in sides if node.op in operators.WEIGHTED)
     return len({(signature_of(node), tuple(map(side.sample, node.inputs[:2]))) for side, node in layers})
 
@@ -71,7 +70,7 @@ class Block:
         layouts, inside = Layouts(scope, _MAY_START_A_REGION), dict.fromkeys(cutout.nodes(after=False))
         self._infos = {name: scope.sample_info(name) for name in (*cutout.inputs, *cutout.outputs)}
         kinds = {name: stand_ins.ahead(layouts, name, inside) for name in cutout.inputs}
-        kinds |= {name: stand_ins.behind(layouts, scope, name, inside) for name in cutout.outputs}
+        kinds |= {name: stand_ins.behind(layouts, name, inside) for name in cutout.outputs}
         self.stand_ins = {name: kind for name, kind in kinds.items() if kind}
         read = (name for after in (False, True) for node in cutout.nodes(after) for name in node.inputs)
         inputs = dict.fromkeys(name for name in read if name in cutout.inputs)
@@ -82,7 +81,7 @@ class Block:
         borders = filter(layouts.flow.is_data, kinds)
         self._inner = [name for name in borders if scope.producer(name) and not scope.is_output(name)]
         self.is_sized = all(info.dtype and info.size for info in cutout.samples.values())
-        self.effort = _distinct_layers(scope, change) + 2  # in layers to build; the stand-ins count too
+        self.effort = _distinct_layers(change) + 2  # in layers to build; the stand-ins count too
 
     def model(self, after: bool) -> ModelProto:
         model = self._cutout.model(after, self._cutout.samples)

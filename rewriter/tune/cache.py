@@ -96,11 +96,10 @@ class Cache:
             earlier[:] = [*(each for each in earlier if each.problem not in MAY_PASS), trial]
 
     def open_to_add(self) -> None:
-        if is_linked(self.path) or not self._lines:  # what is appended must not reach the file's other names
+        """Writes the file afresh if it is new, is in another encoding, or has other names, which must not grow too."""
+        if not self._lines or is_linked(self.path) or not self.path.read_bytes().startswith(b"{"):
             self._make_folder()
             write_text(self.path, "\n".join(self._lines or [json.dumps(_HEADER)]))
-        elif not self.path.read_bytes().startswith(b"{"):  # an editor has saved it in another encoding
-            write_text(self.path, "\n".join(self._lines))
         self._append("")
 
     def add(self, setting: Setting, key: str, trial: Trial) -> None:

@@ -74,7 +74,8 @@ class Search:
         """The alternatives of one place get the same file for its original, and so share its engine."""
         content = model.SerializeToString()
         path = self._folder / f"{hashlib.sha256(content).hexdigest()[:20]}.onnx"
-        path.write_bytes(content)
+        if not path.exists():
+            path.write_bytes(content)
         return path
 
     def _job_for(self, item: Item, deadline: float) -> Job:

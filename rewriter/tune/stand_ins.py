@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from rewriter.graph import operators
-from rewriter.graph.model import Scope
+from rewriter.graph import arguments, operators
 from rewriter.graph.node import Node
 from rewriter.graph.tensors import Array, Info, Shape, numpy_type
 from rewriter.targets.gpu.classic_kernels import VECTOR
@@ -22,7 +21,6 @@ from rewriter.targets.gpu.classic_layout import Layouts
 
 MARK = "/stand-in"  # in the name of each of their nodes and tensors
 _WIDTH = 16  # channels or features on a stand-in's far side
-_FIRST_WITH_AXES_AS_INPUT = 18
 _CONVOLUTION_RANKS = (3, 4, 5)
 
 
@@ -56,10 +54,10 @@ def ahead(layouts: Layouts, name: str, inside: Mapping[Node, None]) -> StandIn |
     return StandIn.ACTIVATED if found is StandIn.CONVOLUTION and may_fuse and not does_fuse else found
 
 
-def behind(layouts: Layouts, scope: Scope, name: str, inside: Mapping[Node, None]) -> StandIn | None:
+def behind(layouts: Layouts, name: str, inside: Mapping[Node, None]) -> StandIn | None:
     """For an output of the block."""
     readers = [reader for reader in layouts.readers(name) if reader not in inside]
-    if not readers or scope.is_output(name):
+    if not readers or layouts.side.is_output(name):
         return None
     is_packed, is_compiled = any(map(layouts.reads_packed, readers)), any(each in layouts.myelin for each in readers)
     return _fitting(layouts, name, is_packed, is_compiled)
@@ -88,7 +86,7 @@ class _Writer:
         return name
 
     def _mean(self, data: str) -> str:
-        if self._model.opset_import[0].version < _FIRST_WITH_AXES_AS_INPUT:
+        if arguments.place("ReduceMean", self._model.opset_import[0].version, "axes") is None:
             return self._op("ReduceMean", data, axes=[len(self._shape) - 1])
         return self._op("ReduceMean", data, self._constant(np.array([len(self._shape) - 1], np.int64)))
 

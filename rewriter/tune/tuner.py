@@ -39,9 +39,8 @@ if TYPE_CHECKING:
 _MOST_FOR_THE_DEFAULT = 0.75  # if the original and the default rewrite take longer, blocks get the rest
 _LEAST_TO_CONFIRM, _MOST_TO_CONFIRM = 0.1, 0.4
 _TO_FINISH = 0.02  # for ending the workers and removing the engines
-_BUILDS_TO_CONFIRM = (
-    1.5  # as long as the default rewrite's; there are up to three, but of layers that were built before
-)
+# In builds as long as the default rewrite's. There are up to three, but of layers that were built before.
+_BUILDS_TO_CONFIRM = 1.5
 _GRACE = 0.25  # the share of the time to confirm in, which a block that is late may take
 
 
@@ -90,8 +89,11 @@ class _Tuner:
         self._bar.total = len(self._search.timed.union(item.block.key for item in self._search.waiting))
         self._bar.set_description_str(f"tuning, now {doing}; blocks")
 
+    def _path(self, contender: Contender) -> Path:
+        return self._folder / f"{contender.key}.onnx"
+
     def _file(self, contender: Contender) -> Path:
-        path = self._folder / f"{contender.key}.onnx"
+        path = self._path(contender)
         if not path.exists():
             save(contender.model, path)
         return path
@@ -107,7 +109,7 @@ class _Tuner:
     def _seconds_to_confirm(self, contest: Contest, budget: float) -> float:
         if not contest.is_timed:
             return 0
-        builds = _BUILDS_TO_CONFIRM + (not self._watch.has_built(self._file(contest.leader)))
+        builds = _BUILDS_TO_CONFIRM + (not self._watch.has_built(self._path(contest.leader)))
         seconds = builds * contest.build_seconds if contest.build_seconds else budget
         return min(max(seconds, _LEAST_TO_CONFIRM * budget), _MOST_TO_CONFIRM * budget)
 

@@ -24,12 +24,12 @@ from rewriter.pass_api import (
     grow_regions,
     operators,
 )
-from rewriter.pass_api.internal import counted, has_weights
+from rewriter.pass_api.internal import counted
 
-from ...common.marks import AS_CONVOLUTION, AS_PRODUCT, would_undo
-from ...common.tensors import is_dequantized, is_float
+from ...common.marks import AS_PRODUCT
+from ...common.tensors import is_float
 from ...common.traits import only_on_classic
-from ..moves import HANDLERS, Move, conv_as_product, rank_of
+from ..moves import HANDLERS, Move, conv_as_product, product_refusal, rank_of
 
 _LAST = (0, 2, 1)
 _MOST_TAPS, _MOST_INDICES = 7, 2**18
@@ -97,19 +97,11 @@ def _border_ahead(graph: Graph, node: Node) -> Node | None:
     return None if is_shared or padding.mode == "constant" or padding.crops or padding.axes != [2] else pad
 
 
-def _is_convertible(graph: Graph, node: Node) -> bool:
-    return has_weights(graph, node) and AS_CONVOLUTION not in node.marks and not is_dequantized(graph, *node.inputs)
-
-
 def _refusal(graph: Graph, node: Node, pad: Node, conv: Convolution) -> Refusal | None:
     length = (graph.info(pad.inputs[0]).shape or (None,))[-1]
     padding = arguments.padding(graph, pad)
-    if AS_CONVOLUTION in node.marks:
-        return would_undo(node)
-    if not has_weights(graph, node):
-        return Refusal(node, "weights-not-constant", "its weights are computed at run time, or can be overridden")
-    if is_dequantized(graph, *node.inputs, pad.inputs[0]):
-        return Refusal(node, "quantization-would-change", "TensorRT fuses its Q/DQ nodes and its bias as a convolution")
+    if refusal := product_refusal(graph, node, pad.inputs[0]):
+        return refusal
     if not isinstance(length, int):
         return Refusal(node, "dynamic-shape", "the Gather's indices depend on the length; use --static")
     if conv.taps > _MOST_TAPS or conv.taps * length > _MOST_INDICES:
@@ -141,7 +133,7 @@ def _moves(graph: Graph, seeds: Mapping[Node, Move], with_pointwise: bool) -> di
 
 def _is_pointwise(graph: Graph, node: Node) -> bool:
     conv = graph.convolution(node) if _is_plain(graph, node) else None
-    return bool(conv and conv.taps == conv.axes[0].stride == 1 and _is_convertible(graph, node))
+    return bool(conv and conv.taps == conv.axes[0].stride == 1 and not product_refusal(graph, node))
 
 
 def _gathered(pad: Node, conv: Convolution, edit: Edit, inputs: list[str]) -> list[str]:

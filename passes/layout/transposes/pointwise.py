@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from rewriter.pass_api import Candidate, Context, Example, Graph, Node, Pass, Refusal, Traits
-from rewriter.pass_api.internal import counted, has_weights
+from rewriter.pass_api.internal import counted
 
-from ...common.marks import AS_CONVOLUTION, AS_PRODUCT, would_undo
-from ...common.tensors import is_dequantized
-from ..moves import HANDLERS, Layout, Move, conv_as_product
+from ...common.marks import AS_PRODUCT
+from ..moves import HANDLERS, Layout, Move, conv_as_product, product_refusal
 from .families import arranged, order_of
 from .search import Region, Search
 from .writer import layout_name, write
@@ -36,7 +35,7 @@ class PointwiseToMatmul(Pass):
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate | Refusal]:
         if not any(node.op == "Transpose" for node in graph.nodes):
             return
-        refusals = {node: _refusal(graph, node) for node in graph.nodes if _is_pointwise(graph, node)}
+        refusals = {node: product_refusal(graph, node) for node in graph.nodes if _is_pointwise(graph, node)}
         if not refusals:
             return
         reached: dict[Node, Refusal] = {}
@@ -77,16 +76,6 @@ def _is_pointwise(graph: Graph, node: Node) -> bool:
     if any(node.attribute("pads", ())) or any(stride != 1 for stride in node.attribute("strides", ())):
         return False
     return any(size != 1 for size in (graph.info(node.inputs[0]).shape or ())[2:])
-
-
-def _refusal(graph: Graph, node: Node) -> Refusal | None:
-    if AS_CONVOLUTION in node.marks:
-        return would_undo(node)
-    if not has_weights(graph, node):
-        return Refusal(node, "weights-not-constant", "its weights are computed at run time, or can be overridden")
-    if is_dequantized(graph, *node.inputs):
-        return Refusal(node, "quantization-would-change", "TensorRT fuses its Q/DQ nodes and its bias as a convolution")
-    return None
 
 
 def _meets_channels_last(search: Search, region: Region) -> bool:
