@@ -11,7 +11,13 @@ import torch
 from everyday_architectures import as_if_trained, from_timm
 from torch import nn
 
-_DYNAMIC_SIZES = {"wav2vec2-front": {1: "samples"}, "detr": {2: "height", 3: "width"}}
+_DYNAMIC_SIZES = {
+    "wav2vec2-front": {1: "samples"},
+    "conformer-conv": {1: "frames"},
+    "hifigan": {1: "frames"},
+    **{name: {2: "length"} for name in ("tcn", "signal-cnn", "quartznet", "ecapa-tdnn")},
+    **{name: {2: "height", 3: "width"} for name in ("detr", "upsampler", "esrgan", "vae-decoder", "segformer-b0")},
+}
 _OUTPUTS = {"detr": ["logits", "boxes"]}
 
 

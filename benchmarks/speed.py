@@ -6,7 +6,7 @@
 
 Classic builds take minutes, so they can also be made apart from the timing, by several processes with one queue:
 
-    python benchmarks/speed.py build WORK --queue MODEL:VARIANT,VARIANT ...
+    python benchmarks/speed.py build WORK --queue static/MODEL dynamic/MODEL:VARIANT,VARIANT ...
     python benchmarks/speed.py time WORK TIMED.json --stored --builders PROCESSES      # once no build is running
 
 `prepare` writes each variant of each model into WORK, and may be run again to add more. It needs no GPU, nor does
@@ -141,8 +141,10 @@ def _figures(timing: Timing, baseline: Timing | None) -> dict[str, Any]:
         "mismatch": timing.mismatch if math.isfinite(timing.mismatch or 0) else "not finite",
     }
     if baseline:
-        speedup = ratio(baseline.samples_us[0], timing.samples_us[0])
-        figures["speedup"] = {key: round(value, 3) for key, value in asdict(speedup).items()}
+        speedups = [asdict(ratio(*pair)) for pair in zip(baseline.samples_us, timing.samples_us, strict=True)]
+        figures["speedup"], *others = [{key: round(value, 3) for key, value in each.items()} for each in speedups]
+        if others:
+            figures["speedup_at_min"], figures["speedup_at_max"] = others
     if timing.layers:
         figures["layers"] = [layer_facts(layer) for layer in timing.layers if layer.microseconds]
     return figures
@@ -181,7 +183,8 @@ def _summary(row: dict[str, Any]) -> str:
     parts = []
     for name, facts in row["variants"].items():
         if "speedup" in facts:
-            parts.append(f"{name} {facts['us']} us ({facts['speedup']['value']:.2f}x, off by {facts['mismatch']})")
+            gains = ", ".join(f"{key} {facts[key]['value']:.2f}" for key in facts if key.startswith("speedup"))
+            parts.append(f"{name} {facts['us']} us ({gains}, off by {facts['mismatch']})")
         else:
             parts.append(f"{name}: {facts.get('error') or facts.get('us', 'not timed')}")
     return "; ".join([*parts, *row["notes"]])
@@ -215,7 +218,7 @@ def measure(args: argparse.Namespace) -> None:
 def build(args: argparse.Namespace) -> None:
     from stored_engines import build_queue
 
-    build_queue(args.work, args.column, args.queue, args.level)
+    build_queue(args.work, args.queue, args.level)
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -246,8 +249,7 @@ def _parser() -> argparse.ArgumentParser:
     building = steps.add_parser("build")
     building.set_defaults(run=build)
     building.add_argument("work", type=Path)
-    building.add_argument("--column", choices=COLUMNS, default="static")
-    building.add_argument("--queue", nargs="+", required=True, metavar="MODEL[:VARIANT,...]")
+    building.add_argument("--queue", nargs="+", required=True, metavar="COLUMN/MODEL[:VARIANT,...]")
     building.add_argument("--level", type=int, help="classic TensorRT's builder optimization level, from 8.6")
     timing.add_argument("--stored", action="store_true", help="time the engines that `build` stored, and no others")
     timing.add_argument("--only", nargs="+", metavar="VARIANT", help="time these against the original")

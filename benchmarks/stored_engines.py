@@ -58,8 +58,8 @@ def _build(builder: Any, cell: Cell, variant: str) -> str:
     return f"built in {time.monotonic() - started:.0f} s; the timing cache has {cached} bytes"
 
 
-def build_queue(work: Path, column: str, queue: list[str], level: int | None = None) -> None:
-    """Builds, in this process, each entry MODEL:VARIANT,... that no other process has claimed in WORK/claims."""
+def build_queue(work: Path, queue: list[str], level: int | None = None) -> None:
+    """Builds, in this process, each entry COLUMN/MODEL:VARIANT,... that no other has claimed in WORK/claims."""
     engine = next(iter(installed_engines()), None)
     if engine is None:
         raise MeasureError("TensorRT is not installed")
@@ -71,10 +71,11 @@ def build_queue(work: Path, column: str, queue: list[str], level: int | None = N
     (work / "engines").mkdir(parents=True, exist_ok=True)
     for entry in queue:
         try:
-            (work / "claims" / column / entry).mkdir(parents=True)
+            (work / "claims" / entry).mkdir(parents=True)
         except FileExistsError:
             continue
-        model, _, names = entry.partition(":")
+        place, _, names = entry.partition(":")
+        column, _, model = place.partition("/")
         cell = Cell(work, model, column)
         for variant in names.split(",") if names else cell.variants():
             print(f"{model} {column} {variant} {_build(builder, cell, variant)}")

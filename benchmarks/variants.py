@@ -77,13 +77,18 @@ class Cell:
         return found
 
 
-def _small_end(model: onnx.ModelProto, shapes: dict[str, models.Shape]) -> dict[str, models.Shape]:
-    """The other end of a dynamic engine's profile: a batch of 1, and half of any other dynamic size."""
-    small = {}
+def _profile_ends(model: onnx.ModelProto, shapes: dict[str, models.Shape]) -> list[dict[str, models.Shape]]:
+    """A dynamic engine's min, with a batch of 1, and its max, with twice the batch.
+
+    Any other dynamic size is halved in the first, and a quarter larger in the second.
+    """
+    least, most = {}, {}
     for value in model.graph.input:
-        dims = zip(value.type.tensor_type.shape.dim[1:], shapes[value.name][1:], strict=True)
-        small[value.name] = (1, *(dim.dim_value or size // 2 for dim, size in dims))
-    return small
+        batch, *sizes = shapes[value.name]
+        dims = list(zip(value.type.tensor_type.shape.dim[1:], sizes, strict=True))
+        least[value.name] = (1, *(dim.dim_value or size // 2 for dim, size in dims))
+        most[value.name] = (2 * batch, *(dim.dim_value or size * 5 // 4 for dim, size in dims))
+    return [least, most]
 
 
 def _source(cell: Cell) -> tuple[onnx.ModelProto, dict[str, models.Shape]]:
@@ -102,7 +107,7 @@ def write_source(cell: Cell) -> None:
     model.ClearField("producer_version")  # so that two machines' exports can have one hash
     sets = [shapes]
     if cell.column == "dynamic":
-        sets.append(_small_end(model, sets[0]))
+        sets += _profile_ends(model, shapes)
     else:
         for value in model.graph.input:
             for dim, size in zip(value.type.tensor_type.shape.dim, sets[0][value.name], strict=True):

@@ -1,24 +1,26 @@
-"""Replaces the computed shape of a Reshape by a constant."""
+"""Replaces the computed shape of a Reshape or a Resize by a constant."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass
+from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments
 from rewriter.pass_api.internal import Dim, counted
 
+from ..common.resizes import by_scales, whole_scales
 from .sweeps import TIDIES, Place, sweep
 
 
 class FoldShapes(Pass):
     """Exporters compute the shape of a Reshape with Shape, Gather, Unsqueeze and Concat nodes. A constant says the same
-    if each dynamic size is that of the data's same axis, written 0, or if only one size is dynamic, written -1.
+    if each dynamic size is that of the data's same axis, written 0, or if only one size is dynamic, written -1. A
+    Resize to computed sizes gets constant scales, if each axis grows by a whole number.
 
     Dynamic sizes stay dynamic. A new -1 never stands beside a 0, as it could not be worked out for an empty tensor.
     """
 
-    summary = "Make the computed shape of a Reshape a constant, where 0 or -1 can say it"
+    summary = "Make the computed shape of a Reshape or a Resize a constant, where 0, -1 or a scale can say it"
     traits = TIDIES
     example = Example(
         "float[n,t,64] x => float[n,t,8,8] y",
@@ -27,15 +29,20 @@ class FoldShapes(Pass):
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
-        nodes, places = [], []
-        for node in graph.nodes:
-            if node.op != "Reshape" or graph.is_constant(node.input(1)):
-                continue
-            if (shape := constant_shape(graph, node, node.input(0))) is not None:
-                nodes.append(node)
-                places.append(Place(node.outputs[0], node.inputs[:1], partial(write_reshape, node, shape)))
-        if nodes:
-            yield sweep(nodes, places, f"make the shape of {counted(len(nodes), 'Reshape')} constant")
+        places = {node: place for node in graph.nodes if (place := _place(graph, node))}
+        if places:
+            yield sweep(list(places), list(places.values()), f"make {counted(len(places), 'computed shape')} constant")
+
+
+def _place(graph: Graph, node: Node) -> Place | None:
+    if node.op == "Reshape" and not graph.is_constant(node.input(1)):
+        shape = constant_shape(graph, node, node.input(0))
+        if shape is not None:
+            return Place(node.outputs[0], node.inputs[:1], partial(write_reshape, node, shape))
+    sizes = arguments.tensor(graph, node, "sizes") if node.op == "Resize" else ""
+    if sizes and not graph.is_constant(sizes) and (scales := whole_scales(graph, node)):
+        return Place(node.outputs[0], node.inputs[:1], lambda edit, sources: by_scales(edit, node, sources[0], scales))
+    return None
 
 
 def write_reshape(reshape: Node, shape: Sequence[int], edit: Edit, sources: Sequence[str]) -> str:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from rewriter.pass_api import DLAS, Context, Edit, Example, Graph, Match, Op, Refused, Rule, Traits, arguments
+
+from ..common.resizes import by_scales
 
 
 class ResizeByScales(Rule):
@@ -47,7 +47,4 @@ class ResizeByScales(Rule):
                 raise Refused("not-whole-scales", f"{new} is not a multiple of {old}")
             else:
                 scales.append(new // old)
-        # The two grids differ only on an output axis of length 1, whose input has that length too.
-        changes = {"coordinate_transformation_mode": "half_pixel"} if resizing.grid == "pytorch_half_pixel" else {}
-        inputs = [*node.inputs[:2], edit.store(np.array(scales, np.float32))]
-        return edit.clone(node, inputs, "Resize", axes=None, **changes)[0]
+        return by_scales(edit, node, node.inputs[0], scales)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from rewriter.pass_api import Context, Example, Graph, Node, Refused, Traits, arguments, operators
-from rewriter.pass_api.internal import NodePass, Offers, quotient
+from rewriter.pass_api.internal import NodePass, Offers
 
 from ..common.marks import FOLDED, UNSHUFFLED
 from ..common.refold import Layout
-from ..common.resizes import repeats
+from ..common.resizes import repeats, whole_scales
 from .stages import Block
 from .upsampling import into_next_layer, next_layer
 
@@ -56,9 +56,6 @@ class FoldResize(NodePass):
 
 def _scales(graph: Graph, node: Node, resizing: arguments.Resizing) -> Block | None:
     """The scales of the spatial axes, if they are whole and the other axes keep their sizes."""
-    scales: Sequence[object] = resizing.scales or ()
-    before, after = graph.info(node.inputs[0]).shape, graph.info(node.outputs[0]).shape
-    if resizing.by == "sizes" and resizing.is_plain and before and after:
-        scales = [quotient(new, old) for old, new in zip(before, after, strict=True)]
-    whole = [int(scale) for scale in scales if isinstance(scale, int | float) and scale in range(1, _LARGEST_SCALE + 1)]
+    scales: Sequence[float] = (whole_scales(graph, node) if resizing.by == "sizes" else resizing.scales) or ()
+    whole = [int(scale) for scale in scales if scale in range(1, _LARGEST_SCALE + 1)]
     return tuple(whole[2:]) if len(whole) == len(scales) and whole[:2] == [1, 1] and max(whole) > 1 else None

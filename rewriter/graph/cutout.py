@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
 from rewriter.graph import operators
 from rewriter.graph.change import Change
+from rewriter.graph.dims import Dim
 from rewriter.graph.inference import concrete
 from rewriter.graph.model import Scope, as_proto
 from rewriter.graph.neighbours import leads_to
@@ -106,8 +107,11 @@ class Cutout:
         return part
 
     def completed(self, inputs: Mapping[str, Info], number: int) -> dict[str, Info]:
-        """Corrects guessed sizes, and makes up unknown ones, as after a plugin, from the layers that read them."""
-        found = dict(inputs)
+        """Corrects guessed sizes, and makes up unknown ones, as after a plugin, from the layers that read them.
+
+        A dynamic dimension that several inputs have is the same size in all.
+        """
+        found, sizes = dict(inputs), dict[Dim, Dim]()
         for name, info in inputs.items():
             sure, shape, dtype = self.inputs[name], info.shape, self.inputs[name].dtype or info.dtype
             if info.value is not None:
@@ -119,7 +123,8 @@ class Cutout:
                 dtype = dtype or weights
             if sure.shape is not None:  # what the rewrite relied on outranks a guess
                 guess = shape if shape is not None and len(shape) == sure.rank else concrete(sure).shape or ()
-                shape = tuple(d if isinstance(d, int) else g for d, g in zip(sure.shape, guess, strict=True))
+                pairs = zip(sure.shape, guess, strict=True)
+                shape = tuple(d if isinstance(d, int) else sizes.setdefault(d, g) for d, g in pairs)
             found[name] = Info(dtype, shape)
         return found
 

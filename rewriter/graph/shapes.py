@@ -130,6 +130,13 @@ def _transpose(view: Given, node: Node, data: Info) -> Info:
     return _info(node, data.dtype, [None if data.shape is None else data.shape[i] for i in order])
 
 
+def _pixel_shuffle(node: Node, inputs: _Inputs) -> Info:
+    (batch, channels, height, width), size = _dims(inputs[0]), node.attribute("blocksize")
+    if node.op == "DepthToSpace":
+        return _info(node, inputs[0].dtype, [batch, quotient(channels, size * size), height * size, width * size])
+    return _info(node, inputs[0].dtype, [batch, channels * size * size, height // size, width // size])
+
+
 def _sliced(size: Dim, start: Dim | None, end: Dim | None, step: int) -> Dim | None:
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         return len(range(size)[clamped(start, end, step, size)])
@@ -225,6 +232,7 @@ _RULES: dict[str, Callable[[Node, _Inputs], Info]] = {
     **dict.fromkeys(operators.UNARY | operators.SHAPE_PRESERVING | {"LayerNormalization"}, _unary),
     **dict.fromkeys(operators.BROADCASTING, _elementwise),
     **dict.fromkeys(operators.CONVOLUTIONS, _convolution),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _pixel_shuffle),
     "Concat": _concat,
     "ConstantOfShape": _fill,
     "Expand": lambda n, i: _info(n, i[0].dtype, _broadcast([_dims(i[0]), _vector(i[1])])),
