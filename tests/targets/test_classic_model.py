@@ -160,3 +160,23 @@ def test_a_mean_in_myelin_is_dearer_along_an_inner_axis():
         return rewriter.optimize(model, verify=False).report.to_dict()["estimate"]["us"][1]
 
     assert estimate(1) > 2 * estimate(2)
+
+
+@pytest.mark.parametrize(("node", "measured_us"), [("ReduceMean<axes=[1]>", 29), ("Softmax<axis=1>", 125)])
+def test_a_walk_along_an_inner_axis_takes_as_long_at_a_batch_of_1(node, measured_us):
+    model = parsed(f"(float[1,400,1536] x) => (float[a,b,c] y) {{ y = {node}(x) }}")
+    estimate = rewriter.optimize(model, verify=False).report.to_dict()["estimate"]["us"][1]
+    assert estimate == pytest.approx(measured_us, rel=0.1)
+
+
+def test_pooling_over_time_is_not_made_channels_last_at_a_batch_of_1():
+    def is_turned(pooling):
+        model = parsed(
+            f"""(float[1,400,512] x) => (float[a,b,c] y) {{ t = Transpose<perm=[0,2,1]>(x)  h = Conv(t, w)
+            {pooling}  y = Transpose<perm=[0,2,1]>(p) }}""",
+            w=(512, 512, 1),
+        )
+        return "pointwise-to-matmul" in applied(model)
+
+    assert is_turned("p = Softmax<axis=1>(h)")
+    assert not is_turned("p = Softmax<axis=2>(h)")

@@ -80,7 +80,7 @@ class Others:
         if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
             return Work.OTHER, self._reduction_us(node, read)
         if node.op in operators.SOFTMAXES:
-            return Work.OTHER, self._softmax_us(node, written)
+            return Work.OTHER, max(self._softmax_us(node, written), self._walked(node) * FIXED_US["softmax_step"])
         if node.op in operators.NORMS:
             extra = self._unit_axis_us(node, written) if node.op in operators.TRAILING_NORMS else 0
             return Work.OTHER, _STREAM.launch + max(read, written) * _RATE["norm"] + extra
@@ -115,10 +115,17 @@ class Others:
             last = max((axis for axis, size in enumerate(shape) if size > 1), default=last)
         return last not in (arguments.axes(sampled(self._side), node) or [last])
 
+    def _walked(self, node: Node) -> int:
+        """The steps along a node's axes that have a kept axis behind them. A small batch does not shorten these."""
+        shape, axes = self._side.sample(node.inputs[0]) or (), arguments.axes(sampled(self._side), node) or []
+        kept = [axis for axis, size in enumerate(shape) if size > 1 and axis not in axes]
+        return sum(shape[axis] for axis in axes if kept and axis < kept[-1])
+
     def _reduction_us(self, node: Node, read: float) -> float:
         if not self._layouts.writes_packed(node):
             is_slow = node in self._layouts.myelin and self._is_inner(node)
-            return KERNELS["reduce"].us(read) + (read * _MYELIN_RATE["inner_reduction"] if is_slow else 0)
+            time = KERNELS["reduce"].us(read) + (read * _MYELIN_RATE["inner_reduction"] if is_slow else 0)
+            return max(time, self._walked(node) * FIXED_US["reduction_step"])
         walked = math.prod((self._side.sample(node.inputs[0]) or ())[2:])
         walk = min(walked * FIXED_US["position"], FIXED_US["longest_walk"])
         return KERNELS["reduce"].launch + max(read * _RATE["packed_pool"], walk)
