@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+import numpy as np
+
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass, arguments, operators
 from rewriter.pass_api.internal import Dim, counted
 
@@ -103,7 +105,7 @@ def _source(graph: Graph, node: Node) -> str:
     if node.op in operators.RESHAPES:
         return _ahead_of_reshapes(graph, node)
     if node.op in _NEUTRAL:
-        return _beside_neutral(graph, node, learned=False)
+        return _beside_neutral(graph, node, learned=False) or _ahead_of_its_inverse(graph, node)
     if node.op == "Where":
         return _always_chosen(graph, node)
     is_idle = _IS_IDLE.get(node.op)
@@ -156,6 +158,17 @@ def _keeps_shape(graph: Graph, node: Node) -> bool:
     return _has_shape_of(graph, node.input(0), node.outputs[0])
 
 
+def _ahead_of_its_inverse(graph: Graph, node: Node) -> str:
+    """The size that two sums lead back to, as in (n - 1) + 1."""
+    first = graph.producer(node.input(0))
+    if first is None or not {first.op, node.op} <= {"Add", "Sub"}:
+        return ""
+    before, after = graph.info(first.inputs[0]).value, graph.info(node.outputs[0]).value
+    if before is None or after is None or before.dtype != object:
+        return ""
+    return first.inputs[0] if np.array_equal(before, after) else ""
+
+
 def _keeps_type(graph: Graph, node: Node) -> bool:
     return graph.info(node.input(0)).dtype == graph.info(node.outputs[0]).dtype != 0
 
@@ -187,12 +200,16 @@ def _follows_a_deep_crop(graph: Graph, last: Node) -> bool:
     """
     nodes = [last]
     for node in itertools.islice(nodes, _FARTHEST):
-        sizes = graph.info(node.outputs[0]).shape or ()
-        if node is not last and node.op == "Slice" and any(map(_is_negative_at_one, sizes)):
+        if node is not last and is_deep_crop(graph, node):
             return True
         makers = dict.fromkeys(map(graph.definition, node.inputs))
         nodes += [maker for maker in makers if maker and maker not in nodes]
     return False
+
+
+def is_deep_crop(graph: Graph, node: Node) -> bool:
+    """Whether it is a Slice that may cut off more than a dynamic axis has."""
+    return node.op == "Slice" and any(map(_is_negative_at_one, graph.info(node.outputs[0]).shape or ()))
 
 
 def _is_negative_at_one(size: Dim) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass
 from rewriter.pass_api.internal import Dim, counted
 
+from .no_ops import is_deep_crop
 from .sweeps import TIDIES, Place, sweep
 
 
@@ -28,17 +29,24 @@ class TraceSizes(Pass):
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
-        origins = {name: name for name in graph.inputs if not graph.has_default(name)}
-        nodes, places = [], []
+        origins, nodes, places = _origins(graph), [], []
         for node in graph.nodes:
-            if origin := next((origins[name] for name in node.inputs if name in origins), None):
-                origins.update(dict.fromkeys(filter(None, node.outputs), origin))
             measured = _measured(graph, node)
-            if measured in origins and origins[measured] != measured and _has_sizes(graph, origins[measured], node):
+            if origins.get(measured, "") not in ("", measured) and _has_sizes(graph, origins[measured], node):
                 nodes.append(node)
                 places.append(Place(node.outputs[0], [origins[measured]], partial(_read, node)))
         if nodes:
             yield sweep(nodes, places, f"read {counted(len(nodes), 'size')} from the inputs")
+
+
+def _origins(graph: Graph) -> dict[str, str]:
+    """For each tensor, the input that it comes from. It is empty behind a crop that can leave less than is inferred."""
+    origins = {name: name for name in graph.inputs if not graph.has_default(name)}
+    for node in graph.nodes:
+        if found := [origins[name] for name in node.inputs if name in origins]:
+            origin = found[0] if all(found) and not is_deep_crop(graph, node) else ""
+            origins.update(dict.fromkeys(filter(None, node.outputs), origin))
+    return origins
 
 
 def _measured(graph: Graph, node: Node) -> str:

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from onnx import TensorProto
 
 from rewriter.pass_api import Axis, Convolution, Edit, Node, Refused, emit_convolution
 from rewriter.pass_api.internal import Array, Size, round_up
@@ -20,7 +19,6 @@ from rewriter.pass_api.internal import Array, Size, round_up
 _MAX_RANK = 8  # of a tensor in TensorRT
 _MAX_WEIGHTS = 2**26
 _SLAB = 2**22  # bytes of weights that are rearranged at a time
-_SHUFFLED_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)  # of a DepthToSpace, in every runtime
 _BATCH, _GROUP, _POSITION, _CHANNEL, _LENGTH = range(5)  # the order of a folded tensor's axes
 
 
@@ -58,21 +56,11 @@ class Fold:
                 labelled.append((_POSITION, factor))
         return [size for _, size in labelled], sorted(range(len(labelled)), key=lambda i: labelled[i][0])
 
-    def _is_pixel_shuffle(self, edit: Edit, name: str, lengths: Sequence[Size]) -> bool:
-        """Whether DepthToSpace and SpaceToDepth can stand in for Reshapes, which spell only one dynamic length."""
-        is_square = len(self.factors) == 2 and self.factors[0] == self.factors[1]
-        is_open = not any(isinstance(length, int) for length in lengths)
-        return is_square and is_open and self.groups == 1 and edit.info(name).dtype in _SHUFFLED_TYPES
-
     def fold(self, edit: Edit, name: str, channels: int, lengths: Sequence[Size]) -> str:
         """`lengths` are those of the result; the input's are exactly `factors` times as large."""
         if self.count == 1:
             return name
         batch = edit.sizes(name, len(lengths) + 2)[0]
-        if self._is_pixel_shuffle(edit, name, lengths):
-            result = edit.op("SpaceToDepth", name, blocksize=self.factors[0])
-            edit.declare(result, [batch, channels * self.count, *lengths])
-            return result
         sizes, order = self._axes(batch, channels, lengths)
         return edit.reshape(edit.transpose(edit.reshape(name, sizes), order), [batch, channels * self.count, *lengths])
 
@@ -80,8 +68,6 @@ class Fold:
         if self.count == 1:
             return name
         batch, _, *lengths = edit.sizes(name)
-        if self._is_pixel_shuffle(edit, name, lengths):
-            return edit.op("DepthToSpace", name, blocksize=self.factors[0])
         sizes, order = self._axes(batch, channels, lengths)
         split = edit.transpose(edit.reshape(name, [sizes[i] for i in order]), np.argsort(order).tolist())
         return edit.reshape(split, [batch, channels, *(n * f for n, f in zip(lengths, self.factors, strict=True))])

@@ -84,12 +84,13 @@ def removes_a_blocker(change: Change, target: Target) -> bool:
 def _require_contents(change: Change) -> None:
     """A window finds no room in an empty tensor, and a Reshape reads its size of 0 as another."""
     scope = change.scope
-    sets = [scope.samples, *(samples.get(scope, {}) for samples in scope.model.other_samples)]
+    sets = {"the shapes of set 1": scope.samples}
+    sets |= {words: samples.get(scope, {}) for words, samples in scope.model.other_samples.items()}
     names = [name for node in change.removed for name in node.inputs + node.outputs]
-    for number, samples in enumerate(sets, 1):
+    for words, samples in sets.items():
         for name in names:
             if name in samples and 0 in (samples[name].static or ()) and scope.info(name).size != 0:
-                raise Refused("can-be-empty", f"'{name}' is empty at the shapes of set {number}")
+                raise Refused("can-be-empty", f"'{name}' is empty at {words}")
 
 
 def _crop_before(change: Change, name: str) -> Node | None:

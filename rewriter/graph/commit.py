@@ -42,7 +42,7 @@ def commit(change: Change, maker: str) -> None:
     scope = change.scope
     outer = {name: scope.owner(name) for node in change.removed for name in reads_of(node)}
     outer |= dict.fromkeys(change.dropped, scope)
-    for resampled in at_other_shapes(change):
+    for _, resampled in at_other_shapes(change):
         scope.samples.update(resampled.samples)
     for node in change.removed:
         scope.remove(node)

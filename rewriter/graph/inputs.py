@@ -18,6 +18,8 @@ from rewriter.graph.model import Model
 from rewriter.graph.tensors import FLOATS, Info, Shape
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | Sequence[Mapping[str, Sequence[int]]]
+_LARGE_BATCH = 32
+A_LARGE_BATCH = f"a batch of {_LARGE_BATCH}"
 
 
 def real_inputs(model: Model) -> dict[str, Info]:
@@ -40,11 +42,11 @@ def show(shape: Sequence[Dim]) -> str:
     return "x".join(str(d) if isinstance(d, int) else "?" for d in shape) or "scalar"
 
 
-def _assumed(info: Info, axis: int) -> int:
-    """A typical size: batch 1, a short text, a few seconds of audio, a feature sequence, an image or a clip."""
+def _assumed(info: Info, axis: int, batch: int) -> int:
+    """A typical size: the batch, a short text, a few seconds of audio, a feature sequence, an image or a clip."""
     shape = info.shape or ()
     if axis == 0 or (len(shape) == 3 and axis == 1 and shape[0] == 2):
-        return 1
+        return batch
     if info.dtype not in FLOATS:
         return 128
     if len(shape) <= 3:
@@ -89,7 +91,7 @@ def _known_size(info: Info) -> int:
     return math.prod(d for d in info.shape or () if isinstance(d, int))
 
 
-def _completed(model: Model, given: Mapping[str, Sequence[int]]) -> tuple[dict[str, Shape], list[str]]:
+def _completed(model: Model, given: Mapping[str, Sequence[int]], batch: int = 1) -> tuple[dict[str, Shape], list[str]]:
     """A shape for each input of known rank, and the inputs for which a size had to be assumed."""
     inputs = real_inputs(model)
     shapes = {name: _checked(name, shape, inputs) for name, shape in _expanded(given, inputs).items()}
@@ -100,8 +102,9 @@ def _completed(model: Model, given: Mapping[str, Sequence[int]]) -> tuple[dict[s
             continue
         if any(not isinstance(d, int) and d not in sizes for d in info.shape):
             assumed.append(name)
-        dims = enumerate(info.shape)
-        shapes[name] = tuple(d if isinstance(d, int) else sizes.setdefault(d, _assumed(info, i)) for i, d in dims)
+        shapes[name] = tuple(
+            d if isinstance(d, int) else sizes.setdefault(d, _assumed(info, i, batch)) for i, d in enumerate(info.shape)
+        )
     return {name: shapes[name] for name in inputs if name in shapes}, assumed
 
 
@@ -118,6 +121,17 @@ def given_sets(shapes: Shapes | str | None) -> Sequence[Mapping[str, Sequence[in
 def shape_sets(model: Model, shapes: Shapes | None) -> list[dict[str, Shape]]:
     """At least one set of shapes, each with every input of known rank."""
     return [_completed(model, each)[0] for each in given_sets(shapes)]
+
+
+def further_shapes(model: Model, shapes: Shapes | None) -> dict[str, dict[str, Shape]]:
+    """The sets at which a rewrite for the first must not lose, by the words that name them.
+
+    A batch that nobody gave is assumed to be 1, where added arithmetic is almost free. It may as well be large.
+    """
+    first, *others = shape_sets(model, shapes)
+    named = {f"the shapes of set {number}": each for number, each in enumerate(others, 2)}
+    named[A_LARGE_BATCH] = _completed(model, given_sets(shapes)[0], _LARGE_BATCH)[0]
+    return {words: each for words, each in named.items() if each != first}
 
 
 def sample_shapes(model: Model, shapes: Shapes | None, static: bool) -> tuple[dict[str, Shape], list[str]]:

@@ -276,7 +276,7 @@ class Model:
         self.functions = [Scope(self, function, None, f"f{i}:") for i, function in enumerate(proto.functions)]
         self._bodies = {(f.domain, f.name, f.overload): g for f, g in zip(proto.functions, self.functions, strict=True)}
         self.frozen: dict[str, Shape] = {}  # inputs whose declared shape is replaced
-        self.other_samples: list[dict[Scope, Infos]] = []  # the tensors at each set of shapes after the first
+        self.other_samples: dict[str, dict[Scope, Infos]] = {}  # the tensors at each of the `further_shapes`
         self.unconverted: Model | None = None  # the file as it was, if its opset had to be raised
         self.imports: dict[str, int] = {}  # the custom domains that changes brought in, with their versions
         self.references: dict[tuple[str, str], FunctionProto] = {}  # what their operators compute; never written

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rewriter.graph.change import Change
 from rewriter.graph.inference import concrete, infer_declared, infer_samples
-from rewriter.graph.inputs import Shapes, sample_shapes, shape_sets
+from rewriter.graph.inputs import Shapes, further_shapes, sample_shapes
 from rewriter.graph.model import Infos, Model, Scope
 from rewriter.graph.shapes import infer
 
@@ -22,8 +22,7 @@ def assume(model: Model, shapes: Shapes | None, static: bool = False) -> list[st
     elif dynamic or any(info.static is None for scope in model.scopes() for info in scope.infos.values()):
         for scope, infos in infer_samples(model, chosen).items():
             scope.samples = infos
-    others = [each for each in shape_sets(model, shapes)[1:] if each != chosen]
-    model.other_samples = [infer_samples(model, each) for each in others]
+    model.other_samples = {words: infer_samples(model, each) for words, each in further_shapes(model, shapes).items()}
     return notes
 
 
@@ -43,11 +42,11 @@ def _swap(samples: dict[Scope, Infos]) -> None:
         scope.samples, samples[scope] = infos, scope.samples
 
 
-def at_other_shapes(change: Change) -> Iterator[Change]:
-    """The change at each further set of shapes. Until the next is taken, the whole model is at that set too."""
-    for samples in change.scope.model.other_samples:
+def at_other_shapes(change: Change) -> Iterator[tuple[str, Change]]:
+    """Each further set of shapes in words, and the change at it. Until the next is taken, the model is at it too."""
+    for words, samples in change.scope.model.other_samples.items():
         _swap(samples)
         try:
-            yield replace(change, samples=_resampled(change))
+            yield words, replace(change, samples=_resampled(change))
         finally:
             _swap(samples)

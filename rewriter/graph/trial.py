@@ -30,7 +30,7 @@ class _FurtherNames(set[str]):
 def _inside(whole: Scope, source: Scope, nodes: Iterable[Node], outputs: Iterable[str]) -> Scope:
     """A subgraph of `whole` that no node holds, with nodes of `source`. Changing it leaves both as they are."""
     model = copy.copy(source.model)
-    model.names, model.other_samples = _FurtherNames(model.names), []
+    model.names, model.other_samples = _FurtherNames(model.names), {}
     model.imports, model.references = dict(model.imports), dict(model.references)
     scope = Scope(model, GraphProto(), None, whole.path)
     scope.parent, scope.opset, scope.outputs = whole, whole.opset, tuple(outputs)
@@ -114,7 +114,7 @@ def undone(model: Model) -> Iterator[None]:
     """Take back all changes to a model at the end. None of them may add or remove a node with subgraphs."""
     states = [(each, {key: _copied(value) for key, value in vars(each).items()}) for each in model.scopes()]
     names, imports, references = set(model.names), dict(model.imports), dict(model.references)
-    other_samples = [_copied(each) for each in model.other_samples]
+    other_samples = {words: _copied(each) for words, each in model.other_samples.items()}
     try:
         yield
     finally:

@@ -23,7 +23,6 @@ class Extent:
     def __init__(self, edit: _Writer, dim: Dim, emit: Callable[[], str], sample: int | None = None) -> None:
         self._edit, self._dim, self._sample = edit, dim, sample
         self._emit, self._name = emit, ""
-        self._base = self  # from which it differs by a constant
 
     def _tensor(self) -> str:
         if not self._name:
@@ -35,17 +34,9 @@ class Extent:
             return dim
         if dim == self._dim:
             return self
-        edit, offset = self._edit, dim - self._base._dim
-        if offset == 0:
-            return self._base
-        if isinstance(offset, int):  # a run of constant terms takes one node
-            op, operands = "Add", (self._base, offset)
-        left, right = map(sample_of, operands)
+        edit, (left, right) = self._edit, map(sample_of, operands)
         sample = None if left is None or right is None else _ARITHMETIC[op](left, right)
-        result = Extent(edit, dim, lambda: edit.op(op, *(edit.ints([size]) for size in operands)), sample)
-        if isinstance(offset, int):
-            result._base = self._base
-        return result
+        return Extent(edit, dim, lambda: edit.op(op, *(edit.ints([size]) for size in operands)), sample)
 
     def __add__(self, other: Size) -> Size:
         return self._combine("Add", self._dim + dim_of(other), self, other)

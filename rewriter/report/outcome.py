@@ -15,7 +15,7 @@ _OPEN = {
     "worth-tuning": "may be faster; --tune tells",
     "unknown-cost": "could not be judged, as sizes are unknown; give --shape",
     "unknown-layer": "could not be judged, as the time of a layer is unknown; --tune tells",
-    "loses-at-a-shape": "would be faster at the first shapes, but slower at others",
+    "loses-at-a-shape": "would be faster at the first or the assumed shapes, but slower at others",
     "dla-subgraph-limit": "would need more DLA subgraphs than the limit",
 }
 INT8_LOST, RUNS_IN_FP32, ENGINE = "int8-lost", "runs-in-fp32", "engine"

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from rewriter.graph.change import Change
+from rewriter.graph.inputs import A_LARGE_BATCH
 from rewriter.graph.model import Model, Scope
 from rewriter.graph.node import Node
 from rewriter.graph.sampling import at_other_shapes
@@ -128,17 +129,22 @@ class TimedJudge(Judge):
         return replace(estimate, message=f"{evidence}, which another build could undo; {estimate.message}")
 
     def _at_other_shapes(self, change: Change, verdict: Verdict, estimate: Verdict) -> Verdict:
-        """Where the timings overrule the estimate, they must do so at every set of shapes."""
-        others = []
-        for resampled in at_other_shapes(change):
-            others.append(self._evidence(resampled))
-            if others[-1].standing is None and others[-1].can_be_timed:
-                self.agenda.add(others[-1].block, change, estimate, verdict.timed_us)
-        for number, other in enumerate(others, 2):
+        """Where the timings overrule the estimate, they must do so at every set of shapes.
+
+        A batch that the user did not give is timed only if the rewrite is estimated to lose somewhere.
+        """
+        others = {}
+        for words, resampled in at_other_shapes(change):
+            if words == A_LARGE_BATCH and estimate.code != "loses-at-a-shape":
+                continue
+            other = others[words] = self._evidence(resampled)
+            if other.standing is None and other.can_be_timed:
+                self.agenda.add(other.block, change, estimate, verdict.timed_us)
+        for words, other in others.items():
             if other.standing is None:
-                return replace(estimate, message=f"{verdict.message}, but not at the shapes of set {number}")
+                return replace(estimate, message=f"{verdict.message}, but not at {words}")
             if other.standing in (Standing.SLOWER, Standing.SEEMS_SLOWER):
-                return _declined(estimate, "loses-at-a-shape", f"it loses at the shapes of set {number}: {other}")
+                return _declined(estimate, "loses-at-a-shape", f"it loses at {words}: {other}")
         return verdict
 
     def together(self, end: Change, members: Sequence[Change]) -> Verdict:

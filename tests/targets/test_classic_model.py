@@ -180,3 +180,15 @@ def test_pooling_over_time_is_not_made_channels_last_at_a_batch_of_1():
 
     assert is_turned("p = Softmax<axis=1>(h)")
     assert not is_turned("p = Softmax<axis=2>(h)")
+
+
+def test_a_rewrite_for_an_assumed_batch_of_1_must_not_lose_at_a_large_one():
+    model = parsed(
+        """(float[n,128,14,14] x) => (float[n,128,14,14] y) {
+        a = Conv<group=128, pads=[1,1,1,1]>(x, u)  y = Conv(a, v) }""",
+        u=(128, 1, 3, 3), v=(128, 128, 1, 1),
+    )  # fmt: skip
+    assert applied(model, shapes={"x": (1, 128, 14, 14)}, passes=["merge-chains"]) == ["merge-chains"]
+    [remark] = rewriter.optimize(model, passes=["merge-chains"], verify=False).report.remarks
+    assert remark.kind == "missed"
+    assert "at a batch of 32" in remark.message

@@ -56,15 +56,16 @@ class GpuJudge(Judge):
         verdict = replace(self._verdict(change, context), context=tuple(context))
         if not verdict.pays:
             return verdict
-        doubts, others = [self._doubt(change, context)], []
-        for resampled in () if change.is_sketch else at_other_shapes(change):
-            doubts.append(self._doubt(resampled, context))
-            others.append(self._verdict(resampled, context))
-        for number, other in enumerate(others, 2):
+        doubts, others = [self._doubt(change, context)], {}
+        for words, resampled in () if change.is_sketch else at_other_shapes(change):
+            if doubt := self._doubt(resampled, context):
+                doubts.append(f"at {words} {doubt}")
+            others[words] = self._verdict(resampled, context)
+        for words, other in others.items():
             if other.code == "unknown-layer":
                 return replace(other, context=verdict.context)
             if other.gain_us < 0:
-                message = f"it loses at the shapes of set {number}: {other.message}"
+                message = f"it loses at {words}: {other.message}"
                 return replace(verdict, pays=False, code="loses-at-a-shape", message=message)
         doubt = next(filter(None, doubts), None)
         return _worth_tuning(verdict, f"{verdict.message}, but {doubt}") if doubt else verdict

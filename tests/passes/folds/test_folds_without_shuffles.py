@@ -154,13 +154,13 @@ def test_a_resize_by_sizes_is_merged():
     assert oracle.weight_shapes(after) == [(3, 9, 4, 5)]
 
 
-@pytest.mark.parametrize(("lengths", "moves"), [((6, 8), ["Transpose"]), (((6, 7), (8, 5)), ["DepthToSpace", "Slice"])])
-def test_an_upsampler_stays_folded_through_its_output_layer(lengths, moves):
+@pytest.mark.parametrize(("lengths", "cuts"), [((6, 8), []), (((6, 7), (8, 5)), ["Slice"])])
+def test_an_upsampler_stays_folded_through_its_output_layer(lengths, cuts):
     net = Net()
     y = net.op("LeakyRelu", net.same(resized(net, net.input(1, 16, *lengths), [2, 2]), 16))
     after = chosen(net, net.same(y, 3), "fold-resize", form="folded", block="4x4")
     assert oracle.weight_shapes(after) == [(64, 16, 3, 3), (48, 64, 4, 4)]
-    assert copies(after) == moves
+    assert copies(after) == ["Transpose", *cuts]
 
 
 @given(SEEDS)
