@@ -1,6 +1,6 @@
 """Turn results of benchmarks/speed.py into a table, on standard output, and a chart.
 
-    python benchmarks/chart.py RESULT.json ... [--variants A B] [--svg FILE] [--twins]
+    python benchmarks/chart.py RESULT.json ... [--variants A B] [--svg FILE] [--twins | --deployed]
 
 Give the results of `time`, all from one engine, and those of `verify`. Of two timings of a model, the later file's
 counts. It fails if a figure is missing, or if a timed file was not verified.
@@ -18,10 +18,16 @@ from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import escape
 
-from variants import ONNXSLIM, ORIGINAL
+from variants import BATCH_1, DYNAMIC, ONNXSLIM, ORIGINAL, STATIC
 
 COLOURS = ("#2f7d32", "#90a4ae", "#1565c0", "#ef6c00")
 REWRITTEN = "tensorrt"  # the variant that `speed.py prepare` makes by default
+DEPLOYED = {  # the column of each figure, and its key
+    "Batch 1": (BATCH_1, "speedup"),
+    "Min": (DYNAMIC, "speedup_at_min"),
+    "Opt": (DYNAMIC, "speedup"),
+    "Max": (DYNAMIC, "speedup_at_max"),
+}
 SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "Geometric mean": statistics.geometric_mean,
     "Median": statistics.median,
@@ -46,13 +52,8 @@ class Results:
                 if facts.get("verification") == "equivalent":
                     self.verified.add(facts["sha256"])
 
-    @property
-    def models(self) -> list[str]:
-        return list(dict.fromkeys(model for model, _ in self.timed))
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(column for _, column in self.timed))
+    def models(self, *columns: str) -> list[str]:
+        return list(dict.fromkeys(model for model, column in self.timed if column in columns))
 
     @property
     def variants(self) -> list[str]:
@@ -71,19 +72,18 @@ class Results:
         return float(self.timed[model, column][variant]["speedup"]["value"])
 
     def speedups(self, column: str, variant: str) -> list[float]:
-        return [self.speedup(model, column, variant) for model in self.models]
+        return [self.speedup(model, column, variant) for model in self.models(column)]
 
     def problems(self, variants: list[str]) -> Iterator[str]:
         if len(self.backends) != 1:
             yield f"the timings must come from one engine, not from {sorted(self.backends)}"
-        for model in self.models:
-            for column in self.columns:
-                for variant in variants:
-                    if problem := self._problem(model, column, variant):
-                        yield f"{model} {column} {variant}: {problem}"
+        for model, column in self.timed:
+            for variant in variants:
+                if problem := self._problem(model, column, variant):
+                    yield f"{model} {column} {variant}: {problem}"
 
     def _problem(self, model: str, column: str, variant: str) -> str | None:
-        facts = self.timed.get((model, column), {}).get(variant)
+        facts = self.timed[model, column].get(variant)
         if facts is None or not ("speedup" in facts or self.is_unchanged(model, column, variant)):
             return "not timed"
         return None if facts["sha256"] in self.verified else "timed but not verified"
@@ -96,19 +96,27 @@ def as_table(head: list[str], rows: list[list[str]]) -> str:
 
 
 def table(results: Results, variants: list[str]) -> str:
-    views = [(column, variant) for variant in variants for column in results.columns]
-    head = ["Model", "Original, us"]
-    head += [variant if len(results.columns) == 1 else f"{variant}, {column}" for column, variant in views]
     rows = []
-    for model in results.models:
-        original_us = results.timed[model, results.columns[0]][ORIGINAL].get("us")
+    for model in results.models(STATIC):
+        original_us = results.timed[model, STATIC][ORIGINAL].get("us")
         row = [model, f"{original_us:.0f}" if original_us else "not timed"]
-        for view in views:
-            row.append("unchanged" if results.is_unchanged(model, *view) else f"{results.speedup(model, *view):.2f}")
+        for variant in variants:
+            is_unchanged = results.is_unchanged(model, STATIC, variant)
+            row.append("unchanged" if is_unchanged else f"{results.speedup(model, STATIC, variant):.2f}")
         rows.append(row)
     for label, summarize in SUMMARIES.items():
-        rows.append([f"**{label}**", "", *(f"**{summarize(results.speedups(*view)):.2f}**" for view in views)])
-    return as_table(head, rows)
+        figures = (summarize(results.speedups(STATIC, variant)) for variant in variants)
+        rows.append([f"**{label}**", "", *(f"**{figure:.2f}**" for figure in figures)])
+    return as_table(["Model", "Original, us", *variants], rows)
+
+
+def deployed(results: Results, variant: str) -> str:
+    """At a batch of 1, and as one dynamic engine at the three shapes of its profile."""
+    rows = []
+    for model in results.models(BATCH_1, DYNAMIC):
+        found = (results.timed.get((model, column), {}).get(variant, {}).get(key) for column, key in DEPLOYED.values())
+        rows.append([model, *(f"{speedup['value']:.2f}" if speedup else "" for speedup in found)])
+    return as_table(["Model", *DEPLOYED], rows)
 
 
 def twins(results: Results) -> str:
@@ -122,11 +130,10 @@ def twins(results: Results) -> str:
 
 
 def chart(results: Results, variants: list[str]) -> str:
-    """The first column's speedups, with the models in the order of the first variant's."""
-    column = results.columns[0]
-    bars = {model: [results.speedup(model, column, variant) for variant in variants] for model in results.models}
+    """The static speedups, with the models in the order of the first variant's."""
+    bars = {model: [results.speedup(model, STATIC, each) for each in variants] for model in results.models(STATIC)}
     bars = dict(sorted(bars.items(), key=lambda item: -item[1][0]))
-    bars["geometric mean"] = [statistics.geometric_mean(results.speedups(column, variant)) for variant in variants]
+    bars["geometric mean"] = [statistics.geometric_mean(results.speedups(STATIC, variant)) for variant in variants]
     left, top, bar_height = 140, 62, 13
     row_height = bar_height * len(variants) + 8
     unit = 520 / max(max(values) for values in bars.values())
@@ -155,13 +162,17 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", help="default: all")
     parser.add_argument("--svg", type=Path, help=f"also draw the first {len(COLOURS)} variants")
     parser.add_argument("--twins", action="store_true", help="for the blocks: list each one's twins")
+    parser.add_argument("--deployed", action="store_true", help="show a batch of 1 and the dynamic engines")
     args, results = parser.parse_args(), Results()
     for path in args.results:
         results.read(path)
     variants = args.variants or ([REWRITTEN] if args.twins else results.variants)
     if problems := list(results.problems(variants)):
         sys.exit("\n".join(problems))
-    print(twins(results) if args.twins else table(results, variants))
+    if args.deployed:
+        print(deployed(results, variants[0]))
+    else:
+        print(twins(results) if args.twins else table(results, variants))
     if args.svg:
         args.svg.write_text(chart(results, variants[: len(COLOURS)]))
 

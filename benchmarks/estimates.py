@@ -15,14 +15,14 @@ from typing import Any
 
 import variants
 from chart import Results, as_table
-from variants import Cell
+from variants import STATIC, Cell
 
 import rewriter
 
 
 def estimate_of(model: str, target: str) -> dict[str, Any] | None:
     with tempfile.TemporaryDirectory() as work:
-        cell = Cell(Path(work), model, "static")
+        cell = Cell(Path(work), model, STATIC)
         variants.write_source(cell)
         return rewriter.optimize(cell.source, target=target, verify=False).report.to_dict()["estimate"]
 
@@ -40,11 +40,11 @@ def main() -> None:
     for path in args.results:
         results.read(path)
     rows, errors = [], []
-    for model in results.models:
+    for model in results.models(STATIC):
         estimate = estimate_of(model, args.target)
         if not estimate or not estimate["speedup"] or math.isclose(estimate["speedup"]["value"], 1, abs_tol=0.005):
             continue
-        speedup, measured = estimate["speedup"], results.speedup(model, "static", args.target)
+        speedup, measured = estimate["speedup"], results.speedup(model, STATIC, args.target)
         rows.append([model, "{value:.2f} ({low:.2f} to {high:.2f})".format(**speedup), f"{measured:.2f}"])
         errors.append(error_of(speedup["value"], measured))
     print(as_table(["Model", "Estimated", "Measured"], rows))

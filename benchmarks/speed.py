@@ -32,7 +32,7 @@ from typing import TYPE_CHECKING, Any
 
 import models
 import variants
-from variants import COLUMNS, ONNXSLIM, ORIGINAL, Cell, Recipe
+from variants import COLUMNS, DYNAMIC, ONNXSLIM, ORIGINAL, STATIC, Cell, Recipe
 
 import rewriter
 
@@ -92,7 +92,7 @@ def prepare(args: argparse.Namespace) -> None:
 
 def _verified(cell: Cell) -> dict[str, Any]:
     found, outcomes, original = cell.variants(), {}, cell.path(ORIGINAL)
-    shapes = cell.shape_sets() if cell.column == "dynamic" else None
+    shapes = cell.shape_sets() if cell.column == DYNAMIC else None
     for name, facts in found.items():
         if "error" in facts:
             continue
@@ -236,7 +236,7 @@ def _parser() -> argparse.ArgumentParser:
         step.add_argument(
             "--models", default="classic", help="models or sets (classic, everyday, rtx, blocks), with commas"
         )
-        step.add_argument("--columns", nargs="+", choices=COLUMNS, default=["static"])
+        step.add_argument("--columns", nargs="+", choices=COLUMNS, default=[STATIC])
     for step in (verifying, timing):
         step.add_argument("output", type=Path)
     for step in (preparing, verifying):

@@ -25,7 +25,7 @@ from blocks import BLOCKS
 
 from rewriter.commands import main as trt_rewriter
 
-COLUMNS = ("static", "batch-1", "dynamic")
+COLUMNS = STATIC, BATCH_1, DYNAMIC = "static", "batch-1", "dynamic"
 ORIGINAL, ONNXSLIM = "original", "onnxslim"
 
 
@@ -97,16 +97,16 @@ def _source(cell: Cell) -> tuple[onnx.ModelProto, dict[str, models.Shape]]:
         model = BLOCKS[name].model(ORIGINAL)
         (value,) = model.graph.input
         return model, {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)}
-    if cell.column != "static" and f"{name}-dynamic" in models.SOURCES:
+    if cell.column != STATIC and f"{name}-dynamic" in models.SOURCES:
         name = f"{name}-dynamic"
-    return onnx.load(models.fetch(name)), models.shapes(name, 1 if cell.column == "batch-1" else None)
+    return onnx.load(models.fetch(name)), models.shapes(name, 1 if cell.column == BATCH_1 else None)
 
 
 def write_source(cell: Cell) -> None:
     model, shapes = _source(cell)
     model.ClearField("producer_version")  # so that two machines' exports can have one hash
     sets = [shapes]
-    if cell.column == "dynamic":
+    if cell.column == DYNAMIC:
         sets += _profile_ends(model, shapes)
     else:
         for value in model.graph.input:
@@ -151,7 +151,7 @@ def _spell_out(graph: gs.Graph, norm: gs.Node) -> None:
 def _optimize(cell: Cell, flags: str, output: Path) -> dict[str, int]:
     """Returns how often each pass was applied."""
     arguments = ["optimize", str(cell.source), "-o", str(output), "--no-verify", *shlex.split(flags)]
-    if cell.column == "dynamic":
+    if cell.column == DYNAMIC:
         for shapes in cell.shape_sets():
             for name, shape in shapes.items():
                 arguments += ["--shape", f"{name}:{'x'.join(map(str, shape))}"]

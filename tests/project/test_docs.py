@@ -124,6 +124,14 @@ def test_the_headline_and_the_profiles_are_those_of_the_stored_results():
     assert rows(profile_sums.table(results, "tensorrt")) <= rows(page)
 
 
+def test_no_stored_result_at_a_batch_of_1_or_with_a_profile_is_a_loss():
+    results = stored_results("deployed")
+    assert not list(results.problems(["tensorrt"]))
+    table = chart.deployed(results, "tensorrt")
+    assert rows(table) <= rows((ROOT / "docs" / "benchmarks.md").read_text())
+    assert min(map(float, re.findall(r"\d+\.\d\d", table))) >= 0.97
+
+
 def test_the_table_of_the_twins_is_that_of_the_stored_and_verified_results():
     results = stored_results("blocks")
     assert all(each["sha256"] in results.verified for found in results.timed.values() for each in found.values())
