@@ -43,7 +43,7 @@ _MOVES += ["unary", "binary", "with_constant", "reshape", "concat", "shared_weig
 _MOVES += ["pole", "slice", "slice"]
 # These may rightly make a layer of something else, or take the quantizers away.
 _CHANGE_THE_LAYERS = {"absorb-shuffles", "decode-by-level", "lower-pads", "merge-pixel-shuffles", "stft-to-conv"}
-_CHANGE_THE_LAYERS |= {"dequantize-constants", "inline-if", "repair-quantizers"}
+_CHANGE_THE_LAYERS |= {"dequantize-constants", "inline-if", "repair-quantizers", "spell-out-quantization"}
 _PATTERNS = [name for name in vars(Patterns) if not name.startswith("_")]
 
 

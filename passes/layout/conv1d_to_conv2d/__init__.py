@@ -42,7 +42,7 @@ class Conv1dToConv2d(Pass):
     """
 
     summary = "Lift regions of 1D convolutions to 2D, so that TensorRT does not wrap each in reshapes"
-    traits = Traits(repairs=("dla-conv1d",), proven_on=("tensorrt",), doubt="on this engine it gains or loses 1 or 2%")
+    traits = Traits(repairs=("dla-conv1d",), proven_on=("tensorrt",), doubt="on this engine it makes little difference")
     traits_by_kind = MappingProxyType(
         {_OVERRIDABLE: Traits(proven_on=(), doubt="TensorRT 8.5 takes no reshaped weights, and these are also inputs")}
     )

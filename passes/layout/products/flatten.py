@@ -29,7 +29,7 @@ from .rows import ALONG_ROWS, Ports, layers_first, regions
 
 class FlattenProducts(Pass):
     """Beside a norm, classic TensorRT runs a MatMul on `[N,H,W,C]` as N times H small products of W rows each. On
-    `[1,N*H*W,C]` it is one large product, which is up to 3.5 times faster. ConvNeXt and Swin are exported that way.
+    `[1,N*H*W,C]` it is one large product, which is much faster on small maps. ConvNeXt and Swin are exported that way.
 
     The pass flattens the whole run around such layers: norms, Softmax, reductions, Concat, Split and Slice of the last
     axis, biases, activations and per-tensor Q/DQ. The reshapes at its ends move no data. Dynamic sizes stay dynamic.
