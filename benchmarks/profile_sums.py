@@ -1,4 +1,4 @@
-"""Sum the layers of `speed.py time --profile` by kind, and print them as a table.
+"""Sum the layers of `speed.py time --profile` by kind, for the models whose speed changed.
 
 python benchmarks/profile_sums.py RESULT.json ... [--variant NAME]
 """
@@ -32,9 +32,9 @@ def _sum(layers: list[dict[str, Any]], kind: str) -> str:
 def table(results: Results, variant: str) -> str:
     kinds = [*KINDS, OTHER]
     rows = []
-    for (model, _), found in results.timed.items():
+    for (model, column), found in results.timed.items():
         before, after = found[ORIGINAL].get("layers"), found.get(variant, {}).get("layers")
-        if before and after:
+        if before and after and round(results.speedup(model, column, variant), 2) != 1:
             rows.append([model, *(f"{_sum(before, kind)} → {_sum(after, kind)}" for kind in kinds)])
     return as_table(["Model", *kinds], rows)
 

@@ -142,3 +142,10 @@ def test_the_table_of_the_tuner_is_that_of_the_stored_and_verified_results():
     stored = json.loads((ROOT / "benchmarks" / "results" / "tuning.json").read_text())
     assert {outcome for row in stored for outcome in row["verification"].values()} == {"equivalent"}
     assert rows(tuning.table(stored)) <= rows((ROOT / "docs" / "benchmarks.md").read_text())
+
+
+def test_the_predicted_dla_placements_are_those_of_the_stored_results():
+    stored = (ROOT / "benchmarks" / "results" / "dla-placement.txt").read_text().replace(" equivalent |", "")
+    shown = re.findall(r"(?m)^\|.*% → .*", (ROOT / "docs" / "dla.md").read_text())
+    assert shown
+    assert set(shown) <= rows(stored)
