@@ -158,15 +158,22 @@ def _keeps_shape(graph: Graph, node: Node) -> bool:
     return _has_shape_of(graph, node.input(0), node.outputs[0])
 
 
+def _offset(graph: Graph, node: Node | None) -> int | None:
+    """The one whole number that a node adds to its first input."""
+    if node is None or node.op not in ("Add", "Sub"):
+        return None
+    term = graph.info(node.inputs[1]).known
+    if term is None or term.size != 1 or term.dtype != np.int64:
+        return None
+    return int(term.item()) if node.op == "Add" else -int(term.item())
+
+
 def _ahead_of_its_inverse(graph: Graph, node: Node) -> str:
     """The size that two sums lead back to, as in (n - 1) + 1."""
-    first = graph.producer(node.input(0))
-    if first is None or not {first.op, node.op} <= {"Add", "Sub"}:
+    first, offset = graph.producer(node.input(0)), _offset(graph, node)
+    if first is None or offset is None or _offset(graph, first) != -offset:
         return ""
-    before, after = graph.info(first.inputs[0]).value, graph.info(node.outputs[0]).value
-    if before is None or after is None or before.dtype != object:
-        return ""
-    return first.inputs[0] if np.array_equal(before, after) else ""
+    return first.inputs[0] if _has_shape_of(graph, first.inputs[0], node.outputs[0]) else ""
 
 
 def _keeps_type(graph: Graph, node: Node) -> bool:
@@ -200,16 +207,12 @@ def _follows_a_deep_crop(graph: Graph, last: Node) -> bool:
     """
     nodes = [last]
     for node in itertools.islice(nodes, _FARTHEST):
-        if node is not last and is_deep_crop(graph, node):
+        sizes = graph.info(node.outputs[0]).shape or ()
+        if node is not last and node.op == "Slice" and any(map(_is_negative_at_one, sizes)):
             return True
         makers = dict.fromkeys(map(graph.definition, node.inputs))
         nodes += [maker for maker in makers if maker and maker not in nodes]
     return False
-
-
-def is_deep_crop(graph: Graph, node: Node) -> bool:
-    """Whether it is a Slice that may cut off more than a dynamic axis has."""
-    return node.op == "Slice" and any(map(_is_negative_at_one, graph.info(node.outputs[0]).shape or ()))
 
 
 def _is_negative_at_one(size: Dim) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass
 from rewriter.pass_api.internal import Dim, counted
 
-from .no_ops import is_deep_crop
 from .sweeps import TIDIES, Place, sweep
 
 
@@ -40,13 +39,21 @@ class TraceSizes(Pass):
 
 
 def _origins(graph: Graph) -> dict[str, str]:
-    """For each tensor, the input that it comes from. It is empty behind a crop that can leave less than is inferred."""
+    """For each tensor, the input that it comes from. It is empty behind a crop of a dynamic axis."""
     origins = {name: name for name in graph.inputs if not graph.has_default(name)}
     for node in graph.nodes:
         if found := [origins[name] for name in node.inputs if name in origins]:
-            origin = found[0] if all(found) and not is_deep_crop(graph, node) else ""
+            origin = found[0] if all(found) and not _crops(graph, node) else ""
             origins.update(dict.fromkeys(filter(None, node.outputs), origin))
     return origins
+
+
+def _crops(graph: Graph, node: Node) -> bool:
+    """`x[:-2]` is taken to be two shorter than `x`, but cannot be shorter than empty. So what follows may be longer."""
+    if node.op != "Slice":
+        return False
+    before, after = graph.info(node.inputs[0]).shape or (), graph.info(node.outputs[0]).shape or ()
+    return any(not isinstance(new, int) and new != old for old, new in zip(before, after, strict=False))
 
 
 def _measured(graph: Graph, node: Node) -> str:
