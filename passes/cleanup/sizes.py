@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from rewriter.pass_api import Candidate, Context, Edit, Example, Graph, Node, Pass
-from rewriter.pass_api.internal import Dim, counted
+from rewriter.pass_api.internal import Dim, counted, crops_a_dynamic_axis
 
 from .sweeps import TIDIES, Place, sweep
 
@@ -28,12 +28,15 @@ class TraceSizes(Pass):
     )
 
     def propose(self, graph: Graph, context: Context) -> Iterator[Candidate]:
+        picks = {node: measured for node in graph.nodes if (measured := _measured(graph, node))}
+        if not picks:
+            return
         origins, nodes, places = _origins(graph), [], []
-        for node in graph.nodes:
-            measured = _measured(graph, node)
-            if origins.get(measured, "") not in ("", measured) and _has_sizes(graph, origins[measured], node):
+        for node, measured in picks.items():
+            origin = origins.get(measured)
+            if origin and origin != measured and _has_sizes(graph, origin, node):
                 nodes.append(node)
-                places.append(Place(node.outputs[0], [origins[measured]], partial(_read, node)))
+                places.append(Place(node.outputs[0], [origin], partial(_read, node)))
         if nodes:
             yield sweep(nodes, places, f"read {counted(len(nodes), 'size')} from the inputs")
 
@@ -43,17 +46,9 @@ def _origins(graph: Graph) -> dict[str, str]:
     origins = {name: name for name in graph.inputs if not graph.has_default(name)}
     for node in graph.nodes:
         if found := [origins[name] for name in node.inputs if name in origins]:
-            origin = found[0] if all(found) and not _crops(graph, node) else ""
+            origin = found[0] if all(found) and not crops_a_dynamic_axis(graph, node) else ""
             origins.update(dict.fromkeys(filter(None, node.outputs), origin))
     return origins
-
-
-def _crops(graph: Graph, node: Node) -> bool:
-    """`x[:-2]` is taken to be two shorter than `x`, but cannot be shorter than empty. So what follows may be longer."""
-    if node.op != "Slice":
-        return False
-    before, after = graph.info(node.inputs[0]).shape or (), graph.info(node.outputs[0]).shape or ()
-    return any(not isinstance(new, int) and new != old for old, new in zip(before, after, strict=False))
 
 
 def _measured(graph: Graph, node: Node) -> str:

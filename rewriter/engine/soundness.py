@@ -10,6 +10,7 @@ from rewriter.graph.commit import schema_fault
 from rewriter.graph.draft import Refused
 from rewriter.graph.model import Scope
 from rewriter.graph.node import Node, bodies_of
+from rewriter.graph.selections import crops_a_dynamic_axis
 from rewriter.graph.shapes import objection
 from rewriter.pass_api.target import Target
 from rewriter.support.blockers import Blocker, of_node
@@ -99,10 +100,8 @@ def _crop_before(change: Change, name: str) -> Node | None:
         node = change.definition(name)
         if node is None or node.op in _WINDOWS or not node.inputs:
             break
-        if node.op == "Slice" and node in change.scope.members and not node.made_by:
-            before, after = change.info(node.inputs[0]).shape or (), change.info(name).shape or ()
-            if any(not isinstance(new, int) and new != old for old, new in zip(before, after, strict=False)):
-                return node
+        if node in change.scope.members and not node.made_by and crops_a_dynamic_axis(change, node):
+            return node
         name = node.inputs[0]
     return None
 

@@ -41,3 +41,11 @@ def saturates_alike(view: Source, node: Node) -> bool:
 def picked_from(node: Node) -> tuple[str, ...]:
     """The inputs whose values such a node hands on."""
     return tuple(node.inputs if node.op == "Concat" else node.inputs[:1])
+
+
+def crops_a_dynamic_axis(view: Source, node: Node) -> bool:
+    """Whether it is a Slice whose result may be empty, and is then longer than inferred, as `x[:-2]` of one element."""
+    if node.op != "Slice":
+        return False
+    before, after = view.info(node.inputs[0]).shape or (), view.info(node.outputs[0]).shape or ()
+    return any(not isinstance(new, int) and new != old for old, new in zip(before, after, strict=False))

@@ -5,7 +5,7 @@ from rewriter.graph.border_nodes import BORDER
 from rewriter.graph.dims import Dim, product, quotient
 from rewriter.graph.model import literal
 from rewriter.graph.node import subgraphs_in
-from rewriter.graph.selections import picked_from, saturates_alike, selects
+from rewriter.graph.selections import crops_a_dynamic_axis, picked_from, saturates_alike, selects
 from rewriter.graph.sequences import split_lengths
 from rewriter.graph.serialize import copy_of
 from rewriter.graph.tensors import FLOATS, Array, numpy_type, type_of_info
@@ -42,6 +42,7 @@ __all__ = [
     "connected",
     "copy_of",
     "counted",
+    "crops_a_dynamic_axis",
     "first_release",
     "fresh_name",
     "geometry_of",

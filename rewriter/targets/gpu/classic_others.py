@@ -80,7 +80,7 @@ class Others:
         if node.op in operators.GLOBAL_POOLS or node.op in operators.REDUCTIONS:
             return Work.OTHER, self._reduction_us(node, read)
         if node.op in operators.SOFTMAXES:
-            return Work.OTHER, max(self._softmax_us(node, written), self._walked(node) * FIXED_US["softmax_step"])
+            return Work.OTHER, self._softmax_us(node, written)
         if node.op in operators.NORMS:
             extra = self._unit_axis_us(node, written) if node.op in operators.TRAILING_NORMS else 0
             return Work.OTHER, _STREAM.launch + max(read, written) * _RATE["norm"] + extra
@@ -104,8 +104,10 @@ class Others:
 
     def _softmax_us(self, node: Node, written: float) -> float:
         if node in self._layouts.myelin:
-            return written * _MYELIN_RATE["softmax"]
-        return KERNELS["softmax"].us(written) + (written * _RATE["inner_softmax"] if self._is_inner(node) else 0)
+            time = written * _MYELIN_RATE["softmax"]
+        else:
+            time = KERNELS["softmax"].us(written) + (written * _RATE["inner_softmax"] if self._is_inner(node) else 0)
+        return max(time, self._walked(node) * FIXED_US["softmax_step"])
 
     def _is_inner(self, node: Node) -> bool:
         """Whether it works along other axes than the last that has a length."""
